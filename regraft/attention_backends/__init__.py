@@ -1,0 +1,1 @@
+"""Attention functions: on the paged cache, on a latent, and on plain tensors."""

@@ -1,0 +1,38 @@
+"""Attention on the paged cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from regraft.attention_backends.latent import Latent
+from regraft.cache.specs import PagedSpec
+from regraft.cache.step import Step
+from regraft.kernels.operations import CacheWrite, PagedAttention, Pages, Reach, Scoring
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """What a probe learnt about one of the attention calls in a forward pass."""
+
+    reach: Reach
+    dtype: torch.dtype
+    shares_with: int | None = None  # an earlier call that was given the same keys and values
+    latent: Latent | None = None
+
+    def store(self, step: Step, keys: Tensor, values: Tensor) -> Pages:
+        """keys and values: [tokens, heads, dim]"""
+        if self.shares_with is not None:
+            return step.attention_pages[self.shares_with]
+        pages = step.next_pages(PagedSpec(keys.shape[1], keys.shape[2], values.shape[2], self.dtype, self.reach))
+        step.backend.run(CacheWrite(pages), keys, values)
+        return pages
+
+    def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """All are [tokens, heads, dim]."""
+        pages = self.store(step, keys, values)
+        step.attention_pages.append(pages)
+        if self.latent:
+            queries = self.latent.absorb(step.backend, queries)
+        out = step.backend.run(PagedAttention(pages, scoring, self.reach), queries)
+        return self.latent.expand(step.backend, out) if self.latent else out

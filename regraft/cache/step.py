@@ -1,0 +1,47 @@
+"""The step that is running. Models do not hand keyword arguments down to every layer, so it travels out of band."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from regraft.cache.specs import PagedSpec, StateSpec
+from regraft.cache.storage import Memory
+from regraft.kernels.backend import Backend
+from regraft.kernels.operations import Pages, States
+
+_current: ContextVar["Step"] = ContextVar("step")
+
+
+@dataclass
+class Step:
+    backend: Backend
+    memory: Memory
+    positions: Tensor  # [tokens]
+    horizons: Tensor  # [tokens]: the sequence length that decides each token's rotary frequencies
+    logit_rows: Tensor  # the rows that the head is to see
+    attention_pages: list[Pages] = field(default_factory=list)  # what each attention call so far has read
+    _paged_calls: int = 0
+    _state_calls: int = 0
+
+    @staticmethod
+    def current() -> "Step":
+        return _current.get()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def next_pages(self, spec: PagedSpec) -> Pages:
+        self._paged_calls += 1
+        return self.memory.pages(self._paged_calls - 1, spec)
+
+    def next_states(self, rows: int, width: int) -> States:
+        self._state_calls += 1
+        return self.memory.states(self._state_calls - 1, StateSpec(rows, width))

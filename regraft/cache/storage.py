@@ -1,0 +1,138 @@
+"""The memory behind pages and state slots."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from regraft.cache.specs import CacheSpecs, PagedSpec, StateSpec
+from regraft.kernels.backend import Backend
+from regraft.kernels.batch import Batch
+from regraft.kernels.memory import Reservation
+from regraft.kernels.operations import Pages, States
+
+SCRATCH_TOKENS = 8  # room past the pools, where a step can be recorded without touching a request
+
+
+class Memory(Protocol):
+    """Gives the memory of a step's `call`-th cached call."""
+
+    batch: Batch
+
+    def pages(self, call: int, spec: PagedSpec) -> Pages: ...
+    def states(self, call: int, spec: StateSpec) -> States: ...
+
+
+def _page_bytes(spec: PagedSpec, page_size: int, backend: Backend) -> int:
+    return backend.page_elements(page_size, spec.heads, spec.key_dim, spec.value_dim) * spec.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Record:
+    """The bytes of one page or slot: a field for each call."""
+
+    sizes: list[int]
+
+    @property
+    def offsets(self) -> list[int]:
+        return list(itertools.accumulate((-(-size // 64) * 64 for size in self.sizes), initial=0))
+
+    @property
+    def stride(self) -> int:
+        # With a multiple of a large power of two, one layer's pages would all compete for the same cache sets.
+        size = self.offsets[-1]
+        return size + 4096 if size and size % 16384 == 0 else size
+
+
+class Layout:
+    def __init__(self, specs: CacheSpecs, page_size: int, backend: Backend) -> None:
+        self.specs, self.page_size, self.backend = specs, page_size, backend
+        self.pages = [
+            Record([_page_bytes(spec, page_size, backend) for spec in specs.paged if spec.reach == reach])
+            for reach in specs.groups
+        ]
+        self.slot = Record([4 * backend.state_elements(spec.rows, spec.width) for spec in specs.states])
+
+    @property
+    def page_bytes(self) -> int:
+        """Of one page in every group."""
+        return sum(record.stride for record in self.pages)
+
+
+class Storage:
+    """Every page and slot that the pools can hand out. On a CPU, memory is taken as they are first written."""
+
+    def __init__(self, layout: Layout, pages: int, slots: int, max_segments: int, max_length: int) -> None:
+        self._device = layout.backend.device
+        self._reservations: list[Reservation] = []
+        page_size, groups = layout.page_size, layout.specs.groups
+        self.scratch_pages = list(range(pages, pages + -(-SCRATCH_TOKENS // page_size)))
+        self.scratch_slot = slots
+        self.batch = Batch(max_segments, -(-max(max_length, SCRATCH_TOKENS) // page_size), len(groups))
+        self.page_pools = [self._allocate(self.scratch_pages[-1] + 1, record) for record in layout.pages]
+        self.slot_pool = self._allocate(slots + 1, layout.slot)
+
+        fields = [iter(self._fields(pool, record)) for pool, record in zip(self.page_pools, layout.pages, strict=True)]
+        self._pages = []
+        for spec in layout.specs.paged:
+            group = groups.index(spec.reach)
+            data = next(fields[group]).view(spec.dtype)
+            self._pages.append(Pages(data, page_size, spec.heads, spec.key_dim, spec.value_dim, self.batch, group))
+        self._states = [States(data.view(torch.float32), self.batch) for data in self._fields(self.slot_pool, layout.slot)]
+
+    def pages(self, call: int, spec: PagedSpec) -> Pages:
+        return self._pages[call]
+
+    def states(self, call: int, spec: StateSpec) -> States:
+        return self._states[call]
+
+    def discard(self) -> None:
+        for reservation in self._reservations:
+            reservation.discard()
+
+    def _allocate(self, count: int, record: Record) -> Tensor:
+        if self._device.type != "cpu":
+            return torch.empty(count, record.stride, dtype=torch.uint8, device=self._device)
+        self._reservations.append(Reservation(count * record.stride))
+        return self._reservations[-1].bytes.view(count, record.stride)
+
+    @staticmethod
+    def _fields(pool: Tensor, record: Record) -> list[Tensor]:
+        return [pool[:, offset : offset + size] for offset, size in zip(record.offsets, record.sizes, strict=False)]
+
+
+class ProbeStorage:
+    """A small cache that learns its specs from the calls it gets. Each request owns a fixed run of pages."""
+
+    PAGE_SIZE = 16
+
+    def __init__(self, backend: Backend, requests: int, tokens: int) -> None:
+        self.specs = CacheSpecs()
+        self._backend, self._requests, self._pages_each = backend, requests, -(-tokens // self.PAGE_SIZE)
+        self.batch = Batch(requests, self._pages_each, 1)
+        self._pages: list[Pages] = []
+        self._states: list[States] = []
+
+    def table(self, request: int) -> list[range]:
+        return [range(request * self._pages_each, (request + 1) * self._pages_each)]
+
+    def pages(self, call: int, spec: PagedSpec) -> Pages:
+        if call == len(self._pages):
+            sizes = self.PAGE_SIZE, spec.heads, spec.key_dim, spec.value_dim
+            data = self._stale(self._requests * self._pages_each, self._backend.page_elements(*sizes), spec.dtype)
+            self._pages.append(Pages(data, *sizes, self.batch, 0))
+            self.specs.paged.append(spec)
+        return self._pages[call]
+
+    def states(self, call: int, spec: StateSpec) -> States:
+        if call == len(self._states):
+            data = self._stale(self._requests, self._backend.state_elements(spec.rows, spec.width), torch.float32)
+            self._states.append(States(data, self.batch))
+            self.specs.states.append(spec)
+        return self._states[call]
+
+    def _stale(self, count: int, elements: int, dtype: torch.dtype) -> Tensor:
+        """NaN, so that a read of something unwritten shows."""
+        return torch.full((count, elements), torch.nan, dtype=dtype, device=self._backend.device)

@@ -1,0 +1,27 @@
+"""The exceptions that regraft raises."""
+
+from collections.abc import Iterable
+
+
+class RequestError(ValueError):
+    """A call was refused before any work started. `indices` lists every prompt that is at fault."""
+
+    def __init__(self, message: str, indices: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.indices = list(indices)
+
+
+class UnsupportedModelError(Exception):
+    """The model cannot be served as asked. The message names the module or feature."""
+
+
+class CheckpointError(OSError):
+    """A checkpoint is missing, damaged or incomplete. The message names the id, file or tensor."""
+
+
+def describe(error: BaseException) -> str:
+    """One line about an error that other code raised, for use inside a message."""
+    text = " ".join(str(error).split())
+    if isinstance(error, UnsupportedModelError):
+        return text
+    return f"{type(error).__name__}: {text[:300]}"

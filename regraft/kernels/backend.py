@@ -1,0 +1,52 @@
+"""The one entry point through which every kernel is called."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from regraft.kernels.operations import Callback, Operation, Scoring, Weight
+
+# While a step is recorded, this gets each call, with the function that would have run it.
+recorder: ContextVar[Callable[..., Tensor] | None] = ContextVar("recorder", default=None)
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Backend(ABC):
+    name: str
+    description: str  # for the report
+    device: torch.device
+
+    def run(self, operation: Operation, *inputs: Tensor) -> Tensor:
+        execute = operation.function if isinstance(operation, Callback) else lambda *x: self.execute(operation, *x)
+        record = recorder.get()
+        return execute(*inputs) if record is None else record(operation, execute, inputs)
+
+    @abstractmethod
+    def execute(self, operation: Operation, *inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def pack(self, matrices: Tensor) -> Weight:
+        """[columns, depth] or [groups, columns, depth], with any strides, in the form that products read best."""
+
+    @abstractmethod
+    def unpack(self, weight: Weight) -> Tensor:
+        """[groups, columns, depth]"""
+
+    @abstractmethod
+    def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int: ...
+
+    @abstractmethod
+    def state_elements(self, rows: int, width: int) -> int: ...
+
+    @abstractmethod
+    def plain_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring, causal: bool
+    ) -> Tensor:
+        """[batch, heads, tokens, dim] -> [batch, tokens, heads, value_dim], with no cache.
+
+        The mask is 4-D, and boolean or additive. With `causal`, query i sees keys 0 to i.
+        """

@@ -1,0 +1,96 @@
+"""The native CPU backend. Weights and cached keys keep their dtype; activations cross the boundary as float32."""
+
+from array import array
+
+import torch
+from torch import Tensor
+
+from regraft.kernels import operations as ops
+from regraft.kernels.backend import Backend
+from regraft.kernels.cpu import encoding, levels
+from regraft.kernels.cpu.encoding import DTYPE_CODES, Opcode, Rows
+from regraft.kernels.memory import Slabs
+
+PANEL = 16  # columns of a packed weight, and slots of a page, that are stored together
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _dense_last_dimension(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _strided(tensor: Tensor) -> list[int]:
+    return [tensor.data_ptr(), *tensor.stride()[:3]]
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    device = torch.device("cpu")
+
+    def __init__(self, level: str) -> None:
+        module = levels.module(level)
+        assert module is not None
+        self.description = f"native {level}"
+        self._run = module.run
+        self._slabs = Slabs()
+        self.seconds = array("d", [0.0] * len(Opcode))  # spent in each kind of instruction
+
+    def run_program(self, words: array, tokens: int = 0, logit_rows: int = 0, segments: int = 0) -> None:
+        counts = tokens, logit_rows, segments
+        self._run(*words.buffer_info(), *counts, torch.get_num_threads(), self.seconds.buffer_info()[0])
+
+    def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
+        staged = [tensor.float().contiguous() for tensor in inputs]
+        out = staged[0].new_empty(len(inputs[0]), *operation.output_shape(*inputs))
+        memory = getattr(operation, "pages", None) or getattr(operation, "states", None)
+        segments = memory.batch.segments if memory else ()
+        if segments and any(len(tensor) != segments[-1].rows.stop for tensor in inputs):
+            raise ValueError(f"{type(operation).__name__} got {len(inputs[0])} rows in a step of other length")
+        words = encoding.encode(operation, Rows.of(out), *map(Rows.of, staged))
+        self.run_program(array("q", words), segments=len(segments))
+        return out.to(operation.output_dtype(*inputs))
+
+    def pack(self, matrices: Tensor) -> ops.Weight:
+        source = ops.Weight.plain(matrices).data
+        groups, columns, depth = source.shape
+        data = self._slabs.empty(groups * _round_up(columns, PANEL) * _round_up(depth, 2), source.dtype)
+        words = [DTYPE_CODES[source.dtype], source.data_ptr(), *source.shape, *source.stride(), data.data_ptr()]
+        self.run_program(array("q", encoding.instruction(Opcode.pack, *words)))
+        return ops.Weight(data, groups, columns, depth, packed=True)
+
+    def unpack(self, weight: ops.Weight) -> Tensor:
+        if not weight.packed:
+            return weight.data
+        depth, run = _round_up(weight.depth, 2), 2 if weight.data.dtype == torch.bfloat16 else 1
+        panels = weight.data.view(weight.groups, -1, depth // run, PANEL, run)
+        return panels.transpose(2, 3).reshape(weight.groups, -1, depth)[:, : weight.columns, : weight.depth]
+
+    def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
+        return _round_up(page_size, PANEL) * heads * (_round_up(key_dim, 2) + _round_up(value_dim, PANEL))
+
+    def state_elements(self, rows: int, width: int) -> int:
+        return rows * _round_up(width, PANEL)
+
+    def plain_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: ops.Scoring, causal: bool
+    ) -> Tensor:
+        batch, heads, tokens, key_dim = queries.shape
+        _, key_heads, length, value_dim = values.shape
+        if heads % key_heads or keys.shape[1:] != (key_heads, length, key_dim):
+            raise ValueError(f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit")
+        inputs = [queries.float(), keys.expand(batch, -1, -1, -1), values.to(keys.dtype).expand(batch, -1, -1, -1)]
+        inputs = [_dense_last_dimension(tensor) for tensor in inputs]
+        out = inputs[0].new_empty(batch, tokens, heads, value_dim)
+        masking = [0] * 5
+        if mask is not None:
+            mask = mask if mask.dtype == torch.bool else mask.float()
+            mask = _dense_last_dimension(mask.expand(-1, -1, -1, length)).expand(batch, heads, tokens, length)
+            masking = [*_strided(mask), mask.dtype == torch.bool]
+        sizes = [DTYPE_CODES[keys.dtype], heads, key_heads, key_dim, value_dim, batch, tokens, length]
+        tensors = [word for tensor in (*inputs, out.transpose(1, 2)) for word in _strided(tensor)]
+        words = [*sizes, *tensors, *masking, *encoding.scoring(scoring), causal]
+        self.run_program(array("q", encoding.instruction(Opcode.plain_attention, *words)))
+        return out.to(queries.dtype)

@@ -1,0 +1,42 @@
+// Takes addresses and sizes only, so that one build serves every version of torch.
+#include <nanobind/nanobind.h>
+
+#include "program.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+bool has_avx2() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return false;
+#endif
+}
+
+bool has_avx512() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+#else
+  return false;
+#endif
+}
+
+void run(uintptr_t words, int64_t length, int64_t tokens, int64_t logit_rows, int64_t segments, int threads,
+         uintptr_t seconds) {
+  regraft::run_program(reinterpret_cast<const int64_t*>(words), length, {tokens, logit_rows, segments}, threads,
+                       reinterpret_cast<double*>(seconds));
+}
+
+}  // namespace
+
+// The extra macro expands the name before NB_MODULE pastes it.
+#define DEFINE_MODULE(name) NB_MODULE(name, module)
+
+DEFINE_MODULE(REGRAFT_MODULE) {
+  module.def("has_avx2", has_avx2);
+  module.def("has_avx512", has_avx512);
+  module.def("run", run, nb::call_guard<nb::gil_scoped_release>());
+}

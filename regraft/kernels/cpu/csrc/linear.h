@@ -1,0 +1,285 @@
+// Products with packed weights: sibling linears, grouped experts, and reading rows back out of a weight.
+#pragma once
+
+#include <cmath>
+
+#include "team.h"
+#include "tile.h"
+
+namespace regraft {
+
+struct Matrix {
+  const char* panels;  // [groups][ceil(columns / 16)] panels, each of `depth` rounded up to even
+  const float* bias;   // [groups][columns], or null
+  i64 columns;
+  Rows out;
+};
+
+// Several weights applied to the same input. `matrix_count` matrices follow in the program.
+struct Linear {
+  i64 rows, depth;
+  Dtype dtype;
+  Rows input;
+  i64 matrix_count;
+  const Matrix* matrices() const { return reinterpret_cast<const Matrix*>(this + 1); }
+};
+
+// Each token goes through `choices` of the `groups` weights: out[token][choice] = weight[ids[token][choice]] x input.
+struct GroupedLinear {
+  i64 rows, depth;
+  Dtype dtype;
+  Rows input, ids;
+  i64 groups, choices;
+  i64 input_step;  // from one choice's input to the next; 0 if they have the same
+  Matrix matrix;
+};
+
+struct Lookup {
+  i64 rows;
+  Rows ids, out;
+  i64 ids_per_row;
+  const char* table;
+  Dtype dtype;
+  i64 entries, width;
+  i64 stride;  // of a plain table; 0 for a packed one
+};
+
+struct Pack {
+  Dtype dtype;
+  const char* source;
+  i64 groups, columns, depth, group_stride, column_stride, depth_stride;
+  char* target;
+};
+
+constexpr i64 DEPTH_BLOCK = 1024;
+constexpr i64 LEFT_BLOCK_BYTES = 256 << 10;  // half of the smallest common L2 cache
+
+// One block of rows against one weight.
+struct Product {
+  const char* panels;
+  const float* bias;
+  i64 columns, rows;
+  const float* const* inputs;
+  float* const* outputs;
+
+  i64 panel_count() const { return ceil_div(columns, PANEL); }
+  i64 panel_cost() const { return std::max<i64>(rows, 3) + 1; }  // few rows wait for memory
+};
+
+template <Dtype D>
+class Multiplier {
+ public:
+  Multiplier(i64 depth) : depth_(depth), panel_size_(round_up(depth, 2) * PANEL) {}
+
+  i64 weight_bytes(i64 columns) const { return ceil_div(columns, PANEL) * panel_size_ * sizeof(Stored<D>); }
+
+  // Cuts the rows of `whole` into blocks that stay in the cache.
+  template <typename Each>
+  void cut(const Product& whole, Each each) const {
+    i64 fitting = LEFT_BLOCK_BYTES / (std::min(depth_, DEPTH_BLOCK) * sizeof(Left<D>));
+    i64 blocks = ceil_div(whole.rows, std::min<i64>(fitting, 192) / TILE_ROWS * TILE_ROWS);
+    i64 height = round_up(ceil_div(whole.rows, blocks), TILE_ROWS);
+    for (i64 first = 0; first < whole.rows; first += height) {
+      each(Product{whole.panels, whole.bias, whole.columns, std::min(height, whole.rows - first), whole.inputs + first,
+                   whole.outputs + first});
+    }
+  }
+
+  // Threads take runs of panels of equal cost. Little work is cut once, so that each thread reads one long stream.
+  void run(const std::vector<Product>& products, const Worker& worker) {
+    i64 total = 0;
+    for (const Product& product : products) total += product.panel_count() * product.panel_cost();
+    i64 shares = worker.threads * std::clamp<i64>(total * depth_ / (worker.threads << 19), 1, 16);
+    worker.share(shares, [&](i64 share) {
+      i64 begin = total * share / shares, end = total * (share + 1) / shares, passed = 0;
+      for (size_t i = 0; i < products.size() && passed < end; i++) {
+        const Product& product = products[i];
+        auto panel_at = [&](i64 cost) {
+          return std::min(ceil_div(std::max<i64>(cost - passed, 0), product.panel_cost()), product.panel_count());
+        };
+        i64 first = panel_at(begin), last = panel_at(end);
+        passed += product.panel_count() * product.panel_cost();
+        const char* next = passed < end ? products[i + 1].panels : nullptr;
+        if (first < last) multiply(product, first, last, reinterpret_cast<const Stored<D>*>(next));
+      }
+    });
+  }
+
+ private:
+  void multiply(const Product& product, i64 first_panel, i64 last_panel, const Stored<D>* next_weight) {
+    const auto* weight = reinterpret_cast<const Stored<D>*>(product.panels);
+    RowTiles tiles(product.rows);
+    // A single tile uses each weight once, so nothing is gained by blocking, and whole panels are one stream.
+    i64 block = tiles.count == 1 ? depth_ : round_up(ceil_div(depth_, ceil_div(depth_, DEPTH_BLOCK)), 2);
+    for (i64 start = 0; start < depth_; start += block) {
+      i64 depth = std::min(block, depth_ - start), stride = round_up(depth, 32) + 64 / sizeof(Left<D>);
+      const Left<D>* left = stage(product, start, depth, stride);
+      for (i64 panel = first_panel; panel < last_panel; panel += STRIP) {
+        const Stored<D>*piece = weight + panel * panel_size_ + start * PANEL, *ahead = piece + STRIP * panel_size_;
+        if (panel + STRIP >= last_panel) {
+          bool deeper = start + block < depth_;
+          ahead = deeper ? weight + first_panel * panel_size_ + (start + block) * PANEL : next_weight;
+          if (!ahead) ahead = piece;
+        }
+        Strip<D> strip{&piece, 1, round_up(depth, 2), {}, std::min(STRIP, last_panel - panel), &ahead, {}, 0};
+        strip.ahead_step = ceil_div(2 * PANEL * sizeof(Stored<D>), tiles.count);
+        for (i64 p = 0; p < STRIP; p++) strip.offsets[p] = strip.ahead_offsets[p] = p * panel_size_;
+        for (i64 tile = 0; tile < tiles.count; tile++) {
+          i64 row = tiles.first(tile);
+          write_tile(left + row * stride, stride, tiles.rows(tile), strip, product.outputs + row, panel * PANEL,
+                     product.columns, start > 0);
+          ahead += strip.ahead_step * strip.piece_depth / 2 / sizeof(Stored<D>);
+        }
+      }
+    }
+    if (!product.bias) return;
+    for (i64 row = 0, end = std::min(last_panel * PANEL, product.columns); row < product.rows; row++) {
+      for (i64 c = first_panel * PANEL; c < end; c++) product.outputs[row][c] += product.bias[c];
+    }
+  }
+
+  const Left<D>* stage(const Product& product, i64 start, i64 depth, i64 stride) {
+    static thread_local Scratch scratch;
+    Left<D>* left = scratch.get<Left<D>>(product.rows * stride);
+    if (staged_inputs_ == product.inputs && staged_start_ == start) return left;
+    for (i64 row = 0; row < product.rows; row++) stage_left<D>(left + row * stride, product.inputs[row] + start, depth);
+    staged_inputs_ = product.inputs;
+    staged_start_ = start;
+    return left;
+  }
+
+  // The last panel of a weight may be wider than the output, so that strip goes through a buffer.
+  static void write_tile(const Left<D>* left, i64 stride, i64 rows, const Strip<D>& strip, float* const* out,
+                         i64 column, i64 columns, bool resume) {
+    if (column + strip.panels * PANEL <= columns) {
+      return multiply_strip<D>(left, stride, rows, strip, out, column, resume);
+    }
+    float buffer[TILE_ROWS][STRIP * PANEL] = {}, *buffer_rows[TILE_ROWS];
+    for (i64 r = 0; r < rows; r++) {
+      buffer_rows[r] = buffer[r];
+      if (resume) std::copy(out[r] + column, out[r] + columns, buffer[r]);
+    }
+    multiply_strip<D>(left, stride, rows, strip, buffer_rows, 0, resume);
+    for (i64 r = 0; r < rows; r++) std::copy_n(buffer[r], columns - column, out[r] + column);
+  }
+
+  i64 depth_, panel_size_;
+  const float* const* staged_inputs_ = nullptr;
+  i64 staged_start_ = 0;
+};
+
+// Every thread plans for itself, which is cheaper than waiting for one that does.
+struct ProductPlan {
+  std::vector<const float*> inputs;
+  std::vector<float*> outputs;
+  std::vector<Product> products;
+  std::vector<i64> group_ends;
+
+  static ProductPlan& of_this_thread(i64 input_count, i64 output_count) {
+    static thread_local ProductPlan plan;
+    plan.inputs.resize(input_count);
+    plan.outputs.resize(output_count);
+    plan.products.clear();
+    return plan;
+  }
+};
+
+inline void run(const Linear& op, const Worker& worker) {
+  i64 rows = worker.count(op.rows);
+  if (rows == 0) return;
+  ProductPlan& plan = ProductPlan::of_this_thread(rows, rows * op.matrix_count);
+  for (i64 row = 0; row < rows; row++) {
+    plan.inputs[row] = op.input[row];
+    for (i64 m = 0; m < op.matrix_count; m++) plan.outputs[m * rows + row] = op.matrices()[m].out[row];
+  }
+  with_dtype(op.dtype, [&](auto dtype) {
+    Multiplier<dtype()> multiplier(op.depth);
+    multiplier.cut({nullptr, nullptr, 0, rows, plan.inputs.data(), plan.outputs.data()}, [&](Product block) {
+      for (i64 m = 0; m < op.matrix_count; m++) {
+        const Matrix& matrix = op.matrices()[m];
+        plan.products.push_back(
+            {matrix.panels, matrix.bias, matrix.columns, block.rows, block.inputs, block.outputs + m * rows});
+      }
+    });
+    multiplier.run(plan.products, worker);
+  });
+}
+
+inline void run(const GroupedLinear& op, const Worker& worker) {
+  i64 rows = worker.count(op.rows);
+  const Matrix& matrix = op.matrix;
+  ProductPlan& plan = ProductPlan::of_this_thread(rows * op.choices, rows * op.choices);
+  // An id outside the groups means "no expert here", and gives zeros.
+  auto each_choice = [&](auto visit) {
+    for (i64 row = 0; row < rows; row++) {
+      for (i64 choice = 0; choice < op.choices; choice++) {
+        float id = op.ids[row][choice];
+        visit(id >= 0 && id < op.groups ? i64(id) : op.groups, row, choice);
+      }
+    }
+  };
+  std::vector<i64>& ends = plan.group_ends;
+  ends.assign(op.groups + 2, 0);
+  each_choice([&](i64 group, i64, i64) { ends[group + 1]++; });
+  for (i64 group = 0; group < op.groups; group++) ends[group + 1] += ends[group];
+  each_choice([&](i64 group, i64 row, i64 choice) {
+    float* out = matrix.out[row] + choice * matrix.columns;
+    if (group == op.groups && worker.index == 0) std::fill_n(out, matrix.columns, 0.0f);
+    plan.inputs[ends[group]] = op.input[row] + choice * op.input_step;
+    plan.outputs[ends[group]++] = out;
+  });
+  with_dtype(op.dtype, [&](auto dtype) {
+    Multiplier<dtype()> multiplier(op.depth);
+    for (i64 group = 0, first = 0; group < op.groups; first = ends[group++]) {
+      if (first == ends[group]) continue;
+      multiplier.cut({matrix.panels + group * multiplier.weight_bytes(matrix.columns),
+                      matrix.bias ? matrix.bias + group * matrix.columns : nullptr, matrix.columns, ends[group] - first,
+                      &plan.inputs[first], &plan.outputs[first]},
+                     [&](Product block) { plan.products.push_back(block); });
+    }
+    multiplier.run(plan.products, worker);
+  });
+}
+
+inline void run(const Lookup& op, const Worker& worker) {
+  with_dtype(op.dtype, [&](auto dtype) {
+    constexpr Dtype D = dtype();
+    const auto* table = reinterpret_cast<const Stored<D>*>(op.table);
+    worker.share(worker.count(op.rows) * op.ids_per_row, [&](i64 i) {
+      i64 row = i / op.ids_per_row, column = i % op.ids_per_row;
+      float id = op.ids[row][column], *out = op.out[row] + column * op.width;
+      if (!(id >= 0 && id < op.entries)) {
+        std::fill_n(out, op.width, NAN);  // the sampler reports it; reading past the table would be silent
+      } else if (i64 entry = id; op.stride) {
+        for (i64 k = 0; k < op.width; k++) out[k] = widen<D>(table[entry * op.stride + k]);
+      } else {
+        const Stored<D>* panel = table + entry / PANEL * round_up(op.width, 2) * PANEL;
+        for (i64 k = 0; k < op.width; k++) out[k] = widen<D>(panel[panel_offset<D>(k, entry % PANEL)]);
+      }
+    });
+  });
+}
+
+inline void run(const Pack& op, const Worker& worker) {
+  with_dtype(op.dtype, [&](auto dtype) {
+    constexpr Dtype D = dtype();
+    i64 panels = ceil_div(op.columns, PANEL), panel_size = round_up(op.depth, 2) * PANEL, tasks = op.groups * panels;
+    for (i64 i = tasks * worker.index / worker.threads; i < tasks * (worker.index + 1) / worker.threads; i++) {
+      i64 first = i % panels * PANEL, columns = std::min(PANEL, op.columns - first), k = 0;
+      const auto* source =
+          reinterpret_cast<const Stored<D>*>(op.source) + i / panels * op.group_stride + first * op.column_stride;
+      Stored<D>* panel = reinterpret_cast<Stored<D>*>(op.target) + i * panel_size;
+      if (columns < PANEL || op.depth % 2) std::fill_n(panel, panel_size, 0);
+      if (D == Dtype::bf16 && op.depth_stride == 1) {
+        for (; k + 2 <= op.depth; k += 2) {
+          for (i64 c = 0; c < columns; c++) store(panel + k * PANEL + 2 * c, load<u32>(source + c * op.column_stride + k));
+        }
+      }
+      for (; k < op.depth; k++) {
+        for (i64 c = 0; c < columns; c++) panel[panel_offset<D>(k, c)] = source[c * op.column_stride + k * op.depth_stride];
+      }
+    }
+  });
+}
+
+}  // namespace regraft

@@ -1,0 +1,270 @@
+// Writing keys and values to pages, and attending to them in place.
+#pragma once
+
+#include <tuple>
+#include <utility>
+
+#include "span.h"
+
+namespace regraft {
+
+// A page is [key_heads][blocks]. Pages whose size is no multiple of 16 end in unused slots.
+struct Pages {
+  char* data;
+  i64 stride;  // in bytes
+  Dtype dtype;
+  i64 page_size;
+  const int32_t* table;  // [segments][table_stride]; -1 for a page that was given back
+  i64 table_stride;
+  const Segment* segments;
+  Heads heads;
+
+  i64 page_blocks() const { return ceil_div(page_size, BLOCK); }
+  i64 slot(i64 position) const { return position / page_size * page_blocks() * BLOCK + position % page_size; }
+  i64 page(i64 segment, i64 block) const { return table[segment * table_stride + block / page_blocks()]; }
+
+  template <Dtype D>
+  Stored<D>* block(i64 segment, i64 head, i64 index) const {
+    return reinterpret_cast<Stored<D>*>(data + page(segment, index) * stride) +
+           (head * page_blocks() + index % page_blocks()) * heads.block_size();
+  }
+};
+
+struct CacheWrite {
+  Pages pages;
+  Rows keys, values;
+};
+
+struct PagedAttention {
+  Pages pages;
+  Rows queries, out;
+  Scoring scoring;
+  i64 window, chunk;  // 0 is none
+  i64 causal;
+};
+
+inline void run(const CacheWrite& op, const Worker& worker) {
+  const Pages& pages = op.pages;
+  const Heads& heads = pages.heads;
+  with_dtype(pages.dtype, [&](auto dtype) {
+    constexpr Dtype D = dtype();
+    static thread_local Scratch scratch;
+    Stored<D>*key = scratch.get<Stored<D>>(heads.key_dim + heads.value_dim), *value = key + heads.key_dim;
+    for (i64 s = 0; s < worker.segments; s++) {
+      const Segment& segment = pages.segments[s];
+      for (i64 t = 0; t < segment.length; t++) {
+        i64 slot = pages.slot(segment.position + t), row = segment.first_row + t;
+        for (i64 head = 0; head < heads.key_heads; head++) {
+          if ((s + slot / BLOCK + head) % worker.threads != worker.index) continue;  // one writer for each block
+          narrow_row<D>(key, op.keys[row] + head * heads.key_dim, heads.key_dim);
+          narrow_row<D>(value, op.values[row] + head * heads.value_dim, heads.value_dim);
+          write_slot<D>(pages.block<D>(s, head, slot / BLOCK), slot % BLOCK, key, value, heads);
+        }
+      }
+    }
+  });
+}
+
+struct HideUnusedSlots {
+  i64 page_size;
+  bool active() const { return page_size % BLOCK != 0; }
+  void operator()(const Query&, float* scores, i64 first_slot, i64 begin, i64 end) const {
+    for (i64 i = begin, slots = round_up(page_size, BLOCK); i < end; i++) {
+      if ((first_slot + i) % slots >= page_size) scores[i] = -INFINITY;
+    }
+  }
+};
+
+// Prompts are cut into runs of tokens, each taken through all its spans. Decoding tokens are cut by span instead, so
+// that one long request keeps all threads busy and requests with a common prefix read it once.
+struct AttentionPlan {
+  struct Run {
+    i64 segment, first_token, tokens;
+  };
+  struct Decoder {
+    i64 segment, begin, end, first_part;
+    i64 first_span() const { return begin / SPAN; }
+    i64 spans() const { return ceil_div(end, SPAN) - first_span(); }
+  };
+  struct Visit {
+    i64 span, first_page, decoder;
+  };
+  struct Meet {
+    i64 first_visit, visits;
+  };
+  std::vector<Run> runs;
+  std::vector<Decoder> decoders;
+  std::vector<Visit> visits;
+  std::vector<Meet> meets;  // visits of the same pages
+  float* parts;             // [span of a decoder][query_heads] results
+  Scratch part_memory;
+};
+
+template <Dtype D>
+class PagedAttender {
+ public:
+  PagedAttender(const PagedAttention& op, const Worker& worker)
+      : op_(op), pages_(op.pages), heads_(op.pages.heads), worker_(worker),
+        spans_(heads_, op.scoring, HideUnusedSlots{pages_.page_size}) {}
+
+  void run() {
+    const AttentionPlan& plan = *worker_.made_once([&] { return make_plan(); });
+    i64 runs = plan.runs.size() * heads_.key_heads, meets = plan.meets.size() * heads_.key_heads;
+    i64 shares = std::min(meets, worker_.threads * std::clamp<i64>(meets / (16 * worker_.threads), 1, 8));
+    worker_.share(runs + shares, [&](i64 task) {
+      if (task < runs) return attend_run(plan.runs[task / heads_.key_heads], task % heads_.key_heads);
+      attend_meets(plan, meets * (task - runs) / shares, meets * (task - runs + 1) / shares);
+    });
+    if (plan.decoders.empty()) return;
+    worker_.wait_for_all();
+    i64 merges = plan.decoders.size() * heads_.query_heads;
+    for (i64 i = merges * worker_.index / worker_.threads; i < merges * (worker_.index + 1) / worker_.threads; i++) {
+      merge_parts(plan, plan.decoders[i / heads_.query_heads], i % heads_.query_heads);
+    }
+  }
+
+ private:
+  static constexpr i64 RUN_QUERIES = 96, MEET_QUERIES = 48, MOST_PART_FLOATS = 4 << 20;
+
+  std::pair<i64, i64> visible_slots(const Segment& segment, i64 token) const {
+    i64 position = segment.position + token, begin = 0, end = position + 1;
+    if (!op_.causal) end = std::min(segment.position + segment.length, op_.window ? position + op_.window : INT64_MAX);
+    if (op_.window) begin = std::max<i64>(position - op_.window + 1, 0);
+    if (op_.chunk) begin = std::max(begin, position / op_.chunk * op_.chunk);
+    return {pages_.slot(begin), pages_.slot(end - 1) + 1};
+  }
+
+  const AttentionPlan* make_plan() const {
+    static thread_local AttentionPlan plan;
+    plan.runs.clear(), plan.decoders.clear(), plan.visits.clear(), plan.meets.clear();
+    i64 parts = 0, part_size = heads_.query_heads * heads_.result_size();
+    i64 run_tokens = std::max<i64>(RUN_QUERIES / heads_.group(), 1);
+    for (i64 s = 0; s < worker_.segments; s++) {
+      const Segment& segment = pages_.segments[s];
+      auto [begin, end] = visible_slots(segment, 0);
+      AttentionPlan::Decoder decoder{s, begin, end, parts};
+      if (segment.length == 1 && (parts + decoder.spans()) * part_size <= MOST_PART_FLOATS) {
+        for (i64 span = decoder.first_span(); span * SPAN < end; span++) {
+          i64 first_page = pages_.page(s, std::max(span * SPAN, begin) / BLOCK);
+          plan.visits.push_back({span, first_page, i64(plan.decoders.size())});
+        }
+        parts += decoder.spans();
+        plan.decoders.push_back(decoder);
+        continue;
+      }
+      // Later tokens see more keys, and long tasks should start first.
+      for (i64 first = (segment.length - 1) / run_tokens * run_tokens; first >= 0; first -= run_tokens) {
+        plan.runs.push_back({s, first, std::min(run_tokens, segment.length - first)});
+      }
+    }
+    std::sort(plan.visits.begin(), plan.visits.end(), [](const auto& a, const auto& b) {
+      return std::tie(a.first_page, a.span, a.decoder) < std::tie(b.first_page, b.span, b.decoder);
+    });
+    for (size_t i = 0; i < plan.visits.size(); i++) {
+      if (i > 0 && plan.meets.back().visits * heads_.group() < MEET_QUERIES &&
+          same_pages(plan, plan.visits[i - 1], plan.visits[i])) {
+        plan.meets.back().visits++;
+      } else {
+        plan.meets.push_back({i64(i), 1});
+      }
+    }
+    plan.parts = plan.part_memory.get<float>(parts * part_size);
+    return &plan;
+  }
+
+  bool same_pages(const AttentionPlan& plan, const AttentionPlan::Visit& a, const AttentionPlan::Visit& b) const {
+    if (a.span != b.span || a.first_page != b.first_page) return false;
+    const AttentionPlan::Decoder &x = plan.decoders[a.decoder], &y = plan.decoders[b.decoder];
+    if (std::max(x.begin, y.begin) > a.span * SPAN || std::min(x.end, y.end) < (a.span + 1) * SPAN) return false;
+    for (i64 block = a.span * SPAN_BLOCKS; block < (a.span + 1) * SPAN_BLOCKS; block++) {
+      if (pages_.page(x.segment, block) != pages_.page(y.segment, block)) return false;
+    }
+    return true;
+  }
+
+  Span<D> span_of(i64 segment, i64 head, i64 span, i64 begin, i64 end) const {
+    Span<D> result{span * SPAN, {}};
+    i64 first = span * SPAN_BLOCKS, last = std::min(first + SPAN_BLOCKS, ceil_div(end, BLOCK));
+    for (i64 block = std::max(first, begin / BLOCK); block < last; block++) {
+      result.blocks[block - first] = pages_.block<D>(segment, head, block);
+    }
+    return result;
+  }
+
+  void attend_run(const AttentionPlan::Run& run, i64 key_head) {
+    const Segment& segment = pages_.segments[run.segment];
+    QueryList& list = QueryList::of_this_thread();
+    i64 group = heads_.group(), count = run.tokens * group;
+    float* result = list.results.get<float>(count * heads_.result_size());
+    for (i64 token = run.first_token; token < run.first_token + run.tokens; token++) {
+      auto [begin, end] = visible_slots(segment, token);
+      for (i64 head = key_head * group; head < (key_head + 1) * group; head++, result += heads_.result_size()) {
+        list.queries.push_back({op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, {}, result});
+        start_result(result, heads_, op_.scoring, head);
+      }
+    }
+    spans_.stage(list.queries.data(), count);
+    i64 begin = list.queries.front().begin, end = list.queries.back().end;
+    Span<D> next = span_of(run.segment, key_head, begin / SPAN, begin, end);
+    for (i64 index = begin / SPAN; index * SPAN < end; index++) {
+      Span<D> span = std::exchange(next, span_of(run.segment, key_head, index + 1, begin, end));
+      spans_.attend(list.queries.data(), count, span, next, true);
+    }
+    for (i64 i = 0; i < count; i++) {
+      float* out = op_.out[segment.first_row + run.first_token + i / group];
+      finish_result(out + (key_head * group + i % group) * heads_.value_dim, list.queries[i].result, heads_);
+    }
+  }
+
+  float* part(const AttentionPlan& plan, const AttentionPlan::Decoder& decoder, i64 span, i64 head) const {
+    i64 index = decoder.first_part + span - decoder.first_span();
+    return plan.parts + (index * heads_.query_heads + head) * heads_.result_size();
+  }
+
+  // Task i is meet i % meets, for key head i / meets: every thread then gets the same mix of long and short spans.
+  void attend_meets(const AttentionPlan& plan, i64 first, i64 last) {
+    i64 meets = plan.meets.size(), group = heads_.group();
+    auto span_of_task = [&](i64 task) {
+      const AttentionPlan::Visit& visit = plan.visits[plan.meets[task % meets].first_visit];
+      const AttentionPlan::Decoder& decoder = plan.decoders[visit.decoder];
+      return span_of(decoder.segment, task / meets, visit.span, decoder.begin, decoder.end);
+    };
+    Span<D> next = span_of_task(first);
+    for (i64 task = first; task < last; task++) {
+      const AttentionPlan::Meet& meet = plan.meets[task % meets];
+      std::vector<Query>& queries = QueryList::of_this_thread().queries;
+      for (i64 v = meet.first_visit; v < meet.first_visit + meet.visits; v++) {
+        const AttentionPlan::Decoder& decoder = plan.decoders[plan.visits[v].decoder];
+        const float* row = op_.queries[pages_.segments[decoder.segment].first_row];
+        for (i64 head = task / meets * group; head < (task / meets + 1) * group; head++) {
+          queries.push_back({row + head * heads_.key_dim, decoder.begin, decoder.end, nullptr,
+                             part(plan, decoder, plan.visits[v].span, head)});
+        }
+      }
+      Span<D> span = std::exchange(next, task + 1 < last ? span_of_task(task + 1) : next);
+      spans_.stage(queries.data(), queries.size());
+      spans_.attend(queries.data(), queries.size(), span, next, false);
+    }
+  }
+
+  void merge_parts(const AttentionPlan& plan, const AttentionPlan::Decoder& decoder, i64 head) const {
+    float* result = QueryList::of_this_thread().results.get<float>(heads_.result_size());
+    start_result(result, heads_, op_.scoring, head);
+    for (i64 span = decoder.first_span(); span * SPAN < decoder.end; span++) {
+      merge_result(result, part(plan, decoder, span, head), heads_.value_width());
+    }
+    finish_result(op_.out[pages_.segments[decoder.segment].first_row] + head * heads_.value_dim, result, heads_);
+  }
+
+  const PagedAttention& op_;
+  const Pages& pages_;
+  const Heads& heads_;
+  const Worker& worker_;
+  SpanAttention<D, HideUnusedSlots> spans_;
+};
+
+inline void run(const PagedAttention& op, const Worker& worker) {
+  with_dtype(op.pages.dtype, [&](auto dtype) { PagedAttender<dtype()>(op, worker).run(); });
+}
+
+}  // namespace regraft

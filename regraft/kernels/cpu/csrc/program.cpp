@@ -1,0 +1,55 @@
+// A whole program runs in one parallel region, on torch's own OpenMP threads.
+#include "program.h"
+
+#include <chrono>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "linear.h"
+#include "paged_attention.h"
+#include "plain_attention.h"
+#include "recurrent.h"
+#include "row_program.h"
+
+namespace regraft {
+namespace {
+
+template <typename Op>
+void run_as(const i64* arguments, const Worker& worker) {
+  run(*reinterpret_cast<const Op*>(arguments), worker);
+}
+
+// In the order of `Opcode` in encoding.py.
+constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {
+    run_as<Pack>,           run_as<Linear>,         run_as<GroupedLinear>, run_as<Lookup>,        run_as<CacheWrite>,
+    run_as<PagedAttention>, run_as<PlainAttention>, run_as<Convolution>,   run_as<SelectiveScan>, run_as<MatrixScan>,
+    run_as<RowProgram>};
+
+void run_instructions(const i64* words, i64 length, const Worker& worker, double* seconds) {
+  using Clock = std::chrono::steady_clock;
+  bool timed = seconds && worker.index == 0;
+  for (const i64* at = words; at < words + length; at += at[1]) {
+    auto start = timed ? Clock::now() : Clock::time_point();
+    INSTRUCTIONS[at[0]](at + 2, worker);
+    worker.wait_for_all();
+    if (timed) seconds[at[0]] += std::chrono::duration<double>(Clock::now() - start).count();
+  }
+}
+
+}  // namespace
+
+void run_program(const i64* words, i64 length, Counts counts, [[maybe_unused]] int threads, double* seconds) {
+  Meeting meeting;
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+  run_instructions(words, length,
+                   {omp_get_thread_num(), omp_get_num_threads(), counts.tokens, counts.logit_rows, counts.segments, meeting},
+                   seconds);
+#else
+  run_instructions(words, length, {0, 1, counts.tokens, counts.logit_rows, counts.segments, meeting}, seconds);
+#endif
+}
+
+}  // namespace regraft

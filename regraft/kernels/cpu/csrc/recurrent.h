@@ -1,0 +1,152 @@
+// Convolutions and scans over packed requests. Each token is one step of the recurrence, in float32, so cutting a
+// prompt into chunks changes nothing.
+#pragma once
+
+#include "functions.h"
+#include "team.h"
+
+namespace regraft {
+
+constexpr i64 STATE_ALIGNMENT = 16;  // the innermost width of a state is padded to this
+
+struct States {
+  Rows slots;
+  const Segment* segments;
+
+  // Brings part of the request's state to its target slot, where the step then changes it in place.
+  float* resume(const Segment& segment, i64 offset, i64 count) const {
+    float* state = slots[segment.target_slot] + offset;
+    if (segment.source_slot < 0) {
+      std::fill_n(state, count, 0.0f);
+    } else if (segment.source_slot != segment.target_slot) {
+      std::copy_n(slots[segment.source_slot] + offset, count, state);
+    }
+    return state;
+  }
+};
+
+// State: [taps - 1][padded channels], the latest inputs.
+struct Convolution {
+  States states;
+  Rows input, out;
+  i64 channels, taps;
+  const float *weight, *bias;  // [taps][channels] and [channels]
+};
+
+// Mamba-1. State: [padded channels / LANES][state_size][LANES].
+struct SelectiveScan {
+  States states;
+  Rows input, step, write, read, out;
+  i64 channels, state_size;
+  const float* rate;  // [state_size][channels]
+};
+
+// Mamba-2 and gated delta nets. State: [heads][key_dim][padded value_dim].
+struct MatrixScan {
+  States states;
+  Rows queries, keys, values, decay, strength, out;  // without `strength` there is no delta correction
+  i64 heads, key_heads, key_dim, value_dim;
+  i64 decay_width;  // 1 or key_dim
+};
+
+inline void run(const Convolution& op, const Worker& worker) {
+  constexpr i64 WIDTH = 256;
+  i64 pieces = ceil_div(op.channels, WIDTH), padded = round_up(op.channels, STATE_ALIGNMENT), kept = op.taps - 1;
+  std::vector<const float*> sources(op.taps);
+  worker.share(worker.segments * pieces, [&](i64 task) {
+    const Segment& segment = op.states.segments[task / pieces];
+    i64 first = task % pieces * WIDTH, count = std::min(WIDTH, op.channels - first);
+    for (i64 j = 0; j < kept; j++) op.states.resume(segment, j * padded + first, count);
+    float* state = op.states.slots[segment.target_slot] + first;
+    auto input_at = [&](i64 t) { return t < 0 ? state + (kept + t) * padded : op.input[segment.first_row + t] + first; };
+    for (i64 t = 0; t < segment.length; t++) {
+      for (i64 j = 0; j < op.taps; j++) sources[j] = input_at(t - kept + j);
+      for (i64 c = 0; c < count; c += LANES) {
+        vec sum = load_first(op.bias + first + c, count - c);
+        for (i64 j = 0; j < op.taps; j++) {
+          vec weight = load_first(op.weight + j * op.channels + first + c, count - c);
+          sum = fma(weight, load_first(sources[j] + c, count - c), sum);
+        }
+        store_first(op.out[segment.first_row + t] + first + c, sum, count - c);
+      }
+    }
+    for (i64 j = 0; j < kept; j++) std::copy_n(input_at(segment.length - kept + j), count, state + j * padded);
+  });
+}
+
+inline void run(const SelectiveScan& op, const Worker& worker) {
+  constexpr i64 WIDTH = 128;
+  i64 pieces = ceil_div(op.channels, WIDTH), size = op.state_size;
+  static thread_local Scratch scratch;
+  float* rates = scratch.get<float>(WIDTH * size);
+  i64 staged = -1;
+  worker.share(worker.segments * pieces, [&](i64 task) {
+    const Segment& segment = op.states.segments[task % worker.segments];
+    i64 first = task / worker.segments * WIDTH, count = std::min(WIDTH, op.channels - first);
+    for (i64 c = 0; staged != first && c < count; c += LANES) {
+      for (i64 n = 0; n < size; n++) {
+        store(rates + c * size + n * LANES, load_first(op.rate + n * op.channels + first + c, count - c));
+      }
+    }
+    staged = first;
+    float* state = op.states.resume(segment, first * size, round_up(count, LANES) * size);
+    for (i64 row = segment.first_row; row < segment.first_row + segment.length; row++) {
+      const float *write = op.write[row], *read = op.read[row];
+      for (i64 c = 0; c < count; c += LANES) {
+        vec step = load_first(op.step[row] + first + c, count - c), sum = {};
+        vec input = step * load_first(op.input[row] + first + c, count - c);
+        for (i64 n = 0, at = c * size; n < size; n++, at += LANES) {
+          vec value = fma(exp_without_overflow(step * load(rates + at)), load(state + at), input * write[n]);
+          store(state + at, value);
+          sum = fma(value, splat(read[n]), sum);
+        }
+        store_first(op.out[row] + first + c, sum, count - c);
+      }
+    }
+  });
+}
+
+// One token's step on VECTORS * LANES columns of one head's state.
+template <int VECTORS>
+INLINE void advance_columns(const MatrixScan& op, i64 row, i64 head, i64 column, float* state, i64 stride) {
+  i64 key_offset = head / (op.heads / op.key_heads) * op.key_dim, at = head * op.value_dim + column;
+  const float *key = op.keys[row] + key_offset, *query = op.queries[row] + key_offset;
+  const float* decay = op.decay[row] + head * op.decay_width;
+  i64 decay_step = op.decay_width > 1, left = op.value_dim - column;
+  vec written[VECTORS], sums[VECTORS] = {};
+  UNROLL for (int v = 0; v < VECTORS; v++) written[v] = load_first(op.values[row] + at + v * LANES, left - v * LANES);
+  if (op.strength.data) {
+    vec recalled[VECTORS] = {};
+    for (i64 k = 0; k < op.key_dim; k++) {
+      vec weight = splat(key[k] * decay[k * decay_step]);
+      UNROLL for (int v = 0; v < VECTORS; v++) recalled[v] = fma(load(state + k * stride + v * LANES), weight, recalled[v]);
+    }
+    UNROLL for (int v = 0; v < VECTORS; v++) written[v] = (written[v] - recalled[v]) * op.strength[row][head];
+  }
+  for (i64 k = 0; k < op.key_dim; k++) {
+    vec kept = splat(decay[k * decay_step]), write = splat(key[k]), read = splat(query[k]);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      vec value = fma(write, written[v], load(state + k * stride + v * LANES) * kept);
+      store(state + k * stride + v * LANES, value);
+      sums[v] = fma(value, read, sums[v]);
+    }
+  }
+  UNROLL for (int v = 0; v < VECTORS; v++) store_first(op.out[row] + at + v * LANES, sums[v], left - v * LANES);
+}
+
+inline void run(const MatrixScan& op, const Worker& worker) {
+  i64 stride = round_up(op.value_dim, STATE_ALIGNMENT), head_size = op.key_dim * stride;
+  worker.share(worker.segments * op.heads, [&](i64 task) {
+    const Segment& segment = op.states.segments[task / op.heads];
+    i64 head = task % op.heads, column = 0, end = segment.first_row + segment.length;
+    float* state = op.states.resume(segment, head * head_size, head_size);
+    for (; column + 4 * LANES <= op.value_dim; column += 4 * LANES) {
+      for (i64 row = segment.first_row; row < end; row++) advance_columns<4>(op, row, head, column, state + column, stride);
+    }
+    for (; column < op.value_dim; column += LANES) {
+      for (i64 row = segment.first_row; row < end; row++) advance_columns<1>(op, row, head, column, state + column, stride);
+    }
+  });
+}
+
+}  // namespace regraft

@@ -1,0 +1,202 @@
+// Vectors of floats at the width of the level being compiled, and the stored number formats.
+//
+// Everything is written with compiler vector extensions, so every level runs the same source. The build turns
+// floating-point contraction off: a fused multiply-add happens only where `fma` is written, which keeps results
+// independent of how a loop was unrolled.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace regraft {
+
+using i64 = int64_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+
+constexpr int LANES = REGRAFT_LANES;
+constexpr bool BF16_PRODUCTS = LANES == 16;  // whether pairs of bfloat16 are multiplied without widening
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef u32 uvec __attribute__((vector_size(4 * LANES)));
+typedef u16 hvec __attribute__((vector_size(2 * LANES)));
+
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+template <typename V = vec>
+INLINE V load(const void* address) {
+  V v;
+  std::memcpy(&v, address, sizeof v);
+  return v;
+}
+
+template <typename V>
+INLINE void store(void* address, V v) {
+  std::memcpy(address, &v, sizeof v);
+}
+
+// The first `count` lanes; the others read as zero and are not written.
+INLINE vec load_first(const float* address, i64 count) {
+  if (count >= LANES) return load(address);
+  vec v = {};
+  std::memcpy(&v, address, count * sizeof(float));
+  return v;
+}
+
+template <typename T, typename V>
+INLINE void store_first(T* address, V v, i64 count) {
+  if (count >= LANES) return store(address, v);
+  std::memcpy(address, &v, count * sizeof(T));
+}
+
+INLINE vec splat(float x) { return x - vec{}; }
+
+INLINE vec select(ivec mask, vec yes, vec no) { return mask ? yes : no; }
+
+// Both give `b` if either is NaN.
+INLINE vec max(vec a, vec b) {
+#if defined(__AVX2__) && REGRAFT_LANES == 8
+  return _mm256_max_ps(a, b);
+#else
+  return select(a > b, a, b);
+#endif
+}
+
+INLINE vec min(vec a, vec b) {
+#if defined(__AVX2__) && REGRAFT_LANES == 8
+  return _mm256_min_ps(a, b);
+#else
+  return select(a < b, a, b);
+#endif
+}
+
+INLINE vec abs(vec x) { return (vec)((uvec)x & 0x7fffffffu); }
+
+INLINE vec with_sign_of(vec magnitude, vec sign) { return (vec)((uvec)magnitude | ((uvec)sign & 0x80000000u)); }
+
+INLINE vec fma(vec a, vec b, vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && REGRAFT_LANES == 8
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && REGRAFT_LANES == 4
+  return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE ivec lane_numbers() {
+  static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<ivec>(numbers);
+}
+
+template <typename Combine>
+INLINE float fold_lanes(vec v, Combine combine) {
+  float lanes[LANES];
+  store(lanes, v);
+  UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+INLINE float sum_lanes(vec v) {
+  return fold_lanes(v, [](float a, float b) { return a + b; });
+}
+
+INLINE float max_lanes(vec v) {
+  return fold_lanes(v, [](float a, float b) { return a > b ? a : b; });
+}
+
+// The values are those of `DTYPE_CODES` in encoding.py.
+enum class Dtype : i64 { f32, bf16, f16 };
+
+template <Dtype D>
+using Stored = std::conditional_t<D == Dtype::f32, float, u16>;
+
+// Calls `body` with the dtype as a compile-time constant.
+template <typename Body>
+INLINE void with_dtype(Dtype dtype, Body body) {
+  if (dtype == Dtype::f32) body(std::integral_constant<Dtype, Dtype::f32>{});
+  if (dtype == Dtype::bf16) body(std::integral_constant<Dtype, Dtype::bf16>{});
+  if (dtype == Dtype::f16) body(std::integral_constant<Dtype, Dtype::f16>{});
+}
+
+// A 32-bit lane holds two bfloat16 values, the first in its low half.
+INLINE vec first_of_pair(uvec pairs) { return (vec)(pairs << 16); }
+INLINE vec second_of_pair(uvec pairs) { return (vec)(pairs & 0xffff0000u); }
+
+INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  return fma(first_of_pair(a), first_of_pair(b), fma(second_of_pair(a), second_of_pair(b), sum));
+#endif
+}
+
+INLINE vec from_f16(hvec halves) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps((__m256i)halves);
+#elif defined(__AVX2__) && REGRAFT_LANES == 8
+  return _mm256_cvtph_ps((__m128i)halves);
+#else
+  uvec bits = __builtin_convertvector(halves, uvec), magnitude = (bits & 0x7fffu) << 13;
+  vec value = select(magnitude >= 0x0f800000u, (vec)(magnitude | 0x7f800000u), (vec)magnitude * 0x1p112f);
+  return with_sign_of(value, (vec)(bits << 16));
+#endif
+}
+
+// Rounds to nearest, ties to even, as torch does.
+template <Dtype D>
+INLINE auto narrow(vec x) {
+  uvec bits = (uvec)x;
+  if constexpr (D == Dtype::f32) {
+    return x;
+  } else if constexpr (D == Dtype::bf16) {
+    uvec rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+    return __builtin_convertvector(x == x ? rounded : uvec{} + 0x7fc0u, hvec);
+  } else {
+    vec magnitude = abs(x);
+    uvec normal = ((uvec)magnitude - (112u << 23) + 0xfffu + ((bits >> 13) & 1u)) >> 13;
+    uvec subnormal = (uvec)(magnitude + 0.5f) - 0x3f000000u;  // 0.5 has the spacing of float16's subnormals
+    uvec half = magnitude < 0x1p-14f ? subnormal : normal;
+    half = magnitude >= 65520.0f ? uvec{} + 0x7c00u : half;
+    half = x == x ? half : uvec{} + 0x7e00u;
+    return __builtin_convertvector(half | ((bits >> 16) & 0x8000u), hvec);
+  }
+}
+
+template <Dtype D>
+INLINE void narrow_row(Stored<D>* target, const float* source, i64 count) {
+  i64 i = 0;
+  for (; i + LANES <= count; i += LANES) store(target + i, narrow<D>(load(source + i)));
+  if (i < count) store_first(target + i, narrow<D>(load_first(source + i, count - i)), count - i);
+}
+
+template <Dtype D>
+INLINE float widen(Stored<D> x) {
+  if constexpr (D == Dtype::f32) {
+    return x;
+  } else if constexpr (D == Dtype::bf16) {
+    u32 bits = u32{x} << 16;
+    return load<float>(&bits);
+  } else {
+    return from_f16(hvec{} + x)[0];
+  }
+}
+
+}  // namespace regraft

@@ -1,0 +1,138 @@
+// The innermost matrix product, shared by linears, experts and both products of attention.
+//
+// The right-hand side is stored in panels of 16 columns: [depth / 2][16][2] for bfloat16, [depth][16] otherwise. Each
+// output is one running sum in order of depth, whatever tile it falls in, so it does not depend on the other rows.
+#pragma once
+
+#include "simd.h"
+
+namespace regraft {
+
+constexpr i64 PANEL = 16;
+constexpr int PANEL_VECTORS = PANEL / LANES;
+constexpr i64 STRIP = 4;  // panels per call of `multiply_strip`
+
+#if defined(__aarch64__) || REGRAFT_LANES == 16
+constexpr int SUM_REGISTERS = 24;
+#else
+constexpr int SUM_REGISTERS = 12;
+#endif
+constexpr int TILE_ROWS = std::min(6, SUM_REGISTERS / PANEL_VECTORS);
+
+// The format of the left-hand side, given that of the panels.
+template <Dtype D>
+constexpr Dtype LEFT = BF16_PRODUCTS && D == Dtype::bf16 ? Dtype::bf16 : Dtype::f32;
+template <Dtype D>
+using Left = Stored<LEFT<D>>;
+
+template <Dtype D>
+constexpr i64 panel_offset(i64 depth, i64 column) {
+  return D == Dtype::bf16 ? (depth / 2 * PANEL + column) * 2 + depth % 2 : depth * PANEL + column;
+}
+
+// Copies a row of the left-hand side, with a zero after an odd count.
+template <Dtype D>
+INLINE void stage_left(Left<D>* target, const float* source, i64 count) {
+  narrow_row<LEFT<D>>(target, source, count);
+  if (count % 2) target[count] = 0;
+}
+
+// Up to STRIP panels. Their depth may lie in several pieces, as values do in pages.
+template <Dtype D>
+struct Strip {
+  const Stored<D>* const* pieces;  // piece i starts at pieces[i] + offsets[panel]
+  i64 piece_count, piece_depth;    // the depth is even
+  i64 offsets[STRIP], panels;
+  // Memory that is needed next is fetched meanwhile: from ahead[i] + ahead_offsets[panel], `ahead_step` bytes on for
+  // each two steps of depth.
+  const Stored<D>* const* ahead;
+  i64 ahead_offsets[STRIP], ahead_step;
+};
+
+template <Dtype D>
+INLINE vec load_columns(const Stored<D>* pair, int which, int vector) {
+  if constexpr (D == Dtype::bf16) {
+    uvec both = load<uvec>(pair + 2 * LANES * vector);
+    return which ? second_of_pair(both) : first_of_pair(both);
+  } else if constexpr (D == Dtype::f16) {
+    return from_f16(load<hvec>(pair + which * PANEL + LANES * vector));
+  } else {
+    return load(pair + which * PANEL + LANES * vector);
+  }
+}
+
+template <Dtype D, int ROWS, int PANELS>
+void multiply_tile(const Left<D>* left, i64 stride, const Strip<D>& strip, i64 first_panel, float* const* out,
+                   i64 column, bool resume) {
+  constexpr int WIDTH = PANELS * PANEL_VECTORS;
+  vec sums[ROWS][WIDTH];
+  column += first_panel * PANEL;
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = resume ? load(out[r] + column + v * LANES) : vec{};
+  }
+  const i64 depth = strip.piece_depth, ahead_step = strip.ahead_step;
+  for (i64 piece = 0; piece < strip.piece_count; piece++) {
+    const Stored<D>* right[PANELS];
+    const char* ahead[PANELS];
+    UNROLL for (int p = 0; p < PANELS; p++) {
+      right[p] = strip.pieces[piece] + strip.offsets[first_panel + p];
+      ahead[p] = reinterpret_cast<const char*>(strip.ahead[piece] + strip.ahead_offsets[first_panel + p]);
+    }
+    for (i64 k = 0, fetched = 0; k < depth; k += 2, fetched += ahead_step, left += 2) {
+      UNROLL for (int p = 0; p < PANELS; p++) {
+        __builtin_prefetch(ahead[p] + fetched, 0, 2);
+        if constexpr (D == Dtype::f32) __builtin_prefetch(ahead[p] + fetched + 64, 0, 2);
+      }
+      if constexpr (LEFT<D> == Dtype::bf16) {
+        uvec columns[PANELS];
+        UNROLL for (int p = 0; p < PANELS; p++) columns[p] = load<uvec>(right[p] + k * PANEL);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          uvec x = uvec{} + load<u32>(left + r * stride);
+          UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] = add_pair_products(sums[r][p], x, columns[p]);
+        }
+      } else {
+        UNROLL for (int which = 0; which < 2; which++) {
+          vec columns[WIDTH];
+          UNROLL for (int v = 0; v < WIDTH; v++) {
+            columns[v] = load_columns<D>(right[v / PANEL_VECTORS] + k * PANEL, which, v % PANEL_VECTORS);
+          }
+          UNROLL for (int r = 0; r < ROWS; r++) {
+            vec x = splat(left[r * stride + which]);
+            UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = fma(x, columns[v], sums[r][v]);
+          }
+        }
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    UNROLL for (int v = 0; v < WIDTH; v++) store(out[r] + column + v * LANES, sums[r][v]);
+  }
+}
+
+// out[r][column...] = left[r] x strip for up to TILE_ROWS rows, added to what is there if `resume`.
+template <Dtype D, int ROWS = TILE_ROWS>
+INLINE void multiply_strip(const Left<D>* left, i64 stride, i64 rows, const Strip<D>& strip, float* const* out,
+                           i64 column, bool resume) {
+  if constexpr (ROWS > 1) {
+    if (rows < ROWS) return multiply_strip<D, ROWS - 1>(left, stride, rows, strip, out, column, resume);
+  }
+  constexpr int FITTING = SUM_REGISTERS / (ROWS * PANEL_VECTORS);
+  i64 p = 0;
+  if constexpr (FITTING >= 4) {
+    for (; p + 4 <= strip.panels; p += 4) multiply_tile<D, ROWS, 4>(left, stride, strip, p, out, column, resume);
+  }
+  if constexpr (FITTING >= 2) {
+    for (; p + 2 <= strip.panels; p += 2) multiply_tile<D, ROWS, 2>(left, stride, strip, p, out, column, resume);
+  }
+  for (; p < strip.panels; p++) multiply_tile<D, ROWS, 1>(left, stride, strip, p, out, column, resume);
+}
+
+// Cuts `rows` into tiles of nearly equal height: a tile of one or two rows would wait on its own sums.
+struct RowTiles {
+  i64 count, height, taller;
+  explicit RowTiles(i64 rows) : count(ceil_div(rows, TILE_ROWS)), height(rows / count), taller(rows % count) {}
+  i64 first(i64 tile) const { return tile * height + std::min(tile, taller); }
+  i64 rows(i64 tile) const { return height + (tile < taller); }
+};
+
+}  // namespace regraft

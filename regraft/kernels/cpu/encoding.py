@@ -1,0 +1,176 @@
+"""Operations as instructions for the native kernels.
+
+An instruction is a list of 64-bit words that the C++ reads as the struct of the same name, so the order of the words
+here is the order of the fields there. Activations are float32, ids included.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from regraft.kernels import operations as ops
+
+Words = list[int]
+
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+TOKENS, LOGIT_ROWS = -1, -2  # row counts that are given when the program runs
+
+
+class Opcode(IntEnum):
+    pack = 0
+    linear = 1
+    grouped_linear = 2
+    lookup = 3
+    cache_write = 4
+    paged_attention = 5
+    plain_attention = 6
+    convolution = 7
+    selective_scan = 8
+    matrix_scan = 9
+    row_program = 10
+
+
+class Rows(NamedTuple):
+    """float32 rows, each contiguous."""
+
+    address: int
+    stride: int  # in floats
+    count: int
+    shape: tuple[int, ...]  # of one row
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Rows":
+        return cls(tensor.data_ptr(), tensor.stride(0), len(tensor), tuple(tensor.shape[1:]))
+
+    @property
+    def words(self) -> tuple[int, int]:
+        return self.address, self.stride
+
+
+def instruction(opcode: Opcode, *words: int) -> Words:
+    return [opcode, len(words) + 2, *words]
+
+
+def floats(tensor: Tensor | None) -> int:
+    """The address of a parameter that the kernels read as a plain array."""
+    if tensor is None:
+        return 0
+    if tensor.dtype != torch.float32 or not tensor.is_contiguous():
+        raise TypeError(f"a kernel's parameter must be contiguous float32, not {tensor.dtype} {tensor.stride()}")
+    return tensor.data_ptr()
+
+
+def scoring(settings: ops.Scoring) -> Words:
+    return [*struct.unpack("2q", struct.pack("2d", settings.scale, settings.softcap)), floats(settings.sinks)]
+
+
+def _require_shape(rows: Rows, *shape: int) -> None:
+    """The kernels trust their sizes, so a mismatch must stop here."""
+    if rows.shape != shape:
+        raise ValueError(f"a kernel expected rows of shape {shape}, and got {rows.shape}")
+
+
+def _matrix(op: ops.Linear | ops.GroupedLinear, out: Rows) -> Words:
+    return [op.weight.data.data_ptr(), floats(op.bias), op.weight.columns, *out.words]
+
+
+def _pages(pages: ops.Pages, query_heads: int) -> Words:
+    data, table = pages.data, pages.batch.page_tables[pages.group]
+    layout = [data.data_ptr(), data.stride(0) * data.itemsize, DTYPE_CODES[data.dtype], pages.page_size]
+    tables = [table.data_ptr(), table.stride(0), pages.batch.segment_table.data_ptr()]
+    return [*layout, *tables, query_heads, pages.heads, pages.key_dim, pages.value_dim]
+
+
+def _states(states: ops.States) -> Words:
+    return [states.data.data_ptr(), states.data.stride(0), states.batch.segment_table.data_ptr()]
+
+
+def linears(siblings: Sequence[ops.Linear], outs: Sequence[Rows], x: Rows) -> Words:
+    """One instruction for weights of one dtype that take the same input."""
+    weight = siblings[0].weight
+    _require_shape(x, weight.depth)
+    matrices = [word for op, out in zip(siblings, outs, strict=True) for word in _matrix(op, out)]
+    head = [x.count, weight.depth, DTYPE_CODES[weight.data.dtype], *x.words, len(siblings)]
+    return instruction(Opcode.linear, *head, *matrices)
+
+
+def _grouped_linear(op: ops.GroupedLinear, out: Rows, x: Rows, ids: Rows) -> Words:
+    weight, (choices,), shared = op.weight, ids.shape, x.shape[0] == 1
+    _require_shape(x, 1 if shared else choices, weight.depth)
+    head = [x.count, weight.depth, DTYPE_CODES[weight.data.dtype], *x.words, *ids.words, weight.groups, choices]
+    return instruction(Opcode.grouped_linear, *head, 0 if shared else weight.depth, *_matrix(op, out))
+
+
+def _lookup(op: ops.Lookup, out: Rows, ids: Rows) -> Words:
+    weight, data = op.weight, op.weight.data
+    if not weight.packed and data.stride(2) != 1:
+        raise TypeError("the rows of an embedding table must be contiguous")
+    table = [data.data_ptr(), DTYPE_CODES[data.dtype], weight.columns, weight.depth]
+    head = [ids.count, *ids.words, *out.words, torch.Size(ids.shape).numel()]
+    return instruction(Opcode.lookup, *head, *table, 0 if weight.packed else data.stride(1))
+
+
+def _take_rows(op: ops.TakeRows, out: Rows, rows: Rows, x: Rows) -> Words:
+    table = [x.address, DTYPE_CODES[torch.float32], x.count if x.count >= 0 else 1 << 24, x.shape[0], x.stride]
+    return instruction(Opcode.lookup, rows.count, *rows.words, *out.words, 1, *table)
+
+
+def _cache_write(op: ops.CacheWrite, out: Rows, keys: Rows, values: Rows) -> Words:
+    _require_shape(keys, op.pages.heads, op.pages.key_dim)
+    _require_shape(values, op.pages.heads, op.pages.value_dim)
+    return instruction(Opcode.cache_write, *_pages(op.pages, op.pages.heads), *keys.words, *values.words)
+
+
+def _paged_attention(op: ops.PagedAttention, out: Rows, queries: Rows) -> Words:
+    heads = queries.shape[0]
+    _require_shape(queries, heads - heads % op.pages.heads, op.pages.key_dim)
+    settings = [*scoring(op.scoring), op.reach.window, op.reach.chunk, op.reach.causal]
+    return instruction(Opcode.paged_attention, *_pages(op.pages, heads), *queries.words, *out.words, *settings)
+
+
+def _convolution(op: ops.Convolution, out: Rows, x: Rows) -> Words:
+    taps, channels = op.weight.shape
+    _require_shape(x, channels)
+    parameters = [channels, taps, floats(op.weight), floats(op.bias)]
+    return instruction(Opcode.convolution, *_states(op.states), *x.words, *out.words, *parameters)
+
+
+def _selective_scan(op: ops.SelectiveScan, out: Rows, *inputs: Rows) -> Words:
+    size, channels = op.rate.shape
+    for rows, width in zip(inputs, (channels, channels, size, size), strict=True):
+        _require_shape(rows, width)
+    activations = [word for rows in (*inputs, out) for word in rows.words]
+    return instruction(Opcode.selective_scan, *_states(op.states), *activations, channels, size, floats(op.rate))
+
+
+def _matrix_scan(
+    op: ops.MatrixScan, out: Rows, values: Rows, queries: Rows, keys: Rows, decay: Rows, strength: Rows | None = None
+) -> Words:
+    (heads, value_dim), (key_heads, key_dim) = values.shape, keys.shape
+    _require_shape(values, heads - heads % key_heads, value_dim)
+    _require_shape(queries, key_heads, key_dim)
+    _require_shape(decay, heads, 1 if decay.shape[1] == 1 else key_dim)
+    activations = [*queries.words, *keys.words, *values.words, *decay.words, *(strength.words if strength else (0, 0))]
+    sizes = [heads, key_heads, key_dim, value_dim, decay.shape[1]]
+    return instruction(Opcode.matrix_scan, *_states(op.states), *activations, *out.words, *sizes)
+
+
+_ENCODERS: dict[type, Callable[..., Words]] = {
+    ops.Linear: lambda op, out, x: linears([op], [out], x),
+    ops.GroupedLinear: _grouped_linear,
+    ops.Lookup: _lookup,
+    ops.TakeRows: _take_rows,
+    ops.CacheWrite: _cache_write,
+    ops.PagedAttention: _paged_attention,
+    ops.Convolution: _convolution,
+    ops.SelectiveScan: _selective_scan,
+    ops.MatrixScan: _matrix_scan,
+}
+
+
+def encode(operation: ops.Operation, out: Rows, *inputs: Rows) -> Words:
+    return _ENCODERS[type(operation)](operation, out, *inputs)

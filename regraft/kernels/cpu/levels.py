@@ -1,0 +1,35 @@
+"""Which build of the native kernels this CPU runs."""
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+SETTING = "REGRAFT_CPU_LEVEL"
+NOT_BUILT = "Its native kernels were not built: install a C++ compiler and Python's headers, then reinstall regraft."
+
+
+@functools.cache
+def module(level: str) -> ModuleType | None:
+    # torch must be loaded first, so that the kernels bind to its OpenMP runtime; this package's parent imports it.
+    try:
+        return importlib.import_module(f"regraft.kernels.cpu._{level}")
+    except ImportError:
+        return None
+
+
+def available() -> list[str]:
+    """The levels that are built and that this CPU can run, fastest first."""
+    portable = module("portable")
+    if portable is None:
+        return []
+    # "emulated" is the AVX-512 level's code without its instructions. Only development builds have it.
+    runnable = {"avx512": portable.has_avx512(), "avx2": portable.has_avx2(), "portable": True, "emulated": True}
+    return [level for level, can_run in runnable.items() if can_run and module(level)]
+
+
+def chosen() -> str:
+    level = os.environ.get(SETTING) or available()[0]
+    if level not in available():
+        raise ValueError(f"{SETTING} is {level!r}, but this machine offers only {', '.join(available())}")
+    return level

@@ -1,0 +1,48 @@
+"""Host memory that is reserved at once and becomes resident only when written."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+
+
+class Reservation:
+    """Zeroed bytes at a fixed address. They are unmapped when the last tensor that views them is gone."""
+
+    def __init__(self, size: int) -> None:
+        # The default, a shared mapping, gets no huge pages and is not copied on a fork.
+        options = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        self._map = mmap.mmap(-1, size + HUGE_PAGE, **options)
+        self._advise("MADV_HUGEPAGE")
+        whole = torch.frombuffer(self._map, dtype=torch.uint8)
+        start = -whole.data_ptr() % HUGE_PAGE
+        self.bytes: Tensor = whole[start : start + size]
+
+    def discard(self) -> None:
+        """Give the memory back to the system. The addresses stay valid."""
+        self._advise("MADV_DONTNEED")
+
+    def _advise(self, advice: str) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has it
+            self._map.madvise(getattr(mmap, advice))
+
+
+class Slabs:
+    """Cuts many tensors from a few reservations, so that small weights share huge pages."""
+
+    SIZE = 64 << 20
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def empty(self, elements: int, dtype: torch.dtype) -> Tensor:
+        size = elements * dtype.itemsize
+        if size > self.SIZE // 4:
+            return Reservation(size).bytes.view(dtype)
+        if size > len(self._rest):
+            self._rest = Reservation(self.SIZE).bytes
+        taken, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
+        return taken.view(dtype)

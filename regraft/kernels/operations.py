@@ -1,0 +1,206 @@
+"""The operations that every backend provides.
+
+An operation holds what is the same for every step: weights, cache memory and settings. Its inputs are passed to
+`Backend.run`, each with one row per token. It has at most one output, which has the dtype of its first input unless
+it says otherwise, and it changes nothing but the `Pages` or `States` it holds.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from regraft.kernels.batch import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """`groups` matrices of [columns, depth]. If `packed`, the layout of `data` is private to the backend."""
+
+    data: Tensor
+    groups: int
+    columns: int
+    depth: int
+    packed: bool = False
+
+    @classmethod
+    def plain(cls, matrices: Tensor) -> "Weight":
+        data = matrices.detach() if matrices.ndim == 3 else matrices.detach()[None]
+        return cls(data, data.shape[0], data.shape[1], data.shape[2])
+
+
+@dataclass(frozen=True, eq=False)
+class Pages:
+    """The keys and values of one attention call."""
+
+    data: Tensor  # [pages, Backend.page_elements(...)]
+    page_size: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    batch: Batch
+    group: int  # which of the batch's page tables applies
+
+
+@dataclass(frozen=True, eq=False)
+class States:
+    """The recurrent state of one call."""
+
+    data: Tensor  # float32 [slots, Backend.state_elements(...)]
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The keys that a query sees. A window or chunk of 0 is none."""
+
+    window: int = 0  # keys less than this far away
+    chunk: int = 0  # keys in the same run of this many positions
+    causal: bool = True
+
+    def first_visible(self, position: int) -> int:
+        first = max(position - self.window + 1, 0) if self.window else 0
+        return max(first, position - position % self.chunk) if self.chunk else first
+
+    def mask(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """[queries, keys], true where visible, from the positions of both."""
+        distance = queries[:, None] - keys
+        visible = distance >= 0 if self.causal else torch.ones_like(distance, dtype=torch.bool)
+        if self.window:
+            visible &= distance.abs() < self.window
+        if self.chunk:
+            visible &= queries[:, None] // self.chunk == keys // self.chunk
+        return visible
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    scale: float
+    softcap: float = 0.0  # 0 is none
+    sinks: Tensor | None = None  # float32 [query heads]: one more logit in each softmax, with no value
+
+
+class Operation:
+    mutates: ClassVar[bool] = False
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        """The shape of one row of the output."""
+        return tuple(inputs[0].shape[1:])
+
+    def output_dtype(self, *inputs: Tensor) -> torch.dtype:
+        return inputs[0].dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Operation):
+    """x [T, depth] -> [T, columns]"""
+
+    weight: Weight
+    bias: Tensor | None = None  # float32 [columns]
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (self.weight.columns,)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedLinear(Operation):
+    """x [T, 1 or choices, depth], ids [T, choices] -> [T, choices, columns]. An id past the groups gives zeros."""
+
+    weight: Weight
+    bias: Tensor | None = None  # float32 [groups, columns]
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (inputs[1].shape[1], self.weight.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Operation):
+    """ids [T, ...] -> [T, ..., depth], in the weight's dtype"""
+
+    weight: Weight
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (*inputs[0].shape[1:], self.weight.depth)
+
+    def output_dtype(self, *inputs: Tensor) -> torch.dtype:
+        return self.weight.data.dtype
+
+
+class TakeRows(Operation):
+    """rows [R], x [T, width] -> x[rows]"""
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return tuple(inputs[1].shape[1:])
+
+    def output_dtype(self, *inputs: Tensor) -> torch.dtype:
+        return inputs[1].dtype
+
+
+@dataclass(frozen=True, eq=False)
+class CacheWrite(Operation):
+    """keys [T, heads, key_dim], values [T, heads, value_dim] -> an empty row"""
+
+    mutates = True
+    pages: Pages
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (0,)
+
+
+@dataclass(frozen=True, eq=False)
+class PagedAttention(Operation):
+    """queries [T, query heads, key_dim] -> [T, query heads, value_dim]. The step's own keys are already written."""
+
+    pages: Pages
+    scoring: Scoring
+    reach: Reach
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (inputs[0].shape[1], self.pages.value_dim)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Operation):
+    """Causal and depthwise: x [T, channels] -> [T, channels]. The state is [taps - 1, channels]."""
+
+    mutates = True
+    states: States
+    weight: Tensor  # float32 [taps, channels]
+    bias: Tensor  # float32 [channels]
+
+
+@dataclass(frozen=True, eq=False)
+class SelectiveScan(Operation):
+    """Mamba-1: x and step [T, channels], write and read [T, size] -> [T, channels].
+
+    The state [size, channels] becomes `exp(step * rate) * state + write * step * x`; the output is `read @ state`.
+    """
+
+    mutates = True
+    states: States
+    rate: Tensor  # float32 [size, channels], negative
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixScan(Operation):
+    """Mamba-2 and gated delta nets, with a state of [heads * key_dim, value_dim].
+
+    values [T, heads, value_dim], queries and keys [T, key heads, key_dim], decay [T, heads, 1 or key_dim], and for a
+    delta net strength [T, heads] -> [T, heads, value_dim].
+
+    Each head's state is multiplied by the decay and gains `outer(key, value)`; the output is `query @ state`. With a
+    strength, `strength * (value - key @ state)` is written in place of the value.
+    """
+
+    mutates = True
+    states: States
+
+
+@dataclass(frozen=True, eq=False)
+class Callback(Operation):
+    """Python code that must run afresh in every step. It returns one tensor with a row per token."""
+
+    name: str
+    function: Callable[..., Tensor]

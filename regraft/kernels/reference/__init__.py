@@ -1,0 +1,48 @@
+"""Every operation in plain PyTorch, on any device. The other backends are tested against these."""
+
+import torch
+from torch import Tensor
+
+from regraft.kernels import operations as ops
+from regraft.kernels.backend import Backend
+from regraft.kernels.reference import attention, linear, recurrent
+
+_KERNELS: dict = {
+    ops.Linear: linear.linear,
+    ops.GroupedLinear: linear.grouped_linear,
+    ops.Lookup: linear.lookup,
+    ops.TakeRows: linear.take_rows,
+    ops.CacheWrite: attention.cache_write,
+    ops.PagedAttention: attention.paged_attention,
+    ops.Convolution: recurrent.convolution,
+    ops.SelectiveScan: recurrent.selective_scan,
+    ops.MatrixScan: recurrent.matrix_scan,
+}
+
+
+class ReferenceBackend(Backend):
+    name = "torch"
+    description = "PyTorch"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
+        return _KERNELS[type(operation)](operation, *inputs).to(operation.output_dtype(*inputs))
+
+    def pack(self, matrices: Tensor) -> ops.Weight:
+        return ops.Weight.plain(matrices)
+
+    def unpack(self, weight: ops.Weight) -> Tensor:
+        return weight.data
+
+    def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
+        return page_size * heads * (key_dim + value_dim)
+
+    def state_elements(self, rows: int, width: int) -> int:
+        return rows * width
+
+    def plain_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: ops.Scoring, causal: bool
+    ) -> Tensor:
+        return attention.plain_attention(queries, keys, values, mask, scoring, causal)

@@ -1,0 +1,72 @@
+"""Attention, on pages laid out as [page_size, heads, key_dim + value_dim]."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from regraft.kernels import operations as ops
+
+QUERY_BLOCK = 256  # keeps the scores of a long prompt linear in its length
+
+
+def _locate(pages: ops.Pages, segment: int, begin: int, end: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    positions = torch.arange(begin, end, device="cpu")
+    numbers = pages.batch.page_tables[pages.group, segment, positions // pages.page_size].long()
+    slots = pages.data.unflatten(1, (pages.page_size, pages.heads, -1))
+    return slots, (numbers, positions % pages.page_size)
+
+
+def cache_write(op: ops.CacheWrite, keys: Tensor, values: Tensor) -> Tensor:
+    both = torch.cat([keys, values], -1).to(op.pages.data.dtype)
+    for index, segment in enumerate(op.pages.batch.segments):
+        slots, where = _locate(op.pages, index, segment.position, segment.position + segment.length)
+        slots[where] = both[segment.rows]
+    return keys.new_empty(len(keys), 0)
+
+
+def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
+    parts = []
+    for index, segment in enumerate(op.pages.batch.segments):
+        begin, end = op.reach.first_visible(segment.position), segment.position + segment.length
+        slots, where = _locate(op.pages, index, begin, end)
+        keys, values = slots[where].float().transpose(0, 1)[None].split([op.pages.key_dim, op.pages.value_dim], -1)
+        positions = torch.arange(begin, end, device=queries.device)
+        blocks = queries[segment.rows].float().split(QUERY_BLOCK), positions[-segment.length :].split(QUERY_BLOCK)
+        for block, at in zip(*blocks, strict=True):
+            mask = op.reach.mask(at, positions)[None, None]
+            parts.append(plain_attention(block.transpose(0, 1)[None], keys, values, mask, op.scoring, False)[0])
+    return torch.cat(parts)
+
+
+def plain_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: ops.Scoring, causal: bool
+) -> Tensor:
+    """See `Backend.plain_attention`. This one is differentiable."""
+    if not scoring.softcap and scoring.sinks is None:
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(queries.dtype)
+        out = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=causal, scale=scoring.scale, enable_gqa=True
+        )
+        return out.transpose(1, 2).contiguous()
+    out = attention_weights(queries, keys, mask, scoring, causal).to(values.dtype) @ repeat_heads(values, queries)
+    return out.transpose(1, 2).contiguous()
+
+
+def repeat_heads(keys: Tensor, queries: Tensor) -> Tensor:
+    return keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1)
+
+
+def attention_weights(queries: Tensor, keys: Tensor, mask: Tensor | None, scoring: ops.Scoring, causal: bool) -> Tensor:
+    """float32 [batch, heads, queries, keys]"""
+    scores = (queries @ repeat_heads(keys, queries).transpose(2, 3)).float() * scoring.scale
+    if scoring.softcap:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    if causal:
+        mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    if scoring.sinks is None:
+        return scores.softmax(-1)
+    sinks = scoring.sinks[:, None, None].expand(*scores.shape[:3], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]

@@ -1,0 +1,1 @@
+"""Experts, recurrent mixers and rotary embeddings for a packed row of requests."""

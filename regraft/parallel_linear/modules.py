@@ -1,0 +1,77 @@
+"""The modules. A plan's style says how a layer is split over ranks; on one rank every style computes the whole."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from regraft.kernels.backend import Backend
+from regraft.kernels.operations import Linear, Weight
+from regraft.parallel_linear.packed_tensor import float_parameter, look_up, stand_in
+
+
+class ParallelLinear(nn.Module):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self, original: nn.Module, weight: Weight, backend: Backend, style: str | None, transposed: bool = False
+    ) -> None:
+        super().__init__()
+        self.style, self.backend = style, backend
+        self.in_features, self.out_features = weight.depth, weight.columns
+        parameters: dict[str, Any] = original._parameters
+        self.operation = Linear(weight, float_parameter(parameters["bias"]))
+        self._parameters.update(parameters, weight=stand_in(weight, backend, parameters["weight"], transposed))
+
+    def forward(self, input: Tensor) -> Tensor:
+        out = self.backend.run(self.operation, input.reshape(-1, input.shape[-1]))
+        return out.view(*input.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, style={self.style}"
+
+
+class ColumnParallelLinear(ParallelLinear):
+    """Split by outputs."""
+
+
+class RowParallelLinear(ParallelLinear):
+    """Split by inputs."""
+
+
+class ReplicatedLinear(ParallelLinear):
+    """Whole on every rank."""
+
+
+class ReplicatedEmbedding(nn.Module):
+    weight: Tensor
+
+    def __init__(self, original: nn.Embedding, weight: Weight, backend: Backend, style: str | None) -> None:
+        super().__init__()
+        self.style, self.backend, self.table = style, backend, weight
+        self.num_embeddings, self.embedding_dim, self.padding_idx = weight.columns, weight.depth, original.padding_idx
+        self._parameters["weight"] = stand_in(weight, backend, original.weight)  # type: ignore[assignment]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return look_up(self.table, self.backend, input)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, style={self.style}"
+
+
+class VocabParallelEmbedding(ReplicatedEmbedding):
+    """Split by vocabulary."""
+
+
+_COLUMN_STYLES = {"colwise", "colwise_gather_output", "colwise_rep", "unit_colwise", "packed_colwise"}
+_ROW_STYLES = {"rowwise", "rowwise_split_input", "rowwise_rep", "unit_rowwise", "packed_rowwise"}
+
+
+def linear_class(style: str | None) -> type[ParallelLinear]:
+    if style in _COLUMN_STYLES:
+        return ColumnParallelLinear
+    return RowParallelLinear if style in _ROW_STYLES else ReplicatedLinear
+
+
+def embedding_class(style: str | None) -> type[ReplicatedEmbedding]:
+    return VocabParallelEmbedding if style == "embedding_rowwise" else ReplicatedEmbedding

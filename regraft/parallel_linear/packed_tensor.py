@@ -1,0 +1,73 @@
+"""A packed weight that still looks like the parameter it replaced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from regraft.kernels.backend import Backend
+from regraft.kernels.operations import Lookup, Weight
+
+
+class PackedTensor(Tensor):
+    """Model code reads `.weight` for its dtype, to multiply by it, or to look tokens up in it.
+
+    Shape and dtype cost nothing, a lookup reads the packed form, and any other use unpacks a temporary copy.
+    """
+
+    weight: Weight
+    backend: Backend
+    transposed: bool
+
+    @staticmethod
+    def __new__(cls, weight: Weight, backend: Backend, like: Tensor, transposed: bool = False) -> "PackedTensor":
+        """`like` gives the shape and dtype. `transposed` says that it is [..., depth, columns]."""
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=backend.device)
+        self.weight, self.backend, self.transposed = weight, backend, transposed
+        return self
+
+    def seen_as(self, dtype: torch.dtype) -> "PackedTensor":
+        like = torch.empty(self.shape, dtype=dtype, device="meta")
+        return PackedTensor(self.weight, self.backend, like, self.transposed)
+
+    def unpacked(self) -> Tensor:
+        matrices = self.backend.unpack(self.weight)
+        return (matrices.mT if self.transposed else matrices).reshape(self.shape).contiguous().to(self.dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"PackedTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.embedding and kwargs.get("max_norm") is None and not args[1].transposed:
+            return look_up(args[1].weight, args[1].backend, args[0])
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return args[0].seen_as(args[0].dtype)
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError("a packed weight cannot be changed; change a transformers model and use regraft.wrap")
+        args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def look_up(table: Weight, backend: Backend, ids: Tensor) -> Tensor:
+    rows = ids.flatten(0, 1) if ids.ndim > 1 else ids.reshape(-1)
+    return backend.run(Lookup(table), rows).view(*ids.shape, table.depth)
+
+
+def stand_in(weight: Weight, backend: Backend, parameter: Tensor, transposed: bool = False) -> Tensor:
+    """What to register in place of `parameter`, so that a packed one can be freed."""
+    return PackedTensor(weight, backend, parameter, transposed) if weight.packed else parameter
+
+
+def float_parameter(parameter: Tensor | None) -> Tensor | None:
+    """Biases and other small parameters reach the kernels as contiguous float32."""
+    return None if parameter is None else parameter.detach().float().contiguous()
