@@ -1,0 +1,1 @@
+"""All knowledge of transformers' internals: loading, probing, rewriting, verifying and falling back."""

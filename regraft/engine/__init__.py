@@ -1,0 +1,1 @@
+"""The step loop, the scheduler, the sampler and text decoding."""
