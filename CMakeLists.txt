@@ -1,8 +1,6 @@
 cmake_minimum_required(VERSION 3.21)
 project(regraft LANGUAGES NONE)
 
-option(REGRAFT_EMULATE_AVX512 "Also build the AVX-512 level's code for any CPU, so that tests can run it" OFF)
-
 # Without these tools the package still installs, and runs on its PyTorch kernels.
 include(CheckLanguage)
 check_language(CXX)
@@ -31,7 +29,8 @@ function(add_level name lanes)
   set_target_properties(kernels_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(kernels_${name} PRIVATE REGRAFT_LANES=${lanes})
   target_compile_options(kernels_${name} PRIVATE
-    -O3 -Wall -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${ARGN})
+    -O3 -Wall -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${ARGN}
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 raises it in its own AVX-512 header
   nanobind_add_module(_${name} ${SOURCES}/binding.cpp)
   target_compile_definitions(_${name} PRIVATE REGRAFT_MODULE=_${name})
   target_link_libraries(_${name} PRIVATE kernels_${name})
@@ -45,7 +44,4 @@ add_level(portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_level(avx2 8 -mavx2 -mfma -mf16c)
   add_level(avx512 16 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512bf16 -mfma)
-endif()
-if(REGRAFT_EMULATE_AVX512)
-  add_level(emulated 16 -O1)
 endif()

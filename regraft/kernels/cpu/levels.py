@@ -23,8 +23,7 @@ def available() -> list[str]:
     portable = module("portable")
     if portable is None:
         return []
-    # "emulated" is the AVX-512 level's code without its instructions. Only development builds have it.
-    runnable = {"avx512": portable.has_avx512(), "avx2": portable.has_avx2(), "portable": True, "emulated": True}
+    runnable = {"avx512": portable.has_avx512(), "avx2": portable.has_avx2(), "portable": True}
     return [level for level, can_run in runnable.items() if can_run and module(level)]
 
 

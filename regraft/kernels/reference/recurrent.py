@@ -8,7 +8,9 @@ from torch import Tensor
 from regraft.kernels import operations as ops
 
 
-def _scan(states: ops.States, shape: tuple[int, ...], advance: Callable[[Tensor, int], tuple[Tensor, Tensor]]) -> Tensor:
+def _scan(
+    states: ops.States, shape: tuple[int, ...], advance: Callable[[Tensor, int], tuple[Tensor, Tensor]]
+) -> Tensor:
     """`advance(state, row)` returns the next state and the row's output."""
     outputs = []
     for segment in states.batch.segments:

@@ -272,11 +272,13 @@ inline void run(const Pack& op, const Worker& worker) {
       if (columns < PANEL || op.depth % 2) std::fill_n(panel, panel_size, 0);
       if (D == Dtype::bf16 && op.depth_stride == 1) {
         for (; k + 2 <= op.depth; k += 2) {
-          for (i64 c = 0; c < columns; c++) store(panel + k * PANEL + 2 * c, load<u32>(source + c * op.column_stride + k));
+          for (i64 c = 0; c < columns; c++)
+            store(panel + k * PANEL + 2 * c, load<u32>(source + c * op.column_stride + k));
         }
       }
       for (; k < op.depth; k++) {
-        for (i64 c = 0; c < columns; c++) panel[panel_offset<D>(k, c)] = source[c * op.column_stride + k * op.depth_stride];
+        for (i64 c = 0; c < columns; c++)
+          panel[panel_offset<D>(k, c)] = source[c * op.column_stride + k * op.depth_stride];
       }
     }
   });

@@ -104,7 +104,10 @@ template <Dtype D>
 class PagedAttender {
  public:
   PagedAttender(const PagedAttention& op, const Worker& worker)
-      : op_(op), pages_(op.pages), heads_(op.pages.heads), worker_(worker),
+      : op_(op),
+        pages_(op.pages),
+        heads_(op.pages.heads),
+        worker_(worker),
         spans_(heads_, op.scoring, HideUnusedSlots{pages_.page_size}) {}
 
   void run() {
@@ -130,7 +133,11 @@ class PagedAttender {
     i64 position = segment.position + token, begin = 0, end = position + 1;
     if (!op_.causal) end = std::min(segment.position + segment.length, op_.window ? position + op_.window : INT64_MAX);
     if (op_.window) begin = std::max<i64>(position - op_.window + 1, 0);
-    if (op_.chunk) begin = std::max(begin, position / op_.chunk * op_.chunk);
+    if (op_.chunk) {
+      i64 chunk_begin = position / op_.chunk * op_.chunk;
+      begin = std::max(begin, chunk_begin);
+      end = std::min(end, chunk_begin + op_.chunk);
+    }
     return {pages_.slot(begin), pages_.slot(end - 1) + 1};
   }
 
@@ -199,7 +206,8 @@ class PagedAttender {
     for (i64 token = run.first_token; token < run.first_token + run.tokens; token++) {
       auto [begin, end] = visible_slots(segment, token);
       for (i64 head = key_head * group; head < (key_head + 1) * group; head++, result += heads_.result_size()) {
-        list.queries.push_back({op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, {}, result});
+        list.queries.push_back(
+            {op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, {}, result});
         start_result(result, heads_, op_.scoring, head);
       }
     }

@@ -23,9 +23,9 @@ void run_as(const i64* arguments, const Worker& worker) {
 
 // In the order of `Opcode` in encoding.py.
 constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {
-    run_as<Pack>,           run_as<Linear>,         run_as<GroupedLinear>, run_as<Lookup>,        run_as<CacheWrite>,
-    run_as<PagedAttention>, run_as<PlainAttention>, run_as<Convolution>,   run_as<SelectiveScan>, run_as<MatrixScan>,
-    run_as<RowProgram>};
+    run_as<Pack>,          run_as<Linear>,         run_as<GroupedLinear>,  run_as<Lookup>,
+    run_as<CacheWrite>,    run_as<PagedAttention>, run_as<PlainAttention>, run_as<Convolution>,
+    run_as<SelectiveScan>, run_as<MatrixScan>,     run_as<RowProgram>};
 
 void run_instructions(const i64* words, i64 length, const Worker& worker, double* seconds) {
   using Clock = std::chrono::steady_clock;
@@ -44,9 +44,10 @@ void run_program(const i64* words, i64 length, Counts counts, [[maybe_unused]] i
   Meeting meeting;
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
-  run_instructions(words, length,
-                   {omp_get_thread_num(), omp_get_num_threads(), counts.tokens, counts.logit_rows, counts.segments, meeting},
-                   seconds);
+  run_instructions(
+      words, length,
+      {omp_get_thread_num(), omp_get_num_threads(), counts.tokens, counts.logit_rows, counts.segments, meeting},
+      seconds);
 #else
   run_instructions(words, length, {0, 1, counts.tokens, counts.logit_rows, counts.segments, meeting}, seconds);
 #endif

@@ -58,7 +58,9 @@ inline void run(const Convolution& op, const Worker& worker) {
     i64 first = task % pieces * WIDTH, count = std::min(WIDTH, op.channels - first);
     for (i64 j = 0; j < kept; j++) op.states.resume(segment, j * padded + first, count);
     float* state = op.states.slots[segment.target_slot] + first;
-    auto input_at = [&](i64 t) { return t < 0 ? state + (kept + t) * padded : op.input[segment.first_row + t] + first; };
+    auto input_at = [&](i64 t) {
+      return t < 0 ? state + (kept + t) * padded : op.input[segment.first_row + t] + first;
+    };
     for (i64 t = 0; t < segment.length; t++) {
       for (i64 j = 0; j < op.taps; j++) sources[j] = input_at(t - kept + j);
       for (i64 c = 0; c < count; c += LANES) {
@@ -119,7 +121,8 @@ INLINE void advance_columns(const MatrixScan& op, i64 row, i64 head, i64 column,
     vec recalled[VECTORS] = {};
     for (i64 k = 0; k < op.key_dim; k++) {
       vec weight = splat(key[k] * decay[k * decay_step]);
-      UNROLL for (int v = 0; v < VECTORS; v++) recalled[v] = fma(load(state + k * stride + v * LANES), weight, recalled[v]);
+      UNROLL for (int v = 0; v < VECTORS; v++) recalled[v] =
+          fma(load(state + k * stride + v * LANES), weight, recalled[v]);
     }
     UNROLL for (int v = 0; v < VECTORS; v++) written[v] = (written[v] - recalled[v]) * op.strength[row][head];
   }
@@ -141,10 +144,12 @@ inline void run(const MatrixScan& op, const Worker& worker) {
     i64 head = task % op.heads, column = 0, end = segment.first_row + segment.length;
     float* state = op.states.resume(segment, head * head_size, head_size);
     for (; column + 4 * LANES <= op.value_dim; column += 4 * LANES) {
-      for (i64 row = segment.first_row; row < end; row++) advance_columns<4>(op, row, head, column, state + column, stride);
+      for (i64 row = segment.first_row; row < end; row++)
+        advance_columns<4>(op, row, head, column, state + column, stride);
     }
     for (; column < op.value_dim; column += LANES) {
-      for (i64 row = segment.first_row; row < end; row++) advance_columns<1>(op, row, head, column, state + column, stride);
+      for (i64 row = segment.first_row; row < end; row++)
+        advance_columns<1>(op, row, head, column, state + column, stride);
     }
   });
 }

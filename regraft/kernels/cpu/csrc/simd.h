@@ -68,7 +68,9 @@ INLINE vec select(ivec mask, vec yes, vec no) { return mask ? yes : no; }
 
 // Both give `b` if either is NaN.
 INLINE vec max(vec a, vec b) {
-#if defined(__AVX2__) && REGRAFT_LANES == 8
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
   return _mm256_max_ps(a, b);
 #else
   return select(a > b, a, b);
@@ -76,7 +78,9 @@ INLINE vec max(vec a, vec b) {
 }
 
 INLINE vec min(vec a, vec b) {
-#if defined(__AVX2__) && REGRAFT_LANES == 8
+#if defined(__AVX512F__)
+  return _mm512_min_ps(a, b);
+#elif defined(__AVX2__)
   return _mm256_min_ps(a, b);
 #else
   return select(a < b, a, b);
@@ -90,9 +94,9 @@ INLINE vec with_sign_of(vec magnitude, vec sign) { return (vec)((uvec)magnitude 
 INLINE vec fma(vec a, vec b, vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__) && REGRAFT_LANES == 8
+#elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__) && REGRAFT_LANES == 4
+#elif defined(__aarch64__)
   return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
   return a * b + c;
@@ -151,7 +155,7 @@ INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
 INLINE vec from_f16(hvec halves) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps((__m256i)halves);
-#elif defined(__AVX2__) && REGRAFT_LANES == 8
+#elif defined(__AVX2__)
   return _mm256_cvtph_ps((__m128i)halves);
 #else
   uvec bits = __builtin_convertvector(halves, uvec), magnitude = (bits & 0x7fffu) << 13;

@@ -152,8 +152,14 @@ class SpanAttention {
     }
 
     for (i64 column = 0; column < width; column += STRIP * PANEL) {
-      Strip<D> values{&span.blocks[first_block], last_block - first_block,  BLOCK, {},
-                      std::min(STRIP, (width - column) / PANEL), &next.blocks[first_block], {},    PAIR_BYTES};
+      Strip<D> values{&span.blocks[first_block],
+                      last_block - first_block,
+                      BLOCK,
+                      {},
+                      std::min(STRIP, (width - column) / PANEL),
+                      &next.blocks[first_block],
+                      {},
+                      PAIR_BYTES};
       for (i64 p = 0; p < STRIP; p++) {
         values.ahead_offsets[p] = (column + p * PANEL) * BLOCK;
         values.offsets[p] = heads_.keys_size() + values.ahead_offsets[p];
