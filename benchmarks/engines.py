@@ -1,0 +1,120 @@
+"""Every engine behind one interface: bfloat16 unless it is named otherwise, greedy, exact lengths, no speculation.
+
+Each imports its own libraries, since it may be the only engine that its interpreter has.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from benchmarks.models import CACHE
+from benchmarks.workloads import Request
+
+Run = Callable[[list[Request]], list[list[int]]]
+
+
+def generate(engine: Any, batch: list[Request]) -> list[list[int]]:
+    from regraft import Sampling
+
+    sampling = [Sampling(max_new_tokens=r.new_tokens, temperature=0, ignore_eos=True) for r in batch]
+    return [list(c.token_ids) for c in engine.generate([r.prompt for r in batch], sampling, progress=False)]
+
+
+@contextmanager
+def regraft(model: str, path: str) -> Iterator[Run]:
+    from regraft import load
+
+    with load(path, dtype="bfloat16", device="cpu") as engine:
+        yield partial(generate, engine)
+
+
+@contextmanager
+def transformers(model: str, path: str, dtype: str = "bfloat16") -> Iterator[Run]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    net = AutoModelForCausalLM.from_pretrained(path, dtype=getattr(torch, dtype))
+
+    def run(batch: list[Request]) -> list[list[int]]:
+        width, steps = max(len(r.prompt) for r in batch), max(r.new_tokens for r in batch)
+        ids = torch.tensor([[0] * (width - len(r.prompt)) + r.prompt for r in batch])
+        mask = torch.tensor([[0] * (width - len(r.prompt)) + [1] * len(r.prompt) for r in batch])
+        out = net.generate(
+            ids, attention_mask=mask, do_sample=False, max_new_tokens=steps, min_new_tokens=steps, pad_token_id=0
+        )
+        return [row[width : width + r.new_tokens].tolist() for row, r in zip(out, batch, strict=True)]
+
+    yield run
+
+
+@contextmanager
+def vllm(model: str, path: str) -> Iterator[Run]:
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        VLLM_CPU_KVCACHE_SPACE="2",
+        VLLM_CPU_OMP_THREADS_BIND=",".join(map(str, sorted(os.sched_getaffinity(0)))),
+    )
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(path, dtype="bfloat16", max_model_len=4352, max_num_seqs=32)
+
+    def run(batch: list[Request]) -> list[list[int]]:
+        sampling = [SamplingParams(max_tokens=r.new_tokens, temperature=0, ignore_eos=True) for r in batch]
+        outputs = llm.generate([{"prompt_token_ids": r.prompt} for r in batch], sampling, use_tqdm=False)
+        return [list(output.outputs[0].token_ids) for output in outputs]
+
+    yield run
+
+
+@contextmanager
+def llama_cpp(model: str, path: str, slots: int = 32) -> Iterator[Run]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    url, threads = f"http://127.0.0.1:{port}", len(os.sched_getaffinity(0))
+    flags = f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {max(8192, 1152 * slots)} --cache-ram 0"
+    command = [os.environ["LLAMA_SERVER"], "-m", str(CACHE / f"{model}.gguf"), *flags.split()]
+    server = subprocess.Popen(command + os.environ.get("LLAMA_FLAGS", "").split())
+    loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def complete(request: Request) -> list[int]:
+        body = {"prompt": request.prompt, "n_predict": request.new_tokens, "samplers": ["top_k"], "top_k": 1}
+        body |= {"ignore_eos": True, "return_tokens": True}
+        with loopback.open(f"{url}/completion", json.dumps(body).encode(), timeout=900) as reply:
+            return json.load(reply)["tokens"]
+
+    try:
+        for _ in range(600):
+            try:
+                loopback.open(f"{url}/health", timeout=5).close()
+                break
+            except OSError:
+                if server.poll() is not None:
+                    raise RuntimeError(f"llama-server exited: {' '.join(command)}") from None
+                time.sleep(0.1)
+        with ThreadPoolExecutor(slots) as pool:
+            yield lambda batch: list(pool.map(complete, batch))
+    finally:
+        server.terminate()
+        server.wait()
+
+
+ENGINES = {
+    "regraft": regraft,
+    "transformers": transformers,
+    "transformers-float32": partial(transformers, dtype="float32"),
+    "vllm": vllm,
+    "llama.cpp": llama_cpp,
+    "llama.cpp-1": partial(llama_cpp, slots=1),
+}
