@@ -78,6 +78,9 @@ class Checkpoint:
         raise CheckpointError(f"Found no {' or '.join(filenames)} in {self.name!r}. {advice}")
 
     def read_config(self) -> PreTrainedConfig:
+        if not self.find("config.json") and (adapter := self.find("adapter_config.json")):
+            base = read_json(adapter).get("base_model_name_or_path")
+            raise CheckpointError(f"{self.name!r} is a PEFT adapter, not a whole model. Its base model is {base!r}.")
         path = self.require("config.json")
         fields = PreTrainedConfig._decode_special_floats(read_json(path))
         config_class = self._config_class(fields)
@@ -172,6 +175,8 @@ def _unpickle(path: Path) -> dict[str, Reader]:
 
 def override_config(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
     """Set fields in place. A composite config passes on those that belong to its text model."""
+    if not isinstance(overrides, Mapping):
+        raise ValueError(f"config_overrides must be a dict of config fields, not {overrides!r}")
     text = config.get_text_config(decoder=True) if config.sub_configs else config
     # Rope comes last, because it takes its defaults from other fields.
     for name, value in sorted(overrides.items(), key=lambda item: item[0] in _ROPE_OVERRIDES):

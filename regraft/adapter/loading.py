@@ -141,6 +141,9 @@ def _model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTr
                 model_class = auto_factory.add_generation_mixin_to_remote_model(checkpoint.remote_class(remote))
         if model_class is not None:
             break
+    if model_class is None:  # the text half of a multimodal model may have a class, but no Auto class
+        saved = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+        model_class = saved if getattr(saved, "config_class", None) is type(config) else None
     if model_class is None or not _runs_on_text(model_class, config):
         raise UnsupportedModelError(
             f"{checkpoint.name!r} ({config.model_type}) is not a text model that regraft.load can serve. For vision "
@@ -224,16 +227,16 @@ def _stream(
         jobs[target].add_tensor(target, key, pattern or key, functools.partial(read, key, target))
 
     for target, job in jobs.items():
-        sources = job.layer_targets[target]
+        sources, count = job.layer_targets[target], sum(empty[target].shape[:1])
         try:
             tensors = job.convert(target, model=model, config=model.config)
         except (RuntimeError, ValueError, KeyError, IndexError) as error:
-            raise _misfit(checkpoint, target, sources, f"cannot be put together ({describe(error)})") from error
+            raise _misfit(checkpoint, target, sources, count, f"cannot be put together ({describe(error)})") from error
         for name, tensor in tensors.items():
             tensor = tensor[0] if isinstance(tensor, list) else tensor
             if name in empty and tensor.shape != empty[name].shape:
                 problem = f"has shape {list(tensor.shape)}, where the config needs {list(empty[name].shape)}"
-                raise _misfit(checkpoint, name, sources, problem)
+                raise _misfit(checkpoint, name, sources, count, problem)
             if tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous():
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             core.set_param_for_module(model, name, tensor, info, None)
@@ -241,13 +244,13 @@ def _stream(
     return info
 
 
-def _misfit(checkpoint: Checkpoint, name: str, sources: set[str], problem: str) -> CheckpointError:
+def _misfit(checkpoint: Checkpoint, name: str, sources: set[str], count: int, problem: str) -> CheckpointError:
     origin = "" if sources == {name} else f" It is read from {_listed(sources)}."
-    # Stacked experts are numbered, and every number has the same parts.
+    # Stacked experts are numbered up to `count`, the first dimension, and every number has the same parts.
     parts = [match.groups() for source in sources if (match := re.fullmatch(r"(.*\.)(\d+)(\..*)", source))]
-    if len(parts) > 1:
-        numbers = range(max(int(number) for _, number, _ in parts) + 1)
-        if gaps := {f"{head}{number}{tail}" for head, _, tail in parts for number in numbers} - sources:
+    if len({number for _, number, _ in parts}) > 1:
+        gaps = {f"{head}{number}{tail}" for head, _, tail in parts for number in range(count)} - sources
+        if gaps:
             origin = f" The checkpoint lacks {_listed(gaps)}."
     return CheckpointError(f"Tensor {name} of {checkpoint.name!r} {problem}.{origin}")
 
@@ -289,6 +292,9 @@ def _finish(checkpoint: Checkpoint, model: PreTrainedModel, info: LoadStateDictI
         model.to(device)
     else:
         model._move_missing_keys_from_meta_to_device(absent, {"": device}, None, None)
+        for module in model.modules():
+            if type(module) in (nn.Embedding, nn.Linear) and _is_loaded(module):
+                module._is_hf_initialized = True  # some classes initialise through `.data`, past the tensor's own flag
         model.initialize_weights()
     # Another task's head and another modality's tower are left out on purpose. A layer or a bias is not.
     modules = {name for name, _ in model.named_modules()} - {"", model.base_model_prefix}
@@ -297,6 +303,10 @@ def _finish(checkpoint: Checkpoint, model: PreTrainedModel, info: LoadStateDictI
         warnings.warn(
             f"The config of {checkpoint.name!r} has no place for its tensors {_listed(unused)}.", stacklevel=4
         )
+
+
+def _is_loaded(module: nn.Module) -> bool:
+    return all(getattr(each, "_is_hf_initialized", False) for each in module.parameters())
 
 
 def _generation_config(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> GenerationConfig:

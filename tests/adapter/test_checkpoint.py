@@ -1,0 +1,233 @@
+"""The files of a checkpoint: the forms that load, and the error for each that cannot."""
+
+import json
+import os
+import pickle
+import re
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from huggingface_hub import errors as hub_errors
+from safetensors.torch import load_file, save_file
+from transformers.utils import hub
+
+from regraft.adapter.loading import load_model, load_tokenizer
+from regraft.errors import CheckpointError, UnsupportedModelError
+from tests.zoo import tiny_model
+
+IDS = torch.arange(3, 23)[None]
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def load(folder, **options):
+    return load_model(folder, device=torch.device("cpu"), **options)
+
+
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("llama", tie_word_embeddings=True)
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@torch.no_grad()
+def assert_loads_as(folder, model):
+    loaded = load(folder)
+    loaded.set_attn_implementation("eager")
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+def test_shards(model, tmp_path):
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    assert len(shards) > 2
+    assert_loads_as(tmp_path, model)
+    shards[1].unlink()
+    with pytest.raises(CheckpointError, match=shards[1].name):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_pickles(model, folder, shards):
+    (folder / "model.safetensors").unlink()
+    tensors = model.state_dict()
+    names = ["pytorch_model.bin"] if shards == 1 else ["first.bin", "second.bin"]
+    places = {key: names[index % shards] for index, key in enumerate(tensors)}
+    for name in names:
+        torch.save({key: tensors[key] for key in tensors if places[key] == name}, folder / name)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_loads_as(folder, model)
+
+
+def test_a_pickle_cannot_run_code(folder):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(pickle.dumps(MakesFolder(), protocol=2))
+    with pytest.raises(CheckpointError, match=r"pytorch_model\.bin"):
+        load(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_a_path_with_spaces_and_accents(model, folder, monkeypatch):
+    moved = folder.rename(folder.with_name("mon modèle à moi"))
+    assert_loads_as(str(moved), model)
+    monkeypatch.chdir(moved.parent)
+    assert_loads_as(moved.name, model)
+
+
+@pytest.mark.parametrize(("mark", "newline"), [(b"", b"\r\n"), (b"\xef\xbb\xbf", b"\n")])
+def test_json_saved_on_windows(model, folder, mark, newline):
+    for path in folder.glob("*.json"):
+        path.write_bytes(mark + path.read_bytes().replace(b"\n", newline))
+    assert_loads_as(folder, model)
+
+
+def test_the_model_outlives_its_files(model, folder):
+    loaded = load(folder)
+    (folder / "model.safetensors").write_bytes(bytes((folder / "model.safetensors").stat().st_size))
+    shutil.rmtree(folder)
+    assert torch.equal(loaded.get_parameter(UP), model.get_parameter(UP))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "generation_config.json"])
+@pytest.mark.parametrize("share", [0, 0.001, 0.9])
+def test_a_truncated_file_is_named(folder, name, share):
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: int(share * len(content))])
+    with pytest.raises(CheckpointError, match=re.escape(str(folder / name))):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_missing_file_is_named(folder, name):
+    (folder / name).unlink()
+    with pytest.raises(CheckpointError, match=f"Found no {name}"):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", [UP, "model.norm.weight", "model.embed_tokens.weight"])
+@pytest.mark.parametrize("replacement", [None, torch.zeros(3, 5)])
+def test_a_missing_or_misshapen_tensor_is_named(folder, name, replacement):
+    edit_tensors(folder, {name: replacement})
+    with pytest.raises(CheckpointError, match=name):
+        load(folder)
+
+
+@pytest.mark.parametrize(("expert", "parts"), [(3, ["w1"]), (3, ["w1", "w2", "w3"]), (7, ["w1", "w2", "w3"])])
+def test_a_missing_expert_is_named(tmp_path, expert, parts):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    prefix = f"model.layers.0.block_sparse_moe.experts.{expert}"
+    edit_tensors(tmp_path, {f"{prefix}.{part}.weight": None for part in parts})
+    with pytest.raises(CheckpointError, match=f"lacks {prefix}"):
+        load(tmp_path)
+
+
+def test_tensors_that_the_config_leaves_out_get_a_warning(folder):
+    with pytest.warns(UserWarning, match=r"model\.layers\.3\."):
+        load(folder, config_overrides={"num_hidden_layers": 3})
+
+
+def test_an_index_cannot_point_outside_the_checkpoint(folder):
+    (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {UP: "../model.safetensors"}}))
+    with pytest.raises(CheckpointError, match="not one of its files"):
+        load(folder)
+
+
+def test_quantised_checkpoints_are_refused_by_name(folder):
+    edit_tensors(folder, {UP: torch.zeros(96, 64, dtype=torch.int8)})
+    with pytest.raises(UnsupportedModelError, match=f"{UP} is torch.int8"):
+        load(folder)
+    edit_config(folder, quantization_config={"quant_method": "awq"})
+    with pytest.raises(UnsupportedModelError, match=r"awq.*regraft\.wrap"):
+        load(folder)
+
+
+def test_an_unknown_architecture_is_named(folder):
+    edit_config(folder, model_type="llama9")
+    with pytest.raises(UnsupportedModelError, match="llama9"):
+        load(folder)
+
+
+def test_an_adapter_is_not_a_model(tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "some/base"}))
+    with pytest.raises(CheckpointError, match=r"adapter.*some/base"):
+        load(tmp_path)
+
+
+def test_sources_that_are_not_checkpoints(model, folder):
+    with pytest.raises(CheckpointError, match="is a file"):
+        load(folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"no folder .*absent"):
+        load(str(folder / "absent"))
+    with pytest.raises(TypeError, match="wrap"):
+        load(model)
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        (hub_errors.RepositoryNotFoundError, "spelling"),
+        (hub_errors.RemoteEntryNotFoundError, "spelling"),
+        (hub_errors.GatedRepoError, "gated"),
+        (hub_errors.RevisionNotFoundError, "no revision 'v9'"),
+    ],
+)
+def test_refusals_of_the_hub_name_the_id(monkeypatch, error, advice):
+    monkeypatch.setattr(hub, "resolve_revision", lambda name, revision, **options: revision)
+    monkeypatch.setattr(hub, "hf_hub_download", mock.Mock(side_effect=error("refused", response=mock.MagicMock())))
+    with pytest.raises(CheckpointError, match=f"someone/modle.*{advice}"):
+        load("someone/modle", revision="v9", token="secret")
+    assert hub.hf_hub_download.call_args.kwargs["token"] == "secret"
+
+
+@pytest.fixture
+def tokenizer_folder(folder):
+    vocabulary = {"<|endoftext|>": 0, "a": 1, "b": 2, "ab": 3}
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
+    return folder
+
+
+def test_a_tokenizer_is_optional(folder):
+    assert load_tokenizer(folder) is None
+
+
+def test_a_tokenizer_loads(tokenizer_folder):
+    assert load_tokenizer(tokenizer_folder).encode("abb") == [3, 2]
+
+
+def test_a_damaged_tokenizer_is_named(tokenizer_folder):
+    (tokenizer_folder / "tokenizer.json").write_text('{"model": ')
+    with pytest.raises(CheckpointError, match=r"Cannot read .*tokenizer\.json"):
+        load_tokenizer(tokenizer_folder)
+
+
+def test_a_tokenizer_needs_its_vocabulary(tokenizer_folder):
+    (tokenizer_folder / "vocab.json").unlink()
+    (tokenizer_folder / "merges.txt").unlink()
+    with pytest.raises(CheckpointError, match=r"vocab\.json"):
+        load_tokenizer(tokenizer_folder)
