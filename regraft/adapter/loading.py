@@ -141,7 +141,7 @@ def _model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTr
                 model_class = auto_factory.add_generation_mixin_to_remote_model(checkpoint.remote_class(remote))
         if model_class is not None:
             break
-    if model_class is None:  # the text half of a multimodal model may have a class, but no Auto class
+    if model_class is None and not config.is_encoder_decoder:  # a multimodal model's text half may have no Auto class
         saved = getattr(transformers, next(iter(config.architectures or ()), ""), None)
         model_class = saved if getattr(saved, "config_class", None) is type(config) else None
     if model_class is None or not _runs_on_text(model_class, config):
