@@ -1,0 +1,205 @@
+import random
+
+import pytest
+
+from regraft.cache.manager import GIVEN_BACK, CacheManager, Capacity, Lease
+from regraft.kernels.operations import Reach
+
+PAGE = 4
+FULL, WINDOW, CHUNK = Reach(), Reach(window=6), Reach(chunk=10)
+PROMPT = list(range(30))
+
+
+class Simulation:
+    """Stands in for the kernels. Each position and state stores the tokens that led to it, and reads are checked."""
+
+    def __init__(self, groups=(FULL,), pages=64, slots=0, idle_pages=64):
+        self.manager = CacheManager(Capacity(PAGE, groups, pages, idle_pages, slots, slots))
+        self.cells, self.states = {}, {}
+
+    def open(self, tokens, others=(), **options):
+        lease = Lease(list(tokens), len(tokens), **options)
+        self.manager.announce(lease)
+        return lease if self.manager.admit(lease, others) else None
+
+    def step(self, lease, most):
+        start, capacity = lease.computed, self.manager.capacity
+        count = self.manager.reserve(lease, min(most, len(lease.tokens) - start))
+        if not count:
+            return 0
+        for group, reach in enumerate(capacity.groups):
+            for position in range(reach.first_visible(start), start + count):
+                page = lease.tables[group][position // PAGE]
+                assert 0 <= page < capacity.pages
+                cell, content = (group, page, position % PAGE), (lease.salt, lease.tokens[: position + 1])
+                if position >= start:
+                    self.cells[cell] = content
+                assert self.cells[cell] == content
+        if capacity.slots:
+            assert self.states[lease.slot] == (lease.salt, lease.tokens[:start]) if start else lease.slot == -1
+            assert 0 <= lease.next_slot < capacity.slots
+            self.states[lease.next_slot] = lease.salt, lease.tokens[: start + count]
+        self.manager.commit(lease, count)
+        return count
+
+    def finish(self, lease, most=100):
+        while lease.computed < len(lease.tokens):
+            assert self.step(lease, most)
+
+    def serve(self, tokens, **options):
+        """Returns how many tokens came from the prefix cache."""
+        lease = self.open(tokens, **options)
+        cached = lease.computed
+        self.finish(lease)
+        self.manager.release(lease)
+        return cached
+
+    def fork(self, parent):
+        child = Lease(list(parent.tokens), parent.prompt_length, parent.salt)
+        if (copies := self.manager.fork(parent, child)) is None:
+            return None
+        for group, source, target in copies:
+            for offset in range(PAGE):
+                self.cells[group, target, offset] = self.cells.get((group, source, offset))
+        return child
+
+
+@pytest.mark.parametrize("groups", [[FULL], [WINDOW], [FULL, CHUNK], [FULL, WINDOW]])
+def test_whole_pages_of_a_prefix_are_reused(groups):
+    cache = Simulation(groups)
+    assert cache.serve(PROMPT) == 0
+    assert cache.serve([*PROMPT[:19], 99, 99]) == 16
+
+
+def test_the_last_token_is_always_computed():
+    cache = Simulation()
+    cache.serve(PROMPT)
+    assert cache.serve(PROMPT[:16]) == 12
+    assert cache.serve(PROMPT[:17]) == 16
+
+
+@pytest.mark.parametrize(("options", "cached"), [({"reusable": 9}, 8), ({"salt": b"other"}, 0), ({"salt": None}, 0)])
+def test_a_lease_can_limit_its_reuse(options, cached):
+    cache = Simulation()
+    cache.serve(PROMPT)
+    assert cache.serve(PROMPT, **options) == cached
+
+
+def test_a_prefix_outlives_its_continuations():
+    cache = Simulation(pages=8)
+    cache.serve(PROMPT)
+    cache.serve([99] * 20)
+    assert cache.serve(PROMPT) == 12
+
+
+@pytest.mark.parametrize("reach", [WINDOW, CHUNK, Reach(window=1), Reach(window=PAGE + 1), Reach(chunk=PAGE)])
+def test_a_bounded_reach_runs_any_length_in_the_pages_it_declares(reach):
+    pages = Capacity(PAGE, [reach], 0, 0, 0, 0).pages_for(200, reach)
+    assert pages <= 4
+    cache = Simulation([reach], pages)
+    assert cache.manager.capacity.longest(200) == 200
+    lease = cache.open(range(200))
+    cache.finish(lease, most=7)
+    assert lease.tables[0][0] == GIVEN_BACK
+
+
+def test_full_attention_limits_the_length():
+    assert Capacity(PAGE, [WINDOW, FULL], 5, 0, 0, 0).longest(200) == 20
+
+
+def test_admission_counts_what_running_leases_still_need():
+    cache = Simulation(pages=10)
+    first = cache.open(PROMPT)
+    cache.step(first, 9)
+    assert cache.open([*PROMPT[:8], *[99] * 9], [first]) is None
+    assert cache.manager.pages_in_use == 3
+    assert cache.open([*PROMPT[:8], *[99] * 8], [first]).computed == 8
+
+
+@pytest.mark.parametrize("groups", [[], [FULL], [WINDOW]])
+def test_state_is_kept_where_announced_prompts_branch(groups):
+    cache = Simulation(groups, slots=6)
+    first, second = cache.open(PROMPT), Lease([*PROMPT[:13], 99, 99], 15)
+    cache.manager.announce(second)
+    assert cache.manager.will_provide(first, second)
+    assert cache.step(first, 100) == 12
+    assert not cache.manager.will_provide(first, second)
+    cache.finish(first)
+    assert cache.manager.admit(second, [first])
+    assert second.computed == 12
+    cache.finish(second)
+
+
+def test_state_is_not_reused_where_none_was_kept():
+    cache = Simulation(slots=6)
+    cache.serve(PROMPT)
+    assert [cache.serve([*PROMPT[:13], ending, ending]) for ending in (98, 99)] == [0, 12]
+    assert cache.serve([*PROMPT, 99]) == 28
+
+
+def test_forks_share_full_pages_and_part_ways():
+    cache = Simulation(slots=4)
+    parent = cache.open(PROMPT[:10])
+    cache.finish(parent)
+    child = cache.fork(parent)
+    assert (cache.manager.pages_in_use, cache.manager.states_in_use) == (4, 1)
+    for _ in range(6):
+        for token, lease in enumerate((parent, child)):
+            lease.tokens.append(token)
+            cache.finish(lease)
+
+
+def test_a_fork_without_room_changes_nothing():
+    cache = Simulation(pages=3)
+    parent = cache.open(PROMPT[:10])
+    cache.finish(parent)
+    assert cache.fork(parent) is None
+    cache.manager.release(parent)
+    assert cache.manager.pages_in_use == 0
+
+
+def test_a_lease_released_in_the_middle_of_a_step_leaks_nothing():
+    cache = Simulation(slots=4)
+    cache.serve(PROMPT)
+    lease = cache.open([*PROMPT, *PROMPT])
+    cache.manager.reserve(lease, 10)
+    assert cache.manager.states_in_use == 2
+    cache.manager.release(lease)
+    assert (cache.manager.pages_in_use, cache.manager.states_in_use) == (0, 0)
+
+
+def test_reset_forgets_content():
+    cache = Simulation()
+    cache.serve(PROMPT)
+    cache.manager.reset()
+    assert cache.serve(PROMPT) == 0
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_reads_only_its_own_past_and_leaks_nothing(seed):
+    rng, most_running = random.Random(seed), 4
+    groups = rng.sample([FULL, WINDOW, CHUNK], rng.randint(0, 3))
+    slots = 2 * most_running + rng.randint(0, 3) if not groups or rng.random() < 0.5 else 0
+    cache, running = Simulation(groups, rng.randint(10, 30), slots, idle_pages=rng.randint(0, 30)), []
+    history, computed = [PROMPT], 0
+    for _ in range(400):
+        action, has_room = rng.random(), len(running) < most_running
+        lease = rng.choice(running) if running else None
+        if lease is None or (action < 0.15 and has_room):
+            tokens = rng.choice(history)[: rng.randint(0, 30)] + rng.choices([1, 2], k=rng.randint(1, 6))
+            running += filter(None, [cache.open(tokens, running, salt=rng.choice([b"", b"", b"other", None]))])
+        elif action < 0.2 and has_room:
+            running += filter(None, [cache.fork(lease)])
+        elif action < 0.3 or not (count := cache.step(lease, rng.randint(1, 20))):
+            cache.manager.release(lease)
+            history.append(lease.tokens)
+            if rng.random() < 0.5 or not cache.manager.admit(lease, running):  # otherwise it was preempted
+                running.remove(lease)
+        else:
+            computed += count
+            if lease.computed == len(lease.tokens):
+                lease.tokens.append(rng.choice([1, 2]))
+    for lease in running:
+        cache.manager.release(lease)
+    assert computed > 200
+    assert (cache.manager.pages_in_use, cache.manager.states_in_use) == (0, 0)
