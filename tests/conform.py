@@ -21,6 +21,7 @@ from tests.zoo import VOCAB, tiny_model
 
 TOLERANCE = 2e-3  # nats, in float32; a dropped feature costs 0.1 or more
 NEW_TOKENS = 12
+FLAGS, FAULTS = ("replayed", "batch_invariant"), ("wrong", "raised")
 MODEL_TYPES = Path(__file__).with_name("usable.txt").read_text().split()
 
 TABLE_PAGE = Path(__file__).parents[1] / "docs" / "models.md"
@@ -73,15 +74,28 @@ def check(model_type, seed=0, **options):
     return Verdict(mode, report.replayed, report.batch_invariant, report.reason or "", worst)
 
 
+def summary(verdicts):
+    modes = collections.Counter(verdict.mode for verdict in verdicts.values())
+    replayed, invariant = (sum(getattr(verdict, flag) for verdict in verdicts.values()) for flag in FLAGS)
+    text = f"Of {len(verdicts)} types, {modes['paged']} are paged and {modes['fallback']} fall back; "
+    text += f"{replayed} are replayed and {invariant} batch-invariant."
+    return text + (f" {modes['wrong']} are wrong and {modes['raised']} raise." if modes.keys() & FAULTS else "")
+
+
 def write_table(verdicts, page=TABLE_PAGE):
     """Replace what lies between the page's two markers."""
     before, start, rest = page.read_text(encoding="utf-8").partition(TABLE_START)
     _, end, after = rest.partition(TABLE_END)
     if not end:
         raise ValueError(f"{page} must hold the lines {TABLE_START} and {TABLE_END}")
-    lines = ["| Type | Mode | Replayed | Batch-invariant | Reason for fallback |", "|---|---|---|---|---|"]
+    lines = [
+        summary(verdicts),
+        "",
+        "| Type | Mode | Replayed | Batch-invariant | Reason for fallback |",
+        "|---|---|---|---|---|",
+    ]
     for model_type, verdict in verdicts.items():
-        flags = ("yes" if flag else "no" for flag in (verdict.replayed, verdict.batch_invariant))
+        flags = ("yes" if getattr(verdict, flag) else "no" for flag in FLAGS)
         reason = re.sub(r"[|<*]", r"\\\g<0>", " ".join(verdict.reason.split()))
         lines.append(f"| `{model_type}` | {verdict.mode} | {' | '.join(flags)} | {reason} |")
     page.write_text("\n".join([before + start, "", *lines, "", end + after]), encoding="utf-8")
@@ -112,14 +126,13 @@ def main():
         except Exception as error:  # one broken type must not hide the rest
             verdict = Verdict("raised", reason=describe(error))
         verdicts[model_type] = verdict
-        flags = " ".join(flag for flag in ("replayed", "batch_invariant") if getattr(verdict, flag))
+        flags = " ".join(flag for flag in FLAGS if getattr(verdict, flag))
         print(model_type, verdict.mode, f"{verdict.error:.1e}", flags, verdict.reason, sep="\t", flush=True)
-    counts = collections.Counter(verdict.mode for verdict in verdicts.values())
-    modes = ", ".join(f"{counts[mode]} {mode}" for mode in ("paged", "fallback", "wrong", "raised"))
-    print(f"{modes} of {len(verdicts)}; {sum(verdict.replayed for verdict in verdicts.values())} replayed")
+    print(summary(verdicts))
     if args.write:
         write_table(verdicts)
-    return int(bool(counts["wrong"] or counts["raised"] or counts["paged"] < args.paged))
+    modes = [verdict.mode for verdict in verdicts.values()]
+    return int(any(fault in modes for fault in FAULTS) or modes.count("paged") < args.paged)
 
 
 if __name__ == "__main__":
