@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from benchmarks.models import CACHE
+from benchmarks.models import gguf_path
 from benchmarks.workloads import Request
 
 Run = Callable[[list[Request]], list[list[int]]]
@@ -56,7 +56,7 @@ def transformers(model: str, path: str, dtype: str = "bfloat16") -> Iterator[Run
 
 
 @contextmanager
-def vllm(model: str, path: str) -> Iterator[Run]:
+def vllm(model: str, path: str, dtype: str = "bfloat16") -> Iterator[Run]:
     os.environ.update(
         VLLM_NO_USAGE_STATS="1",
         DO_NOT_TRACK="1",
@@ -67,7 +67,7 @@ def vllm(model: str, path: str) -> Iterator[Run]:
     )
     from vllm import LLM, SamplingParams
 
-    llm = LLM(path, dtype="bfloat16", max_model_len=4352, max_num_seqs=32)
+    llm = LLM(path, dtype=dtype, max_model_len=4352, max_num_seqs=32)
 
     def run(batch: list[Request]) -> list[list[int]]:
         sampling = [SamplingParams(max_tokens=r.new_tokens, temperature=0, ignore_eos=True) for r in batch]
@@ -84,7 +84,7 @@ def llama_cpp(model: str, path: str, slots: int = 32) -> Iterator[Run]:
         port = probe.getsockname()[1]
     url, threads = f"http://127.0.0.1:{port}", len(os.sched_getaffinity(0))
     flags = f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {max(8192, 1152 * slots)} --cache-ram 0"
-    command = [os.environ["LLAMA_SERVER"], "-m", str(CACHE / f"{model}.gguf"), *flags.split()]
+    command = [os.environ["LLAMA_SERVER"], "-m", str(gguf_path(model)), *flags.split()]
     server = subprocess.Popen(command + os.environ.get("LLAMA_FLAGS", "").split())
     loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -115,6 +115,9 @@ ENGINES = {
     "transformers": transformers,
     "transformers-float32": partial(transformers, dtype="float32"),
     "vllm": vllm,
+    "vllm-float32": partial(vllm, dtype="float32"),
     "llama.cpp": llama_cpp,
     "llama.cpp-1": partial(llama_cpp, slots=1),
 }
+TRANSFORMERS = ("transformers-float32", "transformers")
+VLLM = ("vllm-float32", "vllm")

@@ -6,6 +6,7 @@ are measured through PyTorch, and hand-written kernels can exceed them.
 """
 
 import timeit
+from functools import partial
 from statistics import median
 
 import torch
@@ -14,15 +15,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.workloads import SHARED_PREFIX, Request, requests
 
 
+def _matrix_rate(dtype: torch.dtype, size: int) -> float:
+    square = torch.randn(size, size).to(dtype)
+    return 2 * size**3 / median(timeit.repeat(partial(torch.matmul, square, square), number=1, repeat=15))
+
+
 def ceilings() -> tuple[float, float]:
     """Bytes read per second, and the better of the bfloat16 and float32 matrix rates."""
     data = torch.ones(2**28)
     bandwidth = data.nbytes / median(timeit.repeat(data.sum, number=1, repeat=41))
-    rates = []
-    for dtype in (torch.bfloat16, torch.float32):
-        square = torch.randn(2048, 2048).to(dtype)
-        rates.append(2 * 2048**3 / median(timeit.repeat(lambda a=square: a @ a, number=1, repeat=15)))
-    return bandwidth, max(rates)
+    # Without bfloat16 instructions the full-size product takes minutes, so a small one rules out a hopeless dtype.
+    trials = {dtype: _matrix_rate(dtype, 256) for dtype in (torch.bfloat16, torch.float32)}
+    return bandwidth, max(_matrix_rate(dtype, 2048) for dtype in trials if 4 * trials[dtype] > max(trials.values()))
 
 
 def floor(path: str, batch: list[Request], shared: int, bandwidth: float, rate: float) -> tuple[float, float]:

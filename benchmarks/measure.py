@@ -14,9 +14,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import regraft
 from benchmarks.engines import generate
 from benchmarks.models import model_path
-from benchmarks.race import WARM_UP
 from benchmarks.results import Cell, command_line, in_fresh_process
-from benchmarks.workloads import Request, passage, requests
+from benchmarks.workloads import WARM_UP, Request, passage, requests
 
 Figures = dict[str, float]
 load = partial(regraft.load, device="cpu")
@@ -137,14 +136,16 @@ MEASURES = {
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("measures", nargs="*", help=f"any of {', '.join(MEASURES)}; default: all")
+    parser.add_argument("--models", nargs="+", help="only these of each measure's models")
     args = parser.parse_args()
     if not set(args.measures) <= set(MEASURES):
         parser.error(f"the measures are {', '.join(MEASURES)}")
     for name in args.measures or MEASURES:
         measure, models = MEASURES[name]
         for model in models:
-            figures = in_fresh_process(measure, model_path(model))
-            args.results.record(Cell("measure", model, name, "regraft"), figures=figures)
+            if model in (args.models or models):
+                figures = in_fresh_process(measure, model_path(model))
+                args.results.record(Cell("measure", model, name, "regraft"), figures=figures)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 CACHE = Path.home() / ".cache" / "race"
+RACE_MODELS = ("dense", "moe", "jamba")
 
 CHECKPOINTS = {
     "dense": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -22,7 +23,6 @@ RANDOM_CONFIGS = {
         "num_key_value_heads": 2,
         "num_experts": 8,
         "max_position_embeddings": 16384,
-        "use_mamba_kernels": False,
     },
     "mamba2": {
         "model_type": "granitemoehybrid",
@@ -94,6 +94,10 @@ def model_path(name: str) -> str:
     if not (folder / "tokenizer.json").exists():
         _write_random(RANDOM_CONFIGS[name], folder)
     return str(folder)
+
+
+def gguf_path(name: str) -> Path:
+    return CACHE / f"{name}.gguf"
 
 
 def _write_random(fields: dict, folder: Path) -> None:

@@ -1,46 +1,59 @@
-"""Time regraft, the machine's limit and every configured peer, one after the other, and append to the results file."""
+"""Time regraft, the machine's limit and every configured peer, one after the other, and append to the results file.
+
+Cells that the file already holds are skipped, so a race that was interrupted goes on where it stopped.
+"""
 
 import math
 import os
+import re
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 
-from benchmarks.models import CACHE, model_path
-from benchmarks.results import Cell, Results, command_line, fastest_peer, in_fresh_process
+from benchmarks.engines import TRANSFORMERS, VLLM
+from benchmarks.models import RACE_MODELS, gguf_path, model_path
+from benchmarks.results import Cell, Results, Row, command_line, fastest_peer, in_fresh_process
 from benchmarks.worker import EngineError, Worker
-from benchmarks.workloads import WORKLOADS, Request, requests
+from benchmarks.workloads import WARM_UP, WORKLOADS, requests
 
 START = "start"  # in the place of a workload: the first token from a cold process
-REPEAT_WITHIN = 1.5  # a peer whose first run takes more than this times the best peer's median is not run again
-WARM_UP = [Request(list(range(200 + i, 264 + i)), 4) for i in range(4)]
-LONGEST_WARM_UP = 10  # seconds, for an engine that has a cut-off
-PEER_SETTINGS = {"vllm": "VLLM_PYTHON", "llama.cpp": "LLAMA_SERVER"}
+REPEAT_WITHIN = 1.5  # a peer whose first run takes more than this times the best median so far is not run again
+SHORTEST_CUT_OFF = 10  # seconds
+LONGEST_WARM_UP = 5  # seconds, for transformers, which compiles nothing
+PEER_SETTINGS = {"llama.cpp": "LLAMA_SERVER"} | dict.fromkeys(VLLM, "VLLM_PYTHON")
+HELD_TO_AVX2 = {
+    "REGRAFT_CPU_LEVEL": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 @dataclass(frozen=True)
 class Suite:
+    title: str
     models: tuple[str, ...]
     workloads: tuple[str, ...]
-    engines: tuple[str, ...]  # fastest first, so that slow runs are seldom repeated
+    engines: tuple[str, ...]  # regraft first, since the peers' cut-offs follow from its times
     environment: dict[str, str] = field(default_factory=dict)
 
 
-RACE_MODELS = ("dense", "moe", "jamba")
 SUITES = {
-    "main": Suite(RACE_MODELS, (*WORKLOADS, START), ("regraft", "limit", "vllm", "llama.cpp", "transformers")),
-    "hybrids": Suite(("mamba2", "gated-delta"), ("batch",), ("regraft", "transformers")),
-    "shapes": Suite(("qwen3-0.6b", "gemma3-1b"), ("solo",), ("regraft", "limit")),
-    "avx2": Suite(
+    "main": Suite(
+        "Seconds, against the peers and the limit",
         RACE_MODELS,
-        WORKLOADS,
-        ("regraft", "transformers-float32", "transformers"),
-        {
-            "REGRAFT_CPU_LEVEL": "avx2",
-            "ATEN_CPU_CAPABILITY": "avx2",
-            "ONEDNN_MAX_CPU_ISA": "AVX2",
-            "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-        },
+        (*WORKLOADS, START),
+        ("regraft", "limit", "llama.cpp", *VLLM, *TRANSFORMERS),
+    ),
+    "hybrids": Suite(
+        "Seconds on hybrids with random weights", ("mamba2", "gated-delta"), ("batch",), ("regraft", *TRANSFORMERS)
+    ),
+    "shapes": Suite(
+        "Seconds on real shapes with random weights", ("qwen3-0.6b", "gemma3-1b"), ("solo",), ("regraft", "limit")
+    ),
+    "avx2": Suite(
+        "Seconds with both engines held to AVX2", RACE_MODELS, WORKLOADS, ("regraft", *TRANSFORMERS), HELD_TO_AVX2
     ),
 }
 
@@ -55,10 +68,13 @@ class Heat:
         self._starts: list[float] = []
 
     def run(self, workloads: list[str]) -> None:
+        if self.engine == "limit":
+            from benchmarks.limit import limits
+
+            for workload, figures in in_fresh_process(limits, self.path, workloads).items():
+                self._record(workload, **figures)
+            return
         try:
-            if self.engine == "limit":
-                self._record_limits([workload for workload in workloads if workload != START])
-                return
             for index, workload in enumerate(workloads):
                 try:
                     self._record(workload, **self._time_start() if workload == START else self._time(workload))
@@ -73,34 +89,29 @@ class Heat:
     def _record(self, workload: str, **figures: object) -> None:
         self.results.record(Cell(self.suite, self.model, workload, self.engine), **figures)
 
-    def _record_limits(self, workloads: list[str]) -> None:
-        from benchmarks.limit import limits
-
-        for workload, figures in in_fresh_process(limits, self.path, workloads).items():
-            self._record(workload, **figures)
-
-    def _time(self, workload: str) -> dict:
-        others = self.results.timed(self.suite, self.model, workload)
-        others.pop(self.engine, None)
-        best, cut_off = fastest_peer(others), math.inf
-        if self.engine.startswith("transformers"):
-            if "regraft" in others:
-                cut_off = self.give_up * others["regraft"]["seconds"]
-            if "transformers-float32" in others:  # only the faster dtype counts
-                cut_off = min(cut_off, others["transformers-float32"]["seconds"])
-        can_be_outrun = self.engine != "regraft" and best and not best["cut_off"]
-        worth_repeating = min(REPEAT_WITHIN * best["seconds"] if can_be_outrun else math.inf, cut_off)
+    def _time(self, workload: str) -> Row:
+        cut_off, worth_repeating = self._thresholds(workload)
         runs = []
         for seed in range(self.runs):  # fresh text each run, so no cache carries over
             batch = requests(workload, self.path, seed)
-            runs.append(self._warm_worker(workload, cut_off).time(batch, cut_off))
+            runs.append(self._warm_worker(workload).time(batch, cut_off))
             if runs[0] >= worth_repeating:
                 break
         return {"seconds": median(runs), "runs": runs, "cut_off": median(runs) >= cut_off}
 
-    def _time_start(self) -> dict:
-        # Only these two are compared on it, and vLLM takes minutes to start.
-        while len(self._starts) < (self.runs if self.engine in ("regraft", "transformers") else 1):
+    def _thresholds(self, workload: str) -> tuple[float, float]:
+        """The seconds at which a run is stopped, and those from which a first run is not repeated."""
+        others = self.results.timed(self.suite, self.model, workload)
+        others.pop(self.engine, None)
+        if self.engine == "regraft" or "regraft" not in others:
+            return math.inf, math.inf
+        cut_off = max(self.give_up * others["regraft"]["seconds"], SHORTEST_CUT_OFF)
+        best = fastest_peer(others)
+        return cut_off, min(REPEAT_WITHIN * best["seconds"], cut_off) if best else cut_off
+
+    def _time_start(self) -> Row:
+        # vLLM takes minutes to start.
+        while len(self._starts) < (1 if self.engine in VLLM else self.runs):
             self._start(self._variant(START))
         return {"seconds": median(self._starts), "runs": self._starts, "cut_off": False}
 
@@ -108,16 +119,17 @@ class Heat:
         """llama.cpp is fastest with 32 slots for `batch`, and otherwise with one, where it reuses a prefix."""
         return "llama.cpp-1" if self.engine == "llama.cpp" and workload != "batch" else self.engine
 
-    def _warm_worker(self, workload: str, cut_off: float) -> Worker:
+    def _warm_worker(self, workload: str) -> Worker:
         variant = self._variant(workload)
         if not (self._worker and self._worker.is_open and self._worker.engine == variant):
-            self._start(variant).time(WARM_UP, math.inf if math.isinf(cut_off) else LONGEST_WARM_UP)
+            worker = self._start(variant)
+            worker.time(WARM_UP, LONGEST_WARM_UP if self.engine in TRANSFORMERS else math.inf)
         assert self._worker
         return self._worker
 
     def _start(self, variant: str) -> Worker:
         self._stop()
-        python = os.path.abspath(os.environ["VLLM_PYTHON"]) if self.engine == "vllm" else sys.executable
+        python = os.path.abspath(os.environ["VLLM_PYTHON"]) if self.engine in VLLM else sys.executable
         self._worker = Worker(variant, self.model, self.path, python, SUITES[self.suite].environment)
         self._starts.append(self._worker.start_seconds)
         return self._worker
@@ -130,9 +142,14 @@ class Heat:
 def _missing(engine: str, model: str) -> str | None:
     if engine in PEER_SETTINGS and not os.access(os.environ.get(PEER_SETTINGS[engine], ""), os.X_OK):
         return f"{PEER_SETTINGS[engine]} does not name a program"
-    if engine == "llama.cpp" and not (CACHE / f"{model}.gguf").exists():
-        return f"there is no {CACHE / model}.gguf"
+    if engine == "llama.cpp" and not gguf_path(model).exists():
+        return f"there is no {gguf_path(model)}"
     return None
+
+
+def _slower_vllm() -> str:
+    """Without bfloat16 instructions vLLM has no kernels of its own for bfloat16 products."""
+    return "vllm-float32" if re.search(r"bf16\b", Path("/proc/cpuinfo").read_text()) else "vllm"
 
 
 def main() -> None:
@@ -140,9 +157,14 @@ def main() -> None:
     parser.add_argument("suite", nargs="?", choices=SUITES, default="main")
     for part in ("models", "workloads", "engines"):
         parser.add_argument(f"--{part}", nargs="+", help=f"only these of the suite's {part}")
-    parser.add_argument("--runs", type=int, default=3, help="the median is reported")
+    parser.add_argument("--again", action="store_true", help="also measure the cells that the file holds")
+    parser.add_argument("--runs", type=int, default=3, help="the median is reported; default: %(default)s")
     parser.add_argument(
-        "--give-up", type=float, default=math.inf, metavar="K", help="stop transformers at K times regraft's time"
+        "--give-up",
+        type=float,
+        default=math.inf,
+        metavar="K",
+        help=f"stop a peer at K times regraft's time, but not before {SHORTEST_CUT_OFF} s; default: never",
     )
     args = parser.parse_args()
     if args.runs < 1 or not args.give_up > 0:
@@ -150,18 +172,22 @@ def main() -> None:
 
     def chosen(part: str) -> list[str]:
         offered = getattr(SUITES[args.suite], part)
-        wanted = getattr(args, part) or offered
+        wanted = getattr(args, part) or [name for name in offered if name != _slower_vllm()]
         if not set(wanted) <= set(offered):
             parser.error(f"the {part} of the suite {args.suite} are {', '.join(offered)}")
         return [name for name in offered if name in wanted]
 
+    def is_due(cell: Cell) -> bool:
+        return (args.again or cell not in args.results.rows) and (cell.engine, cell.workload) != ("limit", START)
+
     models, workloads, engines = chosen("models"), chosen("workloads"), chosen("engines")
     for model in models:
         for engine in engines:
-            if reason := _missing(engine, model):
+            due = [workload for workload in workloads if is_due(Cell(args.suite, model, workload, engine))]
+            if due and (reason := _missing(engine, model)):
                 print(f"Skipping {engine} on {model}: {reason}. See benchmarks/README.md.", file=sys.stderr)
-            else:
-                Heat(args.results, args.suite, model, engine, args.runs, args.give_up).run(workloads)
+            elif due:
+                Heat(args.results, args.suite, model, engine, args.runs, args.give_up).run(due)
 
 
 if __name__ == "__main__":

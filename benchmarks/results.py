@@ -42,6 +42,7 @@ class Results:
 
 
 def fastest_peer(rows: dict[str, Row]) -> Row | None:
+    """The peer with the least time, or least bound: no peer took less."""
     peers = [row for engine, row in rows.items() if engine not in ("regraft", "limit")]
     return min(peers, key=lambda row: (row["seconds"], row["cut_off"]), default=None)
 

@@ -1,27 +1,25 @@
 """Print the results as Markdown tables, and optionally draw the main suite's chart."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.race import RACE_MODELS, START, SUITES
+from benchmarks.engines import TRANSFORMERS
+from benchmarks.models import RACE_MODELS
+from benchmarks.race import START, SUITES
 from benchmarks.results import Cell, Results, Row, command_line, fastest_peer
 from benchmarks.workloads import WORKLOADS
 
-TITLES = {
-    "main": "Seconds, against the peers and the limit",
-    "hybrids": "Seconds on hybrids with random weights",
-    "shapes": "Seconds on real shapes with random weights",
-    "avx2": "Seconds with both engines held to AVX2",
-}
 NOTES = (
     "A time is the median of its runs, or one run where marked †. "
-    "≥ marks a run that was stopped there. The fastest peer is bold."
+    "> marks a run that was stopped there, and a ratio that rests on one. The fastest peer is bold. "
+    "Engines run in bfloat16 unless named otherwise, and the speed over transformers is over its faster dtype."
 )
 
 
 def markdown(title: str, rows: list[dict[str, str]]) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
+    columns = list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
     lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
     return f"### {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -31,14 +29,18 @@ def _seconds(row: Row, fastest: Row | None) -> str:
         return "fails" if row["started"] else "does not start"
     text = f"{row['seconds']:.{2 if row['seconds'] < 10 else 1}f}"
     if row.get("cut_off"):
-        return f"≥ {text}"
+        return f"> {text}"
     text += "†" if len(row.get("runs", [])) == 1 else ""
     return f"**{text}**" if row is fastest else text
 
 
 def _speed_up(ours: Iterable[Row], theirs: list[Row]) -> str:
     ratio = geometric_mean(peer["seconds"] / row["seconds"] for row, peer in zip(ours, theirs, strict=True))
-    return f"{'≥ ' if any(peer['cut_off'] for peer in theirs) else ''}{ratio:.2f}x"
+    return f"{'> ' if any(peer['cut_off'] for peer in theirs) else ''}{ratio:.2f}x"
+
+
+def _faster_transformers(timed: dict[str, Row]) -> Row | None:
+    return fastest_peer({engine: row for engine, row in timed.items() if engine in TRANSFORMERS})
 
 
 def _line(results: Results, suite: str, model: str, workload: str) -> dict[str, str]:
@@ -54,13 +56,10 @@ def _line(results: Results, suite: str, model: str, workload: str) -> dict[str, 
             rate = limit["weight_bytes"] / ours["seconds"]
             line["weights read, GB/s"] = f"{rate / 1e9:.1f}"
             line["share of bandwidth"] = f"{rate / limit['bandwidth']:.0%}"
-    if ours and fastest:
-        if suite != "main":
-            line["speed over transformers"] = _speed_up([ours], [fastest])
-        elif workload != START:
-            line["speed over fastest peer"] = _speed_up([ours], [fastest])
-        if suite == "main" and "transformers" in timed:
-            line["speed over transformers"] = _speed_up([ours], [timed["transformers"]])
+    if ours and fastest and suite == "main" and workload != START:
+        line["speed over fastest peer"] = _speed_up([ours], [fastest])
+    if ours and (stock := _faster_transformers(timed)):
+        line["speed over transformers"] = _speed_up([ours], [stock])
     return line
 
 
@@ -72,11 +71,16 @@ def _lines(results: Results, suite: str, workloads: Iterable[str]) -> list[dict[
 
 def _geometric_means(results: Results) -> Iterator[str]:
     cells = [results.timed("main", model, workload) for model in ("dense", "moe") for workload in WORKLOADS]
-    if all("regraft" in cell and "transformers" in cell for cell in cells):
-        ours = [cell["regraft"] for cell in cells]
-        peers = _speed_up(ours, [fastest_peer(cell) for cell in cells])
-        stock = _speed_up(ours, [cell["transformers"] for cell in cells])
-        yield f"Geometric mean of the eight dense and MoE cells: {peers} the fastest peer, {stock} transformers."
+    rivals = {
+        "the fastest peer": list(map(fastest_peer, cells)),
+        "the fastest peer in bfloat16": [
+            fastest_peer({engine: row for engine, row in cell.items() if "float32" not in engine}) for cell in cells
+        ],
+        "transformers in its faster dtype": list(map(_faster_transformers, cells)),
+    }
+    ours = [cell.get("regraft") for cell in cells]
+    if means := [f"{_speed_up(ours, rows)} {name}" for name, rows in rivals.items() if all(ours) and all(rows)]:
+        yield f"Geometric mean of the eight dense and MoE cells: {'; '.join(means)}."
 
 
 def _ceilings(results: Results, suite: str) -> Iterator[str]:
@@ -91,9 +95,9 @@ def _ceilings(results: Results, suite: str) -> Iterator[str]:
 def sections(results: Results) -> Iterator[str]:
     times = [row["time"] for row in results.rows.values()]
     yield f"Measured from {min(times)} to {max(times)}. {NOTES}"
-    for suite, title in TITLES.items():
+    for suite in SUITES:
         if lines := _lines(results, suite, WORKLOADS):
-            yield markdown(title, lines)
+            yield markdown(SUITES[suite].title, lines)
             yield from _geometric_means(results) if suite == "main" else ()
             yield from _ceilings(results, suite)
         if lines := _lines(results, suite, [START]):
@@ -113,17 +117,21 @@ def draw_chart(results: Results, file: Path) -> None:
     from matplotlib.patches import Patch
     from matplotlib.ticker import PercentFormatter
 
-    colours = {"regraft": "#d9480f", "vllm": "#1c7ed6", "llama.cpp": "#74c0fc", "transformers": "#adb5bd"}
+    colours = {"regraft": "#d9480f", "llama.cpp": "#1c7ed6", "vllm": "#74c0fc", "transformers": "#adb5bd"}
     names = {"dense": "SmolLM2-135M (dense)", "moe": "Granite 3.1 1B (MoE)", "jamba": "Jamba, 302M random weights"}
     figure = Figure(figsize=(11, 4), layout="constrained")
     for axes, model in zip(figure.subplots(1, 3, sharex=True, sharey=True), RACE_MODELS, strict=True):
         for place, workload in enumerate(WORKLOADS):
             timed = results.timed("main", model, workload)
             for offset, (engine, colour) in enumerate(colours.items()):
-                if "limit" in timed and (row := results.rows.get(Cell("main", model, workload, engine))):
-                    share = timed["limit"]["seconds"] / row["seconds"] if engine in timed else 0
-                    bar = axes.barh(place + 0.21 * (offset - 1.5), share, 0.19, color=colour)
-                    label = _seconds(row, None).rstrip("†") + (" s" if engine in timed else "")
+                cells = (Cell("main", model, workload, name) for name in (engine, f"{engine}-float32"))
+                rows = [results.rows[cell] for cell in cells if cell in results.rows]
+                if rows and "limit" in timed:
+                    row = min(rows, key=lambda row: row.get("seconds", math.inf))
+                    share = timed["limit"]["seconds"] / row.get("seconds", math.inf)
+                    style = {"fill": False, "edgecolor": colour} if row.get("cut_off") else {"color": colour}
+                    bar = axes.barh(place + 0.21 * (offset - 1.5), share, 0.18, **style)
+                    label = _seconds(row, None).rstrip("†") + (" s" if share else "")
                     axes.bar_label(bar, [label], padding=3, fontsize=8)
         axes.axvline(1, color="#868e96", linestyle=":", linewidth=1, zorder=0)
         axes.set_title(names[model], fontsize=11)
@@ -134,7 +142,8 @@ def draw_chart(results: Results, file: Path) -> None:
     axes.invert_yaxis()
     handles = [Patch(color=colour, label=engine) for engine, colour in colours.items()]
     figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), frameon=False)
-    figure.supxlabel("Speed as a share of the machine's estimated limit (longer is faster)", fontsize=10)
+    caption = "Speed as a share of the machine's estimated limit (longer is faster). Peers are in their faster dtype."
+    figure.supxlabel(f"{caption} A hollow bar is a bound: that run was stopped.", fontsize=9)
     figure.savefig(file, dpi=150)
 
 

@@ -10,11 +10,11 @@ import time
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from benchmarks.engines import ENGINES, Run
+from benchmarks.engines import ENGINES, TRANSFORMERS, Run
 from benchmarks.models import CACHE
 from benchmarks.workloads import Request
 
-GRACE_SECONDS = 3  # for the operation that is running at a cut-off; past it, a kill and a new start are quicker
+GRACE_SECONDS = 8  # for the operation that is running at an alarm; past it, a kill and a new start are quicker
 
 
 class EngineError(Exception):
@@ -50,9 +50,11 @@ class Worker:
 
     def time(self, batch: list[Request], cut_off: float = math.inf) -> float:
         """The seconds that the batch took, or `cut_off` if it was stopped there."""
+        # An alarm stops transformers cleanly. The others would go on working in their servers, so they are killed.
+        alarm, kill = (cut_off, cut_off + GRACE_SECONDS) if self.engine in TRANSFORMERS else (math.inf, cut_off)
         try:
-            self._pipe.send((batch, cut_off))
-            if not self._pipe.poll(None if math.isinf(cut_off) else cut_off + GRACE_SECONDS):
+            self._pipe.send((batch, alarm))
+            if not self._pipe.poll(None if math.isinf(kill) else kill):
                 self.close(patience=0)
                 return cut_off
             reply = self._pipe.recv()
@@ -77,10 +79,10 @@ class Worker:
         self._process.wait()
 
 
-def _timed(run: Run, batch: list[Request], cut_off: float) -> float:
+def _timed(run: Run, batch: list[Request], alarm: float) -> float:
     start = time.perf_counter()
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0 if math.isinf(cut_off) else cut_off)
+        signal.setitimer(signal.ITIMER_REAL, 0 if math.isinf(alarm) else alarm)
         outputs = run(batch)
         signal.setitimer(signal.ITIMER_REAL, 0)
     except KeyboardInterrupt:  # the alarm
@@ -97,10 +99,10 @@ def _serve(pipe: Connection, engine: str, model: str, path: str) -> None:
         with ENGINES[engine](model, path) as run:
             while True:
                 try:
-                    batch, cut_off = pipe.recv()
+                    batch, alarm = pipe.recv()
                 except EOFError:
                     return
-                pipe.send(_timed(run, batch, cut_off))
+                pipe.send(_timed(run, batch, alarm))
     except Exception as error:
         pipe.send(" ".join(f"{type(error).__name__}: {error}".split())[:200])
         raise

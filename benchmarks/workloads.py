@@ -15,6 +15,9 @@ class Request:
     new_tokens: int
 
 
+WARM_UP = [Request(list(range(200 + i, 264 + i)), 4) for i in range(4)]
+
+
 @functools.cache
 def _prose(path: str) -> list[int]:
     from transformers import AutoTokenizer
