@@ -1,0 +1,211 @@
+"""Reads every kind of prompt into token ids or embeddings."""
+
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from regraft.errors import RequestError, describe
+
+_EMPTY = "it is empty; give at least one token"
+_KINDS = "give a string, token ids or a float tensor of embeddings"
+_CAUSES_SHOWN = 5
+_INDICES_SHOWN = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    token_ids: list[int]  # empty if there are embeddings
+    embeddings: torch.Tensor | None = None  # [tokens, hidden], in the caller's dtype and on the caller's device
+
+    def __len__(self) -> int:
+        return len(self.token_ids if self.embeddings is None else self.embeddings)
+
+
+def refuse(causes: Mapping[int, str]) -> None:
+    """Raises one error for all the bad prompts of a call, if there are any."""
+    if not causes:
+        return
+    groups: dict[str, list[int]] = {}
+    for index in sorted(causes):
+        groups.setdefault(causes[index], []).append(index)
+    lines = []
+    for cause, indices in list(groups.items())[:_CAUSES_SHOWN]:
+        shown = ", ".join(map(str, indices[:_INDICES_SHOWN]))
+        more = f" and {len(indices) - _INDICES_SHOWN} more" if len(indices) > _INDICES_SHOWN else ""
+        lines.append(f"{'Prompts' if len(indices) > 1 else 'Prompt'} {shown}{more}: {cause.removesuffix('.')}.")
+    if len(groups) > _CAUSES_SHOWN:
+        lines.append(f"In all, {len(causes)} prompts are at fault; this error's `indices` lists them.")
+    raise RequestError("\n".join(lines), sorted(causes))
+
+
+def in_order(items: Any, what: str) -> list[Any]:
+    """The items of an iterable by position, if iterating gives what its owner means by that."""
+    if isinstance(items, Set):
+        raise RequestError(f"A set has no order for the results to follow. Give the {what} as a list.")
+    if hasattr(items, "columns"):
+        raise RequestError(f"Got a whole table ({type(items).__name__}). Give the column that holds the {what}.")
+    return list(items)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
+
+
+def _is_float_array(value: Any) -> bool:
+    return _is_array(value) and (
+        value.dtype.kind == "f" if isinstance(value, np.ndarray) else value.is_floating_point()
+    )
+
+
+def _is_scalar(value: Any) -> bool:
+    return value.ndim == 0 if isinstance(value, torch.Tensor | np.ndarray) else not isinstance(value, Iterable)
+
+
+def _is_id(value: Any) -> bool:
+    if _is_array(value) and value.ndim == 0:
+        value = value.item()
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class _Padded:
+    """A row of a tokenizer's output."""
+
+    row: Any
+    mask: Any
+
+
+def _split(prompts: Any) -> tuple[list[Any], bool]:
+    """The separate prompts, and whether the caller gave one prompt rather than a collection."""
+    if isinstance(prompts, Mapping):
+        key = next((key for key in ("inputs_embeds", "input_ids") if prompts.get(key) is not None), None)
+        if key is None:
+            return [prompts], True
+        rows, single = _split(prompts[key])
+        if (mask := prompts.get("attention_mask")) is None:
+            return rows, single
+        masks = [mask] if single or _is_scalar(mask) else list(mask)
+        if len(masks) != len(rows):
+            raise RequestError(f"{key} has {len(rows)} rows but attention_mask has {len(masks)}. Give one for each.")
+        return [_Padded(row, mask) for row, mask in zip(rows, masks, strict=True)], single
+    if isinstance(prompts, str | bytes | bytearray) or _is_scalar(prompts):
+        return [prompts], True
+    if _is_array(prompts):
+        single = prompts.ndim <= (2 if _is_float_array(prompts) else 1)
+        return [prompts] if single else list(prompts), single
+    items = in_order(prompts, "prompts")
+    single = any(map(_is_id, items)) and all(type(item) is int or _is_scalar(item) for item in items)
+    return [items] if single else items, single
+
+
+class _BadPromptError(Exception):
+    """Its message is the cause."""
+
+
+class PromptReader:
+    def __init__(self, tokenizer: Any, vocab_size: int, hidden_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._hidden_size = hidden_size
+
+    def read(
+        self, prompts: Any, add_special_tokens: bool = True, allow_empty: bool = False
+    ) -> tuple[list[Prompt | str], bool]:
+        """Each prompt, or in its place the cause of its being bad; and whether a single prompt was given."""
+        items, single = _split(prompts)
+        encoded = iter(self._encode([item for item in items if isinstance(item, str)], add_special_tokens))
+        results: list[Prompt | str] = []
+        for item in items:
+            try:
+                result = next(encoded) if isinstance(item, str) else self._read_one(item)
+            except _BadPromptError as error:
+                result = str(error)
+            # An empty string is refused even where the tokenizer would make a lone BOS of it.
+            is_empty = isinstance(result, Prompt) and (not len(result) or (isinstance(item, str) and not item))
+            results.append(_EMPTY if is_empty and not allow_empty else self.check(result))
+        return results, single
+
+    def check(self, prompt: Prompt | str) -> Prompt | str:
+        """The prompt, or the cause if one of its ids is outside the vocabulary. A cause is passed through."""
+        if isinstance(prompt, str) or not (ids := prompt.token_ids) or (min(ids) >= 0 and max(ids) < self._vocab_size):
+            return prompt
+        position = next(at for at, token in enumerate(ids) if not 0 <= token < self._vocab_size)
+        return (
+            f"token id {ids[position]} at position {position} is outside the model's vocabulary "
+            f"(0 to {self._vocab_size - 1}); use the model's own tokenizer"
+        )
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[Prompt | str]:
+        if self._tokenizer is None or not texts:
+            return ["it is text, but the engine has no tokenizer; give token ids, or one to regraft.wrap"] * len(texts)
+        try:
+            # Not verbose: the engine has its own limit on length, and its own message.
+            output = self._tokenizer(
+                texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+            )
+            return [Prompt(ids) for ids in output["input_ids"]]
+        except Exception as error:
+            if len(texts) > 1:
+                return [self._encode([text], add_special_tokens)[0] for text in texts]
+            if any("\ud800" <= character <= "\udfff" for character in texts[0]):
+                return ["it is not valid Unicode (it has a lone surrogate); check the encoding that it was read with"]
+            return [f"the tokenizer cannot encode it ({describe(error)})"]
+
+    def _read_one(self, item: Any) -> Prompt:
+        if isinstance(item, _Padded):
+            return _unpadded(self._read_one(item.row), item.mask)
+        if isinstance(item, Mapping):
+            return self._read_mapping(item)
+        if isinstance(item, str | bytes | bytearray | Set) or _is_scalar(item):
+            raise _BadPromptError(f"it is {reprlib.repr(item)} ({type(item).__name__}); {_KINDS}")
+        if _is_float_array(item) and 0 not in item.shape[-1:]:
+            return self._read_embeddings(torch.tensor(item.copy()) if isinstance(item, np.ndarray) else item)
+        if _is_array(item):
+            item = (item[0] if item.ndim == 2 and len(item) == 1 else item).tolist()
+        ids = list(item)
+        if set(map(type, ids)) <= {int}:
+            return Prompt(ids)
+        for value in ids:
+            if isinstance(value, Mapping) and "role" in value:
+                raise _BadPromptError("it is a conversation; use engine.chat")
+            if not _is_id(value):
+                raise _BadPromptError(f"it holds {reprlib.repr(value)}, which is not a token id; {_KINDS}")
+        return Prompt([int(value) for value in ids])
+
+    def _read_mapping(self, item: Mapping[Any, Any]) -> Prompt:
+        if "role" in item:
+            raise _BadPromptError("it is a chat message; use engine.chat")
+        rows, _ = _split(item)
+        if len(rows) != 1:
+            raise _BadPromptError(f"it is a batch of {len(rows)} prompts; give the batch itself, not in a list")
+        if rows[0] is item:
+            raise _BadPromptError(f"it has the keys {reprlib.repr(list(item))} but no input_ids; {_KINDS}")
+        return self._read_one(rows[0])
+
+    def _read_embeddings(self, embeddings: torch.Tensor) -> Prompt:
+        if embeddings.ndim == 3 and len(embeddings) == 1:
+            embeddings = embeddings[0]
+        if embeddings.ndim != 2 or embeddings.shape[1] != self._hidden_size:
+            raise _BadPromptError(
+                f"it is a float tensor of shape {list(embeddings.shape)}; "
+                f"give embeddings as [tokens, {self._hidden_size}], and token ids as integers"
+            )
+        if not embeddings.isfinite().all():
+            raise _BadPromptError("its embeddings hold NaN or infinity; check how they were computed")
+        # A copy, because the caller may write to the tensor while the request waits.
+        return Prompt([], embeddings.detach().clone())
+
+
+def _unpadded(prompt: Prompt, mask: Any) -> Prompt:
+    flags = mask.tolist() if hasattr(mask, "tolist") else mask
+    if not isinstance(flags, list | tuple) or len(flags) != len(prompt) or any(flag not in (0, 1) for flag in flags):
+        raise _BadPromptError(f"its attention_mask must be a 0 or a 1 for each of its {len(prompt)} tokens")
+    kept = [position for position, flag in enumerate(flags) if flag]
+    if prompt.embeddings is not None:
+        return Prompt([], prompt.embeddings[kept])
+    return Prompt([prompt.token_ids[position] for position in kept])

@@ -1,0 +1,196 @@
+"""Chooses each request's next token from a step's logits."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from regraft.engine import device_draws, host_draws
+from regraft.engine.generation import Choice, Generation
+from regraft.engine.processors import repairs_logits
+
+# Bounds the temporaries on an accelerator, which are several times the size of the logits.
+_DEVICE_ROWS = 64
+
+
+def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
+    """The next token for each row of `logits` [rows, vocabulary], or the error that ends that row's request.
+
+    Changes neither the logits nor a generation, so an interrupted step can simply run again.
+    """
+    if logits.device.type != "cpu":
+        return choose_on_device(logits, generations)
+    logits = logits.detach()
+    results: list[Choice | Exception] = []
+    with np.errstate(all="ignore"):
+        for row, generation in zip(logits.unbind(), generations, strict=True):
+            try:
+                results.append(_choose_on_host(row.float(), generation))
+            except Exception as error:
+                results.append(error)
+    return results
+
+
+def _choose_on_host(logits: torch.Tensor, generation: Generation) -> Choice:
+    settings = generation.settings
+    raw = values = logits.numpy()
+    token = int(raw.argmax())  # the first NaN, if there is one
+    raw_peak = peak = float(raw[token])
+    _check_logits(raw_peak, generation, logits.device)
+    scores = _processed(logits, generation)
+    if scores is not logits:
+        values = scores.numpy()
+        token = int(values.argmax())
+        peak = float(values[token])
+        _check_scores(peak)
+    if settings.do_sample and peak < math.inf:
+        token = host_draws.draw(values, peak, settings, generation.uniform())
+
+    logprob = top = None
+    if settings.logprobs:
+        total = host_draws.log_total(raw, raw_peak)
+        logprob = float(raw[token]) - total
+        if settings.top_logprobs:
+            likeliest = host_draws.likeliest(raw, settings.top_logprobs) if math.isfinite(raw_peak) else []
+            top = {other: float(raw[other]) - total for other in likeliest}
+    choice = Choice(token, logprob, top)
+    return _for_stock(choice, generation, logits, scores) if settings.stopping_criteria or settings.observer else choice
+
+
+def choose_on_device(logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
+    """`choose` in torch operations, with one copy of a few numbers per row to the host."""
+    if not generations:
+        return []
+    raw = scores = logits.detach().float()
+    failures: dict[int, Exception] = {}
+    if processed := [row for row, generation in enumerate(generations) if generation.settings.make_processors]:
+        scores = raw.clone()
+        for row in processed:
+            try:
+                scores[row] = _processed(raw[row], generations[row])
+            except Exception as error:
+                failures[row] = error
+    top_count = min(max(generation.settings.top_logprobs for generation in generations), raw.shape[1])
+    parts = [slice(start, start + _DEVICE_ROWS) for start in range(0, len(generations), _DEVICE_ROWS)]
+    table = torch.cat([_summaries(raw[part], scores[part], generations[part], top_count) for part in parts]).tolist()
+
+    results: list[Choice | Exception] = []
+    for row, (generation, (token, raw_peak, peak, logprob, *top)) in enumerate(zip(generations, table, strict=True)):
+        settings = generation.settings
+        try:
+            _check_logits(raw_peak, generation, raw.device)
+            if row in failures:
+                raise failures[row]
+            _check_scores(peak)
+            likeliest = dict(zip(map(int, top[: min(settings.top_logprobs, top_count)]), top[top_count:], strict=False))
+            choice = Choice(int(token), logprob if settings.logprobs else None, likeliest or None)
+            results.append(_for_stock(choice, generation, raw[row], scores[row]))
+        except Exception as error:
+            results.append(error)
+    return results
+
+
+def _summaries(
+    raw: torch.Tensor, scores: torch.Tensor, generations: Sequence[Generation], top_count: int
+) -> torch.Tensor:
+    """float64 [rows, 4 + 2 * top_count]: token, largest logit, largest score, log-probability, top ids, their own."""
+    peaks, tokens = scores.max(1, keepdim=True)
+    if sampled := [row for row, generation in enumerate(generations) if generation.settings.do_sample]:
+        rows = torch.tensor(sampled, device=scores.device)
+        settings = [generations[row].settings for row in sampled]
+        drawn = device_draws.draw(scores[rows], settings, [generations[row].uniform() for row in sampled])
+        tokens[rows] = torch.where(peaks[rows].isfinite(), drawn[:, None], tokens[rows])
+    wants_logprobs = any(generation.settings.logprobs for generation in generations)
+    totals = device_draws.log_totals(raw) if wants_logprobs else 0.0
+    columns = [tokens, raw.amax(1, keepdim=True), peaks, raw.gather(1, tokens) - totals]
+    if top_count:
+        top = raw.topk(top_count)
+        columns += [top.indices, top.values - totals]
+    return torch.cat([column.double() for column in columns], 1)
+
+
+def _processed(logits: torch.Tensor, generation: Generation) -> torch.Tensor:
+    """One row [vocabulary] after the request's processors, which get a copy since some work in place."""
+    if generation.settings.make_processors is None:
+        return logits
+    input_ids, scores = generation.input_ids(logits.device), logits[None].clone()
+    for processor in generation.processors(logits.device):
+        scores = processor(input_ids, scores)
+        if not isinstance(scores, torch.Tensor) or scores.shape != (1, len(logits)):
+            got = f"shape {list(scores.shape)}" if isinstance(scores, torch.Tensor) else type(scores).__name__
+            name = getattr(processor, "__name__", type(processor).__name__)
+            raise TypeError(
+                f"The logits processor {name} returned {got}. It must return a tensor of shape [1, {len(logits)}]."
+            )
+    return scores[0].detach().to(logits)
+
+
+def _for_stock(choice: Choice, generation: Generation, logits: torch.Tensor, scores: torch.Tensor) -> Choice:
+    """Adds what a patched `generate` needs: its criteria's verdict, and rows that outlive the step's buffers."""
+    settings = generation.settings
+    if settings.observer is not None:
+        choice = choice._replace(observed=(logits.clone(), scores.clone()))
+    if settings.stopping_criteria:
+        input_ids = generation.input_ids(logits.device, choice.token)
+        latest_scores = None if choice.observed is None else (choice.observed[1][None],)
+        verdicts = [criterion(input_ids, latest_scores) for criterion in settings.stopping_criteria]
+        choice = choice._replace(meets_criteria=any(map(bool, verdicts)))
+    return choice
+
+
+def _not_finite() -> FloatingPointError:
+    return FloatingPointError(
+        "The model's logits are NaN or infinite. If it runs in float16, it has overflowed: load it in bfloat16 or "
+        "float32. Otherwise check its weights, and any hooks, for NaN."
+    )
+
+
+def _check_logits(peak: float, generation: Generation, device: torch.device) -> None:
+    """Some logits at -inf are fine: that is how a model rules tokens out."""
+    if not math.isfinite(peak) and not repairs_logits(generation.processors(device)):
+        raise _not_finite()
+
+
+def _check_scores(peak: float) -> None:
+    """A score of +inf is fine: that is how a processor forces a token."""
+    if math.isnan(peak):
+        raise FloatingPointError("A logits processor produced NaN. To rule a token out, set its score to -inf.")
+    if peak == -math.inf:
+        raise FloatingPointError("The logits processors ruled out every token. Loosen them so that one is left.")
+
+
+def token_scores(logits: torch.Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
+    """For each row of `logits` [rows, vocabulary], its target's log-probability and whether greedy would pick it.
+
+    Raises FloatingPointError if a row is not finite.
+    """
+    if logits.device.type != "cpu":
+        return token_scores_on_device(logits, targets)
+    logprobs, is_greedy = [], []
+    with np.errstate(all="ignore"):
+        for row, target in zip(logits.detach().unbind(), targets, strict=True):
+            values = row.float().numpy()
+            best = int(values.argmax())
+            if not math.isfinite(peak := float(values[best])):
+                raise _not_finite()
+            logprobs.append(float(values[target]) - host_draws.log_total(values, peak))
+            is_greedy.append(best == target)
+    return logprobs, is_greedy
+
+
+def token_scores_on_device(logits: torch.Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
+    """`token_scores` in torch operations."""
+    if not targets:
+        return [], []
+    parts = []
+    all_ids = torch.tensor(targets, device=logits.device)[:, None]
+    for rows, ids in zip(logits.detach().split(_DEVICE_ROWS), all_ids.split(_DEVICE_ROWS), strict=True):
+        rows = rows.float()
+        peaks, best = rows.max(1, keepdim=True)
+        logprobs = rows.gather(1, ids) - device_draws.log_totals(rows)
+        parts.append(torch.cat([peaks.double(), logprobs, (best == ids).double()], 1))
+    table = torch.cat(parts).tolist()
+    if not all(math.isfinite(peak) for peak, _, _ in table):
+        raise _not_finite()
+    return [logprob for _, logprob, _ in table], [bool(greedy) for _, _, greedy in table]
