@@ -25,6 +25,10 @@ class Backend(ABC):
         record = recorder.get()
         return execute(*inputs) if record is None else record(operation, execute, inputs)
 
+    def rounds_inputs(self, dtype: torch.dtype) -> bool:
+        """Whether a product with a weight of this dtype first rounds float32 inputs to it."""
+        return False
+
     @abstractmethod
     def execute(self, operation: Operation, *inputs: Tensor) -> Tensor: ...
 

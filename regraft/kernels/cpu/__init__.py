@@ -42,6 +42,9 @@ class CpuBackend(Backend):
         counts = tokens, logit_rows, segments
         self._run(*words.buffer_info(), *counts, torch.get_num_threads(), self.seconds.buffer_info()[0])
 
+    def rounds_inputs(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.bfloat16 and self.description.endswith("avx512")
+
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
         staged = [tensor.float().contiguous() for tensor in inputs]
         out = staged[0].new_empty(len(inputs[0]), *operation.output_shape(*inputs))
