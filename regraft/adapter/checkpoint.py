@@ -3,9 +3,13 @@
 import difflib
 import functools
 import json
+import math
+import mmap
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +26,10 @@ from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
 Reader = Callable[[], Tensor]
 
+_FLOAT_CODES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_CAN_READ_IN_PLACE = hasattr(os, "preadv") and sys.byteorder == "little"
+_LARGE = 512 << 10  # bytes from which a tensor gets a mapping of its own
+_PIECE = 4 << 20  # bytes that one thread reads at a time
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -157,14 +165,47 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _safetensors_readers(path: Path, stack: ExitStack) -> dict[str, Reader]:
-    # The pages of a mapped file would stay resident beside their copies.
+    # The pages of a mapped file would stay resident beside their copies. Opening also validates the header.
     file = stack.enter_context(safe_open(path, framework="pt", backend="pread"))
+    raw = stack.enter_context(path.open("rb"))
+    header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+    data_start = raw.tell()
+    threads = stack.enter_context(ThreadPoolExecutor(torch.get_num_threads()))
 
     def read(name: str) -> Tensor:
+        begin, end = header[name]["data_offsets"]
+        dtype = _FLOAT_CODES.get(header[name]["dtype"])
         with reading(path):
-            return file.get_tensor(name)
+            if dtype is None or end - begin < _LARGE or not _CAN_READ_IN_PLACE:
+                return file.get_tensor(name)
+            # Page faults are most of a read, and safetensors takes them on one thread and in small pages.
+            tensor = _mapped(header[name]["shape"], dtype)
+            target = memoryview(tensor.view(-1).view(torch.uint8).numpy())
+
+            def fill(at: int) -> None:
+                piece = target[at : at + _PIECE]
+                if os.preadv(raw.fileno(), [piece], data_start + begin + at) != len(piece):
+                    raise EOFError(f"the file ends inside {name}")
+
+            list(threads.map(fill, range(0, end - begin, _PIECE)))
+            return tensor
 
     return {name: functools.partial(read, name) for name in file.offset_keys()}
+
+
+def _mapped(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Memory in huge pages where they fit, which goes back to the system, not to malloc, when it is freed."""
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not every system has them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to`, into the same kind of memory that a read fills."""
+    if device.type == "cpu" and tensor.dtype != dtype and tensor.nbytes >= _LARGE and _CAN_READ_IN_PLACE:
+        return _mapped(tensor.shape, dtype).copy_(tensor)
+    return tensor.to(device, dtype)
 
 
 def _unpickle(path: Path) -> dict[str, Reader]:

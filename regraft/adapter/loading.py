@@ -19,7 +19,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import auto_factory, modeling_auto
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from regraft.adapter.checkpoint import Checkpoint, Reader, override_config, read_json, reading
+from regraft.adapter.checkpoint import Checkpoint, Reader, convert, override_config, read_json, reading
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -210,9 +210,8 @@ def _stream(
         tensor, dtype = readers[key](), empty[target].dtype
         if dtype.is_floating_point and tensor.ndim > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             raise _quantised(checkpoint, f"{key} is {tensor.dtype}")
-        return tensor.to(
-            device, next((plan[part] for part in plan if re.search(part.replace("*", ".*"), target)), dtype)
-        )
+        dtype = next((plan[part] for part in plan if re.search(part.replace("*", ".*"), target)), dtype)
+        return convert(tensor, device, dtype)
 
     jobs: dict[str, core.WeightTransform] = {}
     for key in sorted(readers, key=core.dot_natural_key):

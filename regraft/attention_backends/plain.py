@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from regraft.kernels import choose_backend
@@ -18,17 +18,23 @@ def plain_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring, causal: bool, dropout: float
 ) -> Tensor:
     """See `Backend.plain_attention`. Whatever the kernels cannot take part in goes through PyTorch."""
+    if mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
+        mask = mask.to(queries.dtype)
     if dropout:
         weights = functional.dropout(reference.attention_weights(queries, keys, mask, scoring, causal), dropout)
         return (weights.to(values.dtype) @ reference.repeat_heads(values, queries)).transpose(1, 2).contiguous()
     tensors = [tensor for tensor in (queries, keys, values, mask, scoring.sinks) if tensor is not None]
-    if _is_traced(tensors) or keys.dtype not in FLOAT_DTYPES:
+    if is_transformed() or keys.dtype not in FLOAT_DTYPES or not all(map(_is_bare_memory, tensors)):
         return reference.plain_attention(queries, keys, values, mask, scoring, causal)
     return _backend_on(queries.device).plain_attention(queries, keys, values, mask, scoring, causal)
 
 
-def _is_traced(tensors: list[Tensor]) -> bool:
-    """Whether autograd, a compiler or a transform needs to see the operations."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
-        return True
-    return any(type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()) for x in tensors)
+def is_transformed() -> bool:
+    """Whether a compiler, a tracer or a transform such as vmap needs to see every operation."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def _is_bare_memory(tensor: Tensor) -> bool:
+    """Whether a kernel may read it through a pointer, unseen by autograd."""
+    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
+    return type(tensor) in (Tensor, nn.Parameter) and not needs_gradient and tensor.numel() > 0

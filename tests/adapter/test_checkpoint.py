@@ -231,3 +231,12 @@ def test_a_tokenizer_needs_its_vocabulary(tokenizer_folder):
     (tokenizer_folder / "merges.txt").unlink()
     with pytest.raises(CheckpointError, match=r"vocab\.json"):
         load_tokenizer(tokenizer_folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_tensors_are_read_in_pieces(tmp_path, dtype):
+    model = tiny_model("llama", vocab_size=20_001, num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, dtype=dtype)
+    torch.testing.assert_close(loaded.state_dict(), model.to(dtype).state_dict(), rtol=0, atol=0)
+    assert loaded.lm_head.weight.untyped_storage().nbytes() == loaded.lm_head.weight.nbytes
