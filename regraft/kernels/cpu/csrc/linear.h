@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "pack.h"
 #include "team.h"
 #include "tile.h"
 
@@ -53,6 +54,8 @@ struct Pack {
 
 constexpr i64 DEPTH_BLOCK = 1024;
 constexpr i64 LEFT_BLOCK_BYTES = 256 << 10;  // half of the smallest common L2 cache
+constexpr i64 LEAST_SHARE = 1 << 19;         // in panel costs times depth, which are about cycles
+constexpr i64 STREAM_LEAD_BYTES = 1024;
 
 // One block of rows against one weight.
 struct Product {
@@ -85,13 +88,19 @@ class Multiplier {
     }
   }
 
-  // Threads take runs of panels of equal cost. Little work is cut once, so that each thread reads one long stream.
+  // Threads take runs of panels in rounds, each of which deals out half of the remaining cost, and the last all of it.
+  // Long runs stage their rows once and keep memory streaming; short ones at the end even out the threads.
   void run(const std::vector<Product>& products, const Worker& worker) {
     i64 total = 0;
     for (const Product& product : products) total += product.panel_count() * product.panel_cost();
-    i64 shares = worker.threads * std::clamp<i64>(total * depth_ / (worker.threads << 19), 1, 16);
-    worker.share(shares, [&](i64 share) {
-      i64 begin = total * share / shares, end = total * (share + 1) / shares, passed = 0;
+    i64 rounds = 1, threads = worker.threads;
+    while ((total * depth_ / threads >> rounds) >= LEAST_SHARE) rounds++;
+    auto cost_before = [&](i64 share) {
+      i64 round = share / threads, rest = total >> round, size = round + 1 < rounds ? rest - rest / 2 : rest;
+      return round == rounds ? total : total - rest + size * (share % threads) / threads;
+    };
+    worker.share(rounds * threads, [&](i64 share) {
+      i64 begin = cost_before(share), end = cost_before(share + 1), passed = 0;
       for (size_t i = 0; i < products.size() && passed < end; i++) {
         const Product& product = products[i];
         auto panel_at = [&](i64 cost) {
@@ -100,19 +109,44 @@ class Multiplier {
         i64 first = panel_at(begin), last = panel_at(end);
         passed += product.panel_count() * product.panel_cost();
         const char* next = passed < end ? products[i + 1].panels : nullptr;
-        if (first < last) multiply(product, first, last, reinterpret_cast<const Stored<D>*>(next));
+        if (first >= last) continue;
+        if (LONG_STREAMS && fitting_panels(product.rows) > 1) {
+          stream(product, first, last);
+        } else {
+          multiply(product, first, last, reinterpret_cast<const Stored<D>*>(next));
+        }
+        add_bias(product, first, last);
       }
     });
   }
 
  private:
+  // Few rows wait for memory. A core reads it fastest as several long streams, which its own prefetcher follows, so
+  // the panels are cut into equal runs, and a tile takes one panel from each.
+  void stream(const Product& product, i64 first_panel, i64 last_panel) {
+    i64 count = std::min(last_panel, product.columns / PANEL) - first_panel, stride = staged_stride(depth_);
+    i64 length = ceil_div(count, fitting_panels(product.rows));
+    const Left<D>* left = stage(product, 0, depth_, stride);
+    const Stored<D>*piece, *ahead;
+    Strip<D> strip{&piece, 1, round_up(depth_, 2), {}, 0, &ahead, {}, 2 * PANEL * sizeof(Stored<D>), length * PANEL};
+    for (i64 p = 0; p < STRIP; p++) strip.offsets[p] = strip.ahead_offsets[p] = p * length * panel_size_;
+    for (i64 i = 0; i < length; i++) {
+      piece = reinterpret_cast<const Stored<D>*>(product.panels) + (first_panel + i) * panel_size_;
+      ahead = piece + STREAM_LEAD_BYTES / sizeof(Stored<D>);
+      strip.panels = ceil_div(count - i, length);
+      multiply_strip<D>(left, stride, product.rows, strip, product.outputs, (first_panel + i) * PANEL, false);
+    }
+    if (first_panel + count < last_panel) multiply(product, first_panel + count, last_panel, nullptr);
+  }
+
+  // Strips of adjacent panels, each fetched while all rows pass over the one before.
   void multiply(const Product& product, i64 first_panel, i64 last_panel, const Stored<D>* next_weight) {
     const auto* weight = reinterpret_cast<const Stored<D>*>(product.panels);
     RowTiles tiles(product.rows);
     // A single tile uses each weight once, so nothing is gained by blocking, and whole panels are one stream.
     i64 block = tiles.count == 1 ? depth_ : round_up(ceil_div(depth_, ceil_div(depth_, DEPTH_BLOCK)), 2);
     for (i64 start = 0; start < depth_; start += block) {
-      i64 depth = std::min(block, depth_ - start), stride = round_up(depth, 32) + 64 / sizeof(Left<D>);
+      i64 depth = std::min(block, depth_ - start), stride = staged_stride(depth);
       const Left<D>* left = stage(product, start, depth, stride);
       for (i64 panel = first_panel; panel < last_panel; panel += STRIP) {
         const Stored<D>*piece = weight + panel * panel_size_ + start * PANEL, *ahead = piece + STRIP * panel_size_;
@@ -132,11 +166,17 @@ class Multiplier {
         }
       }
     }
+  }
+
+  static void add_bias(const Product& product, i64 first_panel, i64 last_panel) {
     if (!product.bias) return;
     for (i64 row = 0, end = std::min(last_panel * PANEL, product.columns); row < product.rows; row++) {
       for (i64 c = first_panel * PANEL; c < end; c++) product.outputs[row][c] += product.bias[c];
     }
   }
+
+  // One cache line more than the depth, so that rows fall into different sets of the cache.
+  static i64 staged_stride(i64 depth) { return round_up(depth, 32) + 64 / sizeof(Left<D>); }
 
   const Left<D>* stage(const Product& product, i64 start, i64 depth, i64 stride) {
     static thread_local Scratch scratch;
@@ -265,21 +305,11 @@ inline void run(const Pack& op, const Worker& worker) {
     constexpr Dtype D = dtype();
     i64 panels = ceil_div(op.columns, PANEL), panel_size = round_up(op.depth, 2) * PANEL, tasks = op.groups * panels;
     for (i64 i = tasks * worker.index / worker.threads; i < tasks * (worker.index + 1) / worker.threads; i++) {
-      i64 first = i % panels * PANEL, columns = std::min(PANEL, op.columns - first), k = 0;
+      i64 first = i % panels * PANEL, columns = std::min(PANEL, op.columns - first);
       const auto* source =
           reinterpret_cast<const Stored<D>*>(op.source) + i / panels * op.group_stride + first * op.column_stride;
       Stored<D>* panel = reinterpret_cast<Stored<D>*>(op.target) + i * panel_size;
-      if (columns < PANEL || op.depth % 2) std::fill_n(panel, panel_size, 0);
-      if (D == Dtype::bf16 && op.depth_stride == 1) {
-        for (; k + 2 <= op.depth; k += 2) {
-          for (i64 c = 0; c < columns; c++)
-            store(panel + k * PANEL + 2 * c, load<u32>(source + c * op.column_stride + k));
-        }
-      }
-      for (; k < op.depth; k++) {
-        for (i64 c = 0; c < columns; c++)
-          panel[panel_offset<D>(k, c)] = source[c * op.column_stride + k * op.depth_stride];
-      }
+      pack_panel<D>(panel, source, columns, op.depth, op.column_stride, op.depth_stride);
     }
   });
 }

@@ -36,16 +36,20 @@ typedef u16 hvec __attribute__((vector_size(2 * LANES)));
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 
+// With memcpy instead, GCC holds a second copy of the value as an integer, and a full tile runs out of registers.
+template <typename V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+
 template <typename V = vec>
 INLINE V load(const void* address) {
-  V v;
-  std::memcpy(&v, address, sizeof v);
-  return v;
+  return static_cast<const Unaligned<V>*>(address)->value;
 }
 
 template <typename V>
 INLINE void store(void* address, V v) {
-  std::memcpy(address, &v, sizeof v);
+  static_cast<Unaligned<V>*>(address)->value = v;
 }
 
 // The first `count` lanes; the others read as zero and are not written.
@@ -149,6 +153,14 @@ INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
   return fma(first_of_pair(a), first_of_pair(b), fma(second_of_pair(a), second_of_pair(b), sum));
+#endif
+}
+
+INLINE uvec zero_extend(hvec halves) {
+#if defined(__AVX2__) && REGRAFT_LANES == 8
+  return (uvec)_mm256_cvtepu16_epi32((__m128i)halves);  // GCC would take four instructions
+#else
+  return __builtin_convertvector(halves, uvec);
 #endif
 }
 

@@ -19,6 +19,11 @@ constexpr int SUM_REGISTERS = 12;
 #endif
 constexpr int TILE_ROWS = std::min(6, SUM_REGISTERS / PANEL_VECTORS);
 
+// Whether few rows read a weight as several long streams. That is measured to pay only at the AVX2 level.
+constexpr bool LONG_STREAMS = LANES == 8;
+
+constexpr int fitting_panels(i64 rows) { return std::min(SUM_REGISTERS / (rows * PANEL_VECTORS), STRIP); }
+
 // The format of the left-hand side, given that of the panels.
 template <Dtype D>
 constexpr Dtype LEFT = BF16_PRODUCTS && D == Dtype::bf16 ? Dtype::bf16 : Dtype::f32;
@@ -47,6 +52,7 @@ struct Strip {
   // each two steps of depth.
   const Stored<D>* const* ahead;
   i64 ahead_offsets[STRIP], ahead_step;
+  i64 column_step = PANEL;  // from one panel's outputs to the next's; may differ only with LONG_STREAMS
 };
 
 template <Dtype D>
@@ -61,14 +67,58 @@ INLINE vec load_columns(const Stored<D>* pair, int which, int vector) {
   }
 }
 
+// Two steps of depth in float32 arithmetic.
+#if defined(__AVX2__) && REGRAFT_LANES == 8
+// A full tile needs all 16 registers: 12 sums, one panel's columns, a factor and bfloat16's mask. Compilers keep loaded
+// values for reuse and spill sums instead, which costs a third of the speed. The empty statements make them forget.
+template <Dtype D, int ROWS, int WIDTH, int PANELS>
+INLINE void add_two_steps(vec (&sums)[ROWS][WIDTH], const float* left, i64 stride, const Stored<D>* (&right)[PANELS],
+                          i64 offset) {
+  const float* halves[2] = {left, left + 3 * stride};  // two bases and one stride address six rows
+  asm("" : "+r"(halves[0]));
+  if constexpr (ROWS > 3) asm("" : "+r"(halves[1]));
+  UNROLL for (int which = 0; which < 2; which++) {
+    UNROLL for (int p = 0; p < PANELS; p++) {
+      vec low = load_columns<D>(right[p] + offset, which, 0), high = load_columns<D>(right[p] + offset, which, 1);
+      asm volatile("" : "+x"(low), "+x"(high));
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        asm volatile("vbroadcastss %4, %%ymm15; vfmadd231ps %%ymm15, %2, %0; vfmadd231ps %%ymm15, %3, %1"
+                     : "+x"(sums[r][2 * p]), "+x"(sums[r][2 * p + 1])
+                     : "x"(low), "x"(high), "m"(halves[r / 3][r % 3 * stride + which])
+                     : "xmm15");
+      }
+      asm volatile("" ::: "memory");
+    }
+  }
+}
+#else
+template <Dtype D, int ROWS, int WIDTH, int PANELS>
+INLINE void add_two_steps(vec (&sums)[ROWS][WIDTH], const float* left, i64 stride, const Stored<D>* (&right)[PANELS],
+                          i64 offset) {
+  UNROLL for (int which = 0; which < 2; which++) {
+    vec columns[WIDTH];
+    UNROLL for (int v = 0; v < WIDTH; v++) {
+      columns[v] = load_columns<D>(right[v / PANEL_VECTORS] + offset, which, v % PANEL_VECTORS);
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      vec x = splat(left[r * stride + which]);
+      UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = fma(x, columns[v], sums[r][v]);
+    }
+  }
+}
+#endif
+
 template <Dtype D, int ROWS, int PANELS>
 void multiply_tile(const Left<D>* left, i64 stride, const Strip<D>& strip, i64 first_panel, float* const* out,
                    i64 column, bool resume) {
   constexpr int WIDTH = PANELS * PANEL_VECTORS;
   vec sums[ROWS][WIDTH];
-  column += first_panel * PANEL;
+  const i64 column_step = LONG_STREAMS ? strip.column_step : PANEL;
+  auto place = [=](int v) {
+    return column + (first_panel + v / PANEL_VECTORS) * column_step + v % PANEL_VECTORS * LANES;
+  };
   UNROLL for (int r = 0; r < ROWS; r++) {
-    UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = resume ? load(out[r] + column + v * LANES) : vec{};
+    UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = resume ? load(out[r] + place(v)) : vec{};
   }
   const i64 depth = strip.piece_depth, ahead_step = strip.ahead_step;
   for (i64 piece = 0; piece < strip.piece_count; piece++) {
@@ -91,22 +141,11 @@ void multiply_tile(const Left<D>* left, i64 stride, const Strip<D>& strip, i64 f
           UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] = add_pair_products(sums[r][p], x, columns[p]);
         }
       } else {
-        UNROLL for (int which = 0; which < 2; which++) {
-          vec columns[WIDTH];
-          UNROLL for (int v = 0; v < WIDTH; v++) {
-            columns[v] = load_columns<D>(right[v / PANEL_VECTORS] + k * PANEL, which, v % PANEL_VECTORS);
-          }
-          UNROLL for (int r = 0; r < ROWS; r++) {
-            vec x = splat(left[r * stride + which]);
-            UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = fma(x, columns[v], sums[r][v]);
-          }
-        }
+        add_two_steps<D>(sums, left, stride, right, k * PANEL);
       }
     }
   }
-  UNROLL for (int r = 0; r < ROWS; r++) {
-    UNROLL for (int v = 0; v < WIDTH; v++) store(out[r] + column + v * LANES, sums[r][v]);
-  }
+  UNROLL for (int r = 0; r < ROWS; r++) { UNROLL for (int v = 0; v < WIDTH; v++) store(out[r] + place(v), sums[r][v]); }
 }
 
 // out[r][column...] = left[r] x strip for up to TILE_ROWS rows, added to what is there if `resume`.
@@ -116,10 +155,13 @@ INLINE void multiply_strip(const Left<D>* left, i64 stride, i64 rows, const Stri
   if constexpr (ROWS > 1) {
     if (rows < ROWS) return multiply_strip<D, ROWS - 1>(left, stride, rows, strip, out, column, resume);
   }
-  constexpr int FITTING = SUM_REGISTERS / (ROWS * PANEL_VECTORS);
+  constexpr int FITTING = fitting_panels(ROWS);
   i64 p = 0;
   if constexpr (FITTING >= 4) {
     for (; p + 4 <= strip.panels; p += 4) multiply_tile<D, ROWS, 4>(left, stride, strip, p, out, column, resume);
+  }
+  if constexpr (FITTING >= 3 && LONG_STREAMS) {
+    if (strip.panels == 3) return multiply_tile<D, ROWS, 3>(left, stride, strip, 0, out, column, resume);
   }
   if constexpr (FITTING >= 2) {
     for (; p + 2 <= strip.panels; p += 2) multiply_tile<D, ROWS, 2>(left, stride, strip, p, out, column, resume);
