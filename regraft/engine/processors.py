@@ -9,14 +9,15 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from regraft.engine.sampling import Processor
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True)
+class Target:
     """The request that a chain is built for."""
 
     index: int

@@ -5,6 +5,7 @@ import difflib
 import math
 import numbers
 import reprlib
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -77,15 +78,16 @@ def _flag(value: Any) -> bool | None:
     return value if isinstance(value, bool) else None
 
 
+def _is_number(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
 def _integer(value: Any, least: float = -math.inf) -> int | None:
-    return (
-        int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) and value >= least else None
-    )
+    return int(value) if _is_number(value, numbers.Integral) and value >= least else None
 
 
-def _number(value: Any, least: float = 0.0, most: float = math.inf) -> float | None:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-    return float(value) if is_number and least <= float(value) <= most else None
+def _number(value: Any, least: float = 0.0, most: float = sys.float_info.max) -> float | None:
+    return float(value) if _is_number(value, numbers.Real) and least <= value <= most else None
 
 
 def _one_or_many(value: Any, read: Callable[[Any], Any]) -> tuple[Any, ...] | None:

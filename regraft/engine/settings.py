@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -68,7 +67,7 @@ class Settings:
     top_p: float = 1.0
     min_p: float = 0.0
 
-    stopping_criteria: tuple[Criterion, ...] = field(default=(), repr=False)
+    stopping_criteria: tuple[Criterion, ...] = ()
     observer: Observer | None = None
 
     def refusal(self, prompt_length: int) -> str | None:
@@ -164,10 +163,8 @@ class Defaults:
 
         samples = options.get("num_return_sequences")
         eos = tuple(token for token in options.get("eos_token_id", ()) if token < self._vocab_size)
-        filters = {name: options[name] for name in processors.FILTERS if do_sample and name in options}
         recipe = processors.Recipe.of({**config, **options}, eos, do_sample, self._vocab_size)
-        if recipe.includes_filters:
-            filters = {}
+        own_filters = processors.FILTERS if do_sample and not recipe.includes_filters else ()
         try:
             recipe.try_out()
         except Exception as error:
@@ -175,7 +172,7 @@ class Defaults:
                 f"transformers cannot apply the checkpoint's {', '.join(recipe.checkpoint_fields)} "
                 f"({describe(error)}). Correct engine.model.generation_config."
             ) from error
-        settings = Settings(
+        return Settings(
             max_new_tokens=options.get("max_new_tokens"),
             max_length=None if "max_new_tokens" in options else config.get("max_length"),
             # Many checkpoints spell out the default of 1, which must not change the shape of the result.
@@ -186,10 +183,10 @@ class Defaults:
             logprobs=bool(sampling.logprobs or sampling.top_logprobs),
             top_logprobs=min(sampling.top_logprobs or 0, self._vocab_size),
             seed=sampling.seed,
+            make_processors=recipe if recipe.options else None,
             do_sample=do_sample,
-            **filters,
+            **{name: options[name] for name in own_filters if name in options},
         )
-        return dataclasses.replace(settings, make_processors=recipe) if recipe.options else settings
 
     def _refuse_impossible(self, options: Mapping[str, Any], given: Mapping[str, Any], do_sample: bool) -> None:
         if outside := [token for token in given.get("eos_token_id", ()) if token >= self._vocab_size]:
