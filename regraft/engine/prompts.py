@@ -80,13 +80,13 @@ class _Padded:
     mask: Any
 
 
-def _split(prompts: Any) -> tuple[list[Any], bool]:
+def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
     """The separate prompts, and whether the caller gave one prompt rather than a collection."""
     if isinstance(prompts, Mapping):
         key = next((key for key in ("inputs_embeds", "input_ids") if prompts.get(key) is not None), None)
         if key is None:
             return [prompts], True
-        rows, single = _split(prompts[key])
+        rows, single = split_prompts(prompts[key])
         if (mask := prompts.get("attention_mask")) is None:
             return rows, single
         masks = [mask] if single or _is_scalar(mask) else list(mask)
@@ -117,7 +117,7 @@ class PromptReader:
         self, prompts: Any, add_special_tokens: bool = True, allow_empty: bool = False
     ) -> tuple[list[Prompt | str], bool]:
         """Each prompt, or in its place the cause of its being bad; and whether a single prompt was given."""
-        items, single = _split(prompts)
+        items, single = split_prompts(prompts)
         encoded = iter(self._encode([item for item in items if isinstance(item, str)], add_special_tokens))
         results: list[Prompt | str] = []
         for item in items:
@@ -180,7 +180,7 @@ class PromptReader:
     def _read_mapping(self, item: Mapping[Any, Any]) -> Prompt:
         if "role" in item:
             raise _BadPromptError("it is a chat message; use engine.chat")
-        rows, _ = _split(item)
+        rows, _ = split_prompts(item)
         if len(rows) != 1:
             raise _BadPromptError(f"it is a batch of {len(rows)} prompts; give the batch itself, not in a list")
         if rows[0] is item:
