@@ -1,6 +1,7 @@
 """One signature per operation, and the backends that run them."""
 
 import functools
+import importlib
 import warnings
 
 import torch
@@ -9,7 +10,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.cpu import CpuBackend, levels
 from regraft.kernels.reference import ReferenceBackend
 
-BACKENDS = ("auto", "cpu", "torch")
+BACKENDS = ("auto", "cpu", "triton", "torch")
 
 
 def choose_backend(name: str, device: torch.device) -> Backend:
@@ -17,6 +18,8 @@ def choose_backend(name: str, device: torch.device) -> Backend:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {name!r}")
     if name == "cpu" and device.type != "cpu":
         raise ValueError(f"backend='cpu' cannot run a model that is on {device}; use backend='auto'")
+    if name == "triton" or (name == "auto" and device.type == "cuda"):
+        return _triton_backend(device, required=name == "triton")
     if name == "torch" or device.type != "cpu":
         return ReferenceBackend(device)
     if levels.available():
@@ -25,6 +28,41 @@ def choose_backend(name: str, device: torch.device) -> Backend:
         raise RuntimeError(f"backend='cpu' is not available. {levels.NOT_BUILT}")
     _warn_not_built()
     return ReferenceBackend(device)
+
+
+def _triton_backend(device: torch.device, required: bool) -> Backend:
+    obstacle = _triton_obstacle(device)
+    if obstacle is None:
+        from regraft.kernels.triton import TritonBackend
+
+        return TritonBackend(device)
+    if required:
+        raise RuntimeError(f"backend='triton' is not available: {obstacle}")
+    _warn_without_triton(obstacle)
+    return ReferenceBackend(device)
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    try:
+        library = importlib.import_module("triton")
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}); run `pip install triton`"
+    if tuple(map(int, library.__version__.split(".")[:2])) < (3, 6):
+        return f"Triton is at {library.__version__}, and 3.6 or later is needed"
+    if library.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
+        return None
+    if device.type != "cuda":
+        return (
+            f"the model is on {device}; move it to a GPU, or set TRITON_INTERPRET=1 to interpret the kernels on a CPU"
+        )
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return f"the kernels need an NVIDIA GPU from Ampere on, and this is {torch.cuda.get_device_name(device)}"
+    return None
+
+
+@functools.cache
+def _warn_without_triton(obstacle: str) -> None:
+    warnings.warn(f"regraft is using its slower PyTorch kernels: {obstacle}", stacklevel=6)
 
 
 @functools.cache

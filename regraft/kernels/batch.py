@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 
 class Segment(NamedTuple):
@@ -20,6 +21,21 @@ class Segment(NamedTuple):
         return slice(self.first_row, self.first_row + self.length)
 
 
+class DeviceTables(NamedTuple):
+    """A batch's tables where a GPU can read them, with the shapes that they have on the host."""
+
+    segments: Tensor
+    pages: Tensor
+
+
+def upload(target: Tensor, source: Tensor) -> None:
+    """Copy from the host without waiting for the device. `source` may be overwritten as soon as this returns."""
+    if target.is_cuda:
+        # torch does not hand a pinned block out again before the copy from it has run.
+        source = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True).copy_(source)
+    target.copy_(source, non_blocking=True)
+
+
 class Batch:
     """The tables are on the host and never move, so a recorded step can keep their addresses."""
 
@@ -28,11 +44,29 @@ class Batch:
         self.segment_table = torch.empty(max_segments, len(Segment._fields), dtype=torch.int64, device="cpu")
         self.page_tables = torch.empty(page_groups, max_segments, max_pages, dtype=torch.int32, device="cpu")
         self._segment_table, self._page_tables = self.segment_table.numpy(), self.page_tables.numpy()
+        self._pages: Sequence[Sequence[Sequence[int]]] = ()
+        self._device_tables: DeviceTables | None = None
+        self._uploaded = False
 
     def fill(self, segments: Sequence[Segment], pages: Sequence[Sequence[Sequence[int]]]) -> None:
         """`pages[segment][group]` lists a request's pages from position 0 on."""
-        self.segments = segments
+        self.segments, self._pages, self._uploaded = segments, pages, False
         self._segment_table[: len(segments)] = segments
         for segment, tables in enumerate(pages):
             for group, table in enumerate(tables):
                 self._page_tables[group, segment, : len(table)] = table
+
+    def on_device(self, device: torch.device) -> DeviceTables:
+        """Copies of the tables that never move either. The first call after `fill` uploads the part in use."""
+        # Normal tensors, which can be written both inside and outside inference mode.
+        if self._device_tables is None:
+            with torch.inference_mode(False):
+                tables = (torch.zeros_like(table, device=device) for table in (self.segment_table, self.page_tables))
+                self._device_tables = DeviceTables(*tables)
+        if not self._uploaded:
+            count, width = len(self.segments), max((len(table) for each in self._pages for table in each), default=0)
+            upload(self._device_tables.segments[:count], self.segment_table[:count])
+            if width:
+                upload(self._device_tables.pages[:, :count, :width], self.page_tables[:, :count, :width])
+            self._uploaded = True
+        return self._device_tables

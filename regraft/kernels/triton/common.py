@@ -1,0 +1,108 @@
+"""What the Triton kernels share.
+
+Rows, pages, slots and experts are turned to 64 bits before they meet a stride. A count that changes from step to step
+is never specialised on, so a model compiles each kernel a fixed number of times.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from regraft.kernels.batch import Batch, Segment
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FIELDS = tl.constexpr(len(Segment._fields))
+SEARCH_BLOCK = tl.constexpr(256)
+
+
+class Segments(NamedTuple):
+    """What the host knows of a step. A launch depends on nothing else, so all decode steps of one size are alike."""
+
+    table: Tensor
+    pages: Tensor
+    total: int
+    single: int  # how many have one row
+
+    @classmethod
+    def of(cls, batch: Batch, *inputs: Tensor) -> "Segments":
+        segments = batch.segments
+        rows, total = segments[-1].rows.stop, len(segments)
+        for tensor in inputs:
+            if len(tensor) != rows:
+                raise ValueError(f"a kernel got {len(tensor)} rows in a step of {rows}")
+        single = total if rows == total else sum(segment.length == 1 for segment in segments)
+        return cls(*batch.on_device(inputs[0].device), total, single)
+
+
+def dense_rows(x: Tensor, *shape: int) -> Tensor:
+    """`x` with each row contiguous. The kernels trust their sizes, so a row of another shape must stop here."""
+    if x.shape[1:] != shape:
+        raise ValueError(f"a kernel expected rows of shape {shape}, and got {tuple(x.shape[1:])}")
+    return x if x[:1].is_contiguous() else x.contiguous()
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def block_for(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    """The power of two that covers `size`, within bounds."""
+    return min(max(1 << max(size - 1, 0).bit_length(), least), most)
+
+
+def processors(device: torch.device) -> int:
+    """How many programs run at once."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+@triton.jit
+def find_tile(starts, STRIDE: tl.constexpr, count, tile, factor, TILE: tl.constexpr):
+    """The run of rows that a program works on, and the first row of its tile within that run.
+
+    Run `i` starts at row `starts[i * STRIDE] * factor` and owns the tiles from `start // TILE + i` on. A grid of
+    `rows // TILE + count` therefore covers any runs, with at most one idle tile for each.
+    """
+    found = 0
+    for first in range(0, count, SEARCH_BLOCK):
+        runs = first + tl.arange(0, SEARCH_BLOCK)
+        start = tl.load(starts + runs * STRIDE, runs < count, 0).to(tl.int32)
+        found += tl.sum(((start * factor // TILE + runs <= tile) & (runs < count)).to(tl.int32))
+    run = found - 1
+    return run, (tile - run - tl.load(starts + run * STRIDE).to(tl.int32) * factor // TILE) * TILE
+
+
+@triton.jit
+def load_rows(segments, segment):
+    """A segment's first row in 64 bits, its length and its position."""
+    entry = segments + segment * FIELDS
+    return tl.load(entry), tl.load(entry + 1).to(tl.int32), tl.load(entry + 2).to(tl.int32)
+
+
+@triton.jit
+def load_slots(segments, segment):
+    entry = segments + segment * FIELDS
+    return tl.load(entry + 3), tl.load(entry + 4)
+
+
+@triton.jit
+def only_if(mask, condition):
+    """`mask & condition` for a scalar condition, which the interpreter cannot broadcast as a boolean."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
+def product(a, b, total):
+    """`total + a @ b`, with `b` in the dtype of `a`. float32 is not rounded to the tensor cores' 10 bits."""
+    b = b.to(a.dtype)
+    if INTERPRETED:  # the interpreter multiplies the bits of bfloat16 as integers
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def tanh(x):
+    decayed = tl.exp(-2 * tl.abs(x))
+    return tl.where(x < 0, decayed - 1, 1 - decayed) / (1 + decayed)

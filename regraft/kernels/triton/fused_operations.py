@@ -1,0 +1,70 @@
+"""Operations that stand for several of a model's own, each with its meaning in PyTorch.
+
+A recorded step is searched for them. They compute in float32 and round once, except that a sum is rounded before it
+is normalised, as the residual stream holds it.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from regraft.kernels.operations import Operation, Pages
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class RMSNorm(Operation):
+    """x [T, ..., width] -> the same shape. With a residual of that shape -> [T, 2, ..., width]: the sum, and its norm."""
+
+    weight: Tensor  # [width]
+    epsilon: float
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (2,) * (len(inputs) - 1) + tuple(inputs[0].shape[1:])
+
+    def reference(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        total = x if residual is None else x + residual
+        normed = functional.rms_norm(total.float(), self.weight.shape, self.weight.float(), self.epsilon).to(x.dtype)
+        return normed if residual is None else torch.stack([total, normed], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class GatedActivation(Operation):
+    """gate and up [T, ..., width] -> activation(gate) * up"""
+
+    activation: str
+
+    def reference(self, gate: Tensor, up: Tensor) -> Tensor:
+        return (ACTIVATIONS[self.activation](gate.float()) * up.float()).to(gate.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class RotaryCacheWrite(Operation):
+    """queries, keys and values [T, their heads, dim], cos and sin [T, turned] -> the turned queries.
+
+    The turned keys and the values go to the cache. The first `turned` elements of a head are turned in pairs:
+    neighbours if `interleaved`, and otherwise one from each half.
+    """
+
+    mutates = True
+    pages: Pages
+    interleaved: bool = False
+
+    def turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        turned, rest = x[..., : cos.shape[1]].float(), x[..., cos.shape[1] :]
+        if self.interleaved:
+            partners = torch.stack([-turned[..., 1::2], turned[..., ::2]], -1).flatten(-2)
+        else:
+            first, second = turned.chunk(2, -1)
+            partners = torch.cat([-second, first], -1)
+        return torch.cat([(turned * cos[:, None] + partners * sin[:, None]).to(x.dtype), rest], -1)

@@ -1,0 +1,155 @@
+"""Attention on pages laid out as [page_size, heads, key_dim + value_dim].
+
+The query heads that share a key head are rows of one tile, so each key is read once. Segments of one row get a launch
+of their own, which cuts their keys into splits that run side by side and are merged afterwards.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from regraft.kernels import operations as ops
+from regraft.kernels.triton.common import (
+    FIELDS,
+    Segments,
+    block_for,
+    cdiv,
+    dense_rows,
+    find_tile,
+    load_rows,
+    only_if,
+    processors,
+)
+from regraft.kernels.triton.softmax import absorb, finish, load_part, score, start, store_rows, tiles
+
+MOST_SPLITS = 32
+FEWEST_SPLITS = 4  # even in a full batch, so that one long request does not finish far behind the others
+SHORTEST_SPLIT, SHORTEST_SPLIT_IN_A_FULL_BATCH = 128, 1024  # in keys
+
+
+@triton.jit
+def _visible(positions, end, window, chunk, CAUSAL: tl.constexpr):
+    """The first key that each query sees, and the one after the last."""
+    chunk_start = positions - positions % tl.maximum(chunk, 1)
+    low = tl.where(window > 0, tl.maximum(positions - window + 1, 0), 0)
+    low = tl.where(chunk > 0, tl.maximum(low, chunk_start), low)
+    if CAUSAL:
+        high = positions + 1
+    else:
+        high = tl.where(window > 0, tl.minimum(positions + window, end), end)
+        high = tl.where(chunk > 0, tl.minimum(high, chunk_start + chunk), high)
+    return low, high
+
+
+@triton.jit(do_not_specialize=["table_stride", "count", "group", "window", "chunk", "shortest_split"])
+def _attend(
+    queries, out, log_weights, pages, tables, segments, sinks,
+    query_stride, page_stride, slot_stride, table_stride,
+    count, group, scale, softcap, window, chunk, shortest_split,
+    PAGE_SIZE: tl.constexpr, CAUSAL: tl.constexpr, SINGLE: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr,
+    VALUES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """With SINGLE, `out` and `log_weights` are [segments, query heads, splits, ...]."""
+    head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if SINGLE:
+        segment, first = tl.program_id(0) % count, tl.program_id(0) // count * QUERIES
+    else:  # last tiles first: they have the most keys
+        segment, first = find_tile(segments, FIELDS, count, tl.num_programs(0) - 1 - tl.program_id(0), group, QUERIES)
+    first_row, length, position = load_rows(segments, segment)
+    if ((length == 1) != SINGLE) | (first >= length * group):
+        return
+
+    members = first + tl.arange(0, QUERIES)
+    present = members < length * group
+    tokens, heads = tl.minimum(members // group, length - 1), head * group + members % group
+    low, high = _visible(position + tokens, position + length, window, chunk, CAUSAL)
+    # Pages before `begin` may have been given back, and slots from `end` on may hold anything.
+    begin, end = tl.min(low), tl.max(high)
+    if SINGLE:
+        span = tl.cdiv(tl.maximum(tl.cdiv(end - begin, splits), shortest_split), KEYS) * KEYS
+        begin += split * span
+        end = tl.minimum(end, begin + span)
+        places = (segment.to(tl.int64) * tl.num_programs(1) * group + heads) * splits + split
+        if begin >= end:
+            tl.store(log_weights + places, float("-inf"), present)
+            return
+    else:
+        places = (first_row + tokens) * tl.num_programs(1) * group + heads
+
+    rows = queries + (first_row + tokens) * query_stride + heads * KEY_DIM
+    main = load_part(rows, present, 0, KEY_MAIN, KEY_DIM)
+    rest = load_part(rows, present, KEY_MAIN, KEY_REST, KEY_DIM) if KEY_REST else main
+    greatest, weight, total = start(sinks, heads, only_if(present, split == 0), VALUES)
+    table = tables + segment.to(tl.int64) * table_stride
+    for block in range(begin, end, KEYS):
+        at = block + tl.arange(0, KEYS)
+        page = tl.load(table + at // PAGE_SIZE, at < end, 0).to(tl.int64)
+        keys = pages + (page * page_stride + at % PAGE_SIZE * slot_stride + head * (KEY_DIM + VALUE_DIM))
+        scores = score(main, rest, keys, at < end, scale, softcap, KEY_REST, KEY_DIM)
+        scores = tl.where((at[None, :] >= low[:, None]) & (at[None, :] < high[:, None]), scores, float("-inf"))
+        values = load_part(keys + KEY_DIM, at < end, 0, VALUES, VALUE_DIM).to(main.dtype)
+        greatest, weight, total = absorb(greatest, weight, total, scores, values)
+
+    store_rows(out + places * VALUE_DIM, present, finish(weight, total), VALUE_DIM)
+    if SINGLE:
+        tl.store(log_weights + places, greatest + tl.log(weight), present)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts, log_weights, out, segments, splits, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, SPLITS: tl.constexpr
+):
+    segment, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row, length, _ = load_rows(segments, segment)
+    if length != 1:
+        return
+    each, columns = tl.arange(0, SPLITS), tl.arange(0, VALUES)
+    places = (segment.to(tl.int64) * heads + head) * splits + each
+    logs = tl.load(log_weights + places, each < splits, float("-inf"))
+    weights = tl.exp(logs - tl.max(logs))
+    values = load_part(parts + places * VALUE_DIM, logs != float("-inf"), 0, VALUES, VALUE_DIM)
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (row * heads + head) * VALUE_DIM + columns, merged, columns < VALUE_DIM)
+
+
+def _splitting(op: ops.PagedAttention, programs: int, device: torch.device) -> tuple[int, int]:
+    """How many splits to launch, and the fewest keys for each. No request's length has a say: a graph keeps both."""
+    wanted = cdiv(2 * processors(device), programs)
+    shortest = SHORTEST_SPLIT if wanted > 1 else SHORTEST_SPLIT_IN_A_FULL_BATCH
+    room = op.pages.batch.page_tables.shape[2] * op.pages.page_size
+    longest = min(room, op.reach.window or room, op.reach.chunk or room)
+    return min(max(wanted, FEWEST_SPLITS), MOST_SPLITS, cdiv(longest, shortest)), shortest
+
+
+def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
+    pages, step = op.pages, Segments.of(op.pages.batch, queries)
+    group, tables = queries.shape[1] // pages.heads, step.pages[pages.group]
+    queries = dense_rows(queries, group * pages.heads, pages.key_dim)
+    out = queries.new_empty(*queries.shape[:2], pages.value_dim)
+    sizes = pages.key_dim, pages.value_dim, max(queries.itemsize, pages.data.itemsize)
+
+    def attend(grid: tuple[int, ...], into: Tensor, log_weights: Tensor | None, shortest: int, config: dict) -> None:
+        _attend[grid](
+            queries, into, log_weights, pages.data, tables, step.table, op.scoring.sinks,
+            queries.stride(0), pages.data.stride(0), pages.data.shape[1] // pages.page_size, tables.stride(0),
+            step.total, group, float(op.scoring.scale), float(op.scoring.softcap) or None,
+            op.reach.window, op.reach.chunk, shortest,
+            PAGE_SIZE=pages.page_size, CAUSAL=op.reach.causal, SINGLE=log_weights is not None, **config,
+        )  # fmt: skip
+
+    if step.single < step.total:
+        config = tiles(*sizes, None)
+        attend((len(queries) * group // config["QUERIES"] + step.total, pages.heads), out, None, 0, config)
+    if step.single:
+        config = tiles(*sizes, group)
+        head_tiles = cdiv(group, config["QUERIES"])
+        splits, shortest = _splitting(op, step.single * head_tiles * pages.heads, queries.device)
+        log_weights = queries.new_empty(step.total, queries.shape[1], splits, dtype=torch.float32)
+        parts = log_weights.new_empty(*log_weights.shape, pages.value_dim)
+        attend((step.total * head_tiles, pages.heads, splits), parts, log_weights, shortest, config)
+        _merge[step.total, queries.shape[1]](
+            parts, log_weights, out, step.table, splits, pages.value_dim, block_for(pages.value_dim), MOST_SPLITS
+        )
+    return out

@@ -1,0 +1,77 @@
+"""Norms and gated activations: one pass over each row."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from regraft.kernels.triton.common import block_for, cdiv, dense_rows, tanh
+from regraft.kernels.triton.fused_operations import GatedActivation, RMSNorm
+
+BLOCK = 1024  # the fewest elements worth a program
+
+
+@triton.jit(do_not_specialize=["count", "per_token"])
+def _rms_norm(
+    x, residual, weight, out, x_stride, residual_stride, count, per_token, width, epsilon,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """A token has `per_token` vectors to normalise, and there are `count` in all."""
+    vectors, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    tokens, places = (vectors // per_token)[:, None], (vectors % per_token * width)[:, None] + columns[None, :]
+    inside = (vectors < count)[:, None] & (columns < width)[None, :]
+    total = tl.load(x + tokens * x_stride + places, inside, 0.0).to(tl.float32)
+    if residual is None:
+        target = out + tokens * per_token * width + places
+    else:
+        total += tl.load(residual + tokens * residual_stride + places, inside, 0.0).to(tl.float32)
+        total = total.to(out.dtype.element_ty).to(tl.float32)
+        tl.store(out + 2 * tokens * per_token * width + places, total, inside)
+        target = out + (2 * tokens + 1) * per_token * width + places
+    scale = tl.rsqrt(tl.sum(total * total, 1) / width + epsilon)[:, None]
+    tl.store(target, total * scale * tl.load(weight + columns, columns < width).to(tl.float32)[None, :], inside)
+
+
+def rms_norm(op: RMSNorm, *inputs: Tensor) -> Tensor:
+    shape, width = inputs[0].shape, len(op.weight)
+    x, *residual = (dense_rows(tensor, *shape[1:-1], width) for tensor in inputs)
+    out, count, block = x.new_empty(len(x), *op.output_shape(*inputs)), shape[:-1].numel(), block_for(width)
+    rows = max(BLOCK // block, 1)
+    _rms_norm[(cdiv(count, rows),)](
+        x, residual[0] if residual else None, op.weight, out, x.stride(0), residual[0].stride(0) if residual else 0,
+        count, shape[1:-1].numel(), width, op.epsilon, rows, block, num_warps=block_for(block // 512, 4, 16),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gated_activation(
+    gates, ups, out, gate_stride, up_stride, count, width,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (rows < count) & (columns < width)
+    gate = tl.load(gates + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        gate *= tl.sigmoid(gate)
+    elif ACTIVATION == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        gate *= 0.5 + 0.5 * tanh(0.7978845608028654 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        tl.static_assert(ACTIVATION == "relu")
+        gate = tl.where(gate < 0, 0.0, gate)
+    up = tl.load(ups + rows * up_stride + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + rows * width + columns, gate * up, inside)
+
+
+def gated_activation(op: GatedActivation, gate: Tensor, up: Tensor) -> Tensor:
+    if gate.shape != up.shape:
+        raise ValueError(f"a gate of {tuple(gate.shape)} does not fit an input of {tuple(up.shape)}")
+    out, width = gate.new_empty(gate.shape), gate.shape[-1]
+    gate, up = (dense_rows(x.reshape(-1, width), width) for x in (gate, up))
+    columns = block_for(width, 1, BLOCK)
+    _gated_activation[cdiv(len(gate), BLOCK // columns), cdiv(width, columns)](
+        gate, up, out, gate.stride(0), up.stride(0), len(gate), width, op.activation, BLOCK // columns, columns
+    )
+    return out

@@ -1,0 +1,161 @@
+"""Compiles the kernels for a GPU that is not here: `python -m tests.kernels.triton.compile_for 90 llama-3.1-8b`.
+
+The backend runs on meta tensors, and each launch becomes a compilation with the same arguments. Prints a JSON line for
+each distinct binary. It needs a process of its own, because Triton chooses its interpreter as it is imported.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from regraft.kernels import operations as ops
+from regraft.kernels.batch import Batch, Segment
+from regraft.kernels.triton import TritonBackend
+from regraft.kernels.triton import fused_operations as fused
+
+BACKEND = TritonBackend(torch.device("meta"))
+STEPS = [[1], [1] * 2, [1] * 16, [1] * 256, [1, 1, 7, 300], [8192]]  # the lengths of their segments
+
+
+def half(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def full(*shape):
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+def attention(batch, rows, query_heads, heads, key_dim, rotary=True, value_dim=None, scoring=None, make=half):
+    sizes = 16, heads, key_dim, value_dim or key_dim
+    pages = ops.Pages(make(9, BACKEND.page_elements(*sizes)), *sizes, batch, 0)
+    queries, keys, values = make(rows, query_heads, key_dim), make(rows, heads, key_dim), make(rows, heads, sizes[3])
+    if rotary:
+        BACKEND.run(fused.RotaryCacheWrite(pages), queries, keys, values, make(rows, key_dim), make(rows, key_dim))
+    else:
+        BACKEND.run(ops.CacheWrite(pages), keys, values)
+    BACKEND.run(ops.PagedAttention(pages, scoring or ops.Scoring(0.1), ops.Reach()), queries)
+
+
+def norms(rows, width, added=True):
+    for inputs in range(1, 2 + added):
+        BACKEND.run(fused.RMSNorm(half(width), 1e-5), *[half(rows, width)] * inputs)
+
+
+def gated(rows, width, activation="silu"):
+    BACKEND.run(fused.GatedActivation(activation), half(rows, width), half(rows, width))
+
+
+def experts(rows, count, choices, width, inner):
+    ids = torch.empty(rows, choices, dtype=torch.int64, device="meta")
+    BACKEND.run(ops.GroupedLinear(BACKEND.pack(half(count, 2 * inner, width))), half(rows, 1, width), ids)
+    BACKEND.run(fused.GatedActivation("silu"), *half(rows * choices, 2 * inner).chunk(2, 1))
+    BACKEND.run(ops.GroupedLinear(BACKEND.pack(half(count, width, inner))), half(rows, choices, inner), ids)
+
+
+def dense(batch, rows, config):
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    rotary = config["model_type"] != "jamba"
+    attention(batch, rows, config["num_attention_heads"], config["num_key_value_heads"], head_dim, rotary)
+    norms(rows, config["hidden_size"])
+    if count := config.get("num_local_experts") or config.get("num_experts"):
+        experts(rows, count, config["num_experts_per_tok"], config["hidden_size"], config["intermediate_size"])
+    if config["model_type"] != "granitemoe":
+        gated(rows, config["intermediate_size"])
+    if config["model_type"] == "jamba":
+        channels, size = config["mamba_expand"] * config["hidden_size"], config["mamba_d_state"]
+        states = ops.States(full(9, size * channels), batch)
+        BACKEND.run(ops.Convolution(states, full(4, channels), full(channels)), half(rows, channels))
+        inputs = full(rows, channels), full(rows, channels), half(rows, size), half(rows, size)
+        BACKEND.run(ops.SelectiveScan(states, full(size, channels)), *inputs)
+        norms(rows, size, added=False)
+        norms(rows, config["mamba_dt_rank"], added=False)
+
+
+def other_kernels(batch, rows):
+    """The kernels that no benchmark model launches."""
+    scan = ops.MatrixScan(ops.States(full(9, 32 * 128 * 128), batch))
+    BACKEND.run(scan, full(rows, 32, 64), half(rows, 1, 128), half(rows, 1, 128), full(rows, 32, 1))
+    BACKEND.run(scan, *[full(rows, 32, 128)] * 3, full(rows, 32, 1), half(rows, 32))
+    mask = torch.empty(2, 1, 300, 300, dtype=torch.bool, device="meta")
+    BACKEND.plain_attention(half(2, 8, 300, 64), *[half(2, 2, 300, 64)] * 2, mask, ops.Scoring(0.1, 50, full(8)), False)
+
+
+def extremes(batch, rows):
+    """The shapes and dtypes that need the most shared memory. The self-check runs in float32."""
+    for make in (half, full):
+        attention(batch, rows, 16, 2, 256, scoring=ops.Scoring(0.1, 50, full(16)), make=make)
+        attention(batch, rows, 128, 1, 576, rotary=False, value_dim=512, make=make)
+        attention(batch, rows, 8, 2, 512, make=make)
+        attention(batch, rows, 32, 32, 96, make=make)
+        attention(batch, rows, 32, 8, 128, make=make)
+        attention(batch, rows, 32, 8, 64, make=make)
+        for dim in (64, 128, 256):
+            tensors = make(2, 8, 300, dim), make(2, 2, 300, dim), make(2, 2, 300, dim)
+            BACKEND.plain_attention(*tensors, make(2, 1, 300, 300), ops.Scoring(0.1), False)
+        ids = torch.empty(rows, 4, dtype=torch.int64, device="meta")
+        for groups in (4, 32, 128):
+            transposed = ops.GroupedLinear(BACKEND.pack(half(groups, 2880, 5760).mT), full(groups, 5760))
+            BACKEND.run(transposed, make(rows, 1, 2880), ids)
+    scan = ops.MatrixScan(ops.States(full(9, 32 * 256 * 128), batch))
+    BACKEND.run(scan, full(rows, 32, 128), half(rows, 1, 256), half(rows, 1, 256), full(rows, 32, 1))
+    BACKEND.run(scan, *[full(rows, 32, 128)] * 4, half(rows, 32))
+    for activation in fused.ACTIVATIONS:
+        gated(rows, 4096, activation)
+
+
+def spilled_bytes(binary):
+    """What each thread keeps in memory for lack of registers."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def compile_in_place_of_launching(capability):
+    target, launch, seen = GPUTarget("cuda", capability, 32), triton.JITFunction.run, set()
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def run(kernel, *args, grid, warmup, **kwargs):
+        binary = launch(kernel, *args, grid=grid, warmup=True, **kwargs)
+        assert all(0 < size <= most for size, most in zip(grid, (2**31 - 1, 65535, 65535), strict=False))
+        if binary.hash not in seen:
+            seen.add(binary.hash)
+            found = {
+                "kernel": f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}",
+                "shared": binary.metadata.shared,
+                "products": "tt.dot" in binary.asm["ttir"],
+                "tensor_cores": sorted(set(re.findall(r"\b(?:wg)?mma(?=\.sync|\.mma_async)", binary.asm["ptx"]))),
+                "spilled": spilled_bytes(binary),
+            }
+            print(json.dumps(found), flush=True)
+
+    triton.JITFunction.run = run
+
+
+def main(capability, *names):
+    from benchmarks.gpu_models import CONFIGS
+
+    compile_in_place_of_launching(int(capability))
+    batch = Batch(256, 8192, 1)
+    for name in names:
+        for lengths in STEPS if name in CONFIGS else [STEPS[4]]:
+            batch.fill([Segment(sum(lengths[:index]), length, 0) for index, length in enumerate(lengths)], [])
+            if name in CONFIGS:
+                dense(batch, sum(lengths), CONFIGS[name])
+            else:
+                {"others": other_kernels, "extremes": extremes}[name](batch, sum(lengths))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
