@@ -53,7 +53,7 @@ class ReplicatedEmbedding(nn.Module):
         self._parameters["weight"] = stand_in(weight, backend, original.weight)  # type: ignore[assignment]
 
     def forward(self, input: Tensor) -> Tensor:
-        return look_up(self.table, self.backend, input)
+        return look_up(self.table, self.backend, input).to(self.weight.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, style={self.style}"

@@ -44,7 +44,7 @@ class PackedTensor(Tensor):
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.embedding and kwargs.get("max_norm") is None and not args[1].transposed:
-            return look_up(args[1].weight, args[1].backend, args[0])
+            return look_up(args[1].weight, args[1].backend, args[0]).to(args[1].dtype)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 

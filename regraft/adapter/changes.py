@@ -1,0 +1,97 @@
+"""Follows what the user does to a live model between calls: new weights, new modules and hooks."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+_SETTINGS = frozenset({bool, int, float, str})
+
+
+def _tensor_mark(tensor: Tensor) -> tuple:
+    version = 0 if tensor.is_inference() else tensor._version
+    return id(tensor), tensor.data_ptr() if type(tensor) in (Tensor, nn.Parameter) else 0, tensor.dtype, version
+
+
+def _marks(model: nn.Module) -> list:
+    marks: list = []
+    for module in model.modules():
+        fields = vars(module)
+        marks += id(module), id(fields.get("forward"))
+        if "_hf_hook" in fields:  # accelerate moves offloaded weights in and out on every call
+            continue
+        marks += [_tensor_mark(tensor) for tensor in module._parameters.values() if tensor is not None]
+        if "rope_type" not in fields:  # its buffers and settings follow the last sequence that it saw
+            marks += [_tensor_mark(tensor) for tensor in module._buffers.values() if tensor is not None]
+            marks += [value for name, value in fields.items() if type(value) in _SETTINGS and name != "training"]
+    return marks
+
+
+class WeightWatch:
+    """Tells whether a model has changed since this was made. It cannot see a write through `.data`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._marks = model, _marks(model)
+        # An id or address that is freed could be given to its replacement.
+        self._alive = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
+        self._parameters = {id(parameter) for parameter in model.parameters()}
+        self._stepped = False
+        # Fused optimizers leave version counters alone, and this hook is the only other sign of their step.
+        handle = register_optimizer_step_post_hook(functools.partial(self._note_step, weakref.ref(self)))
+        weakref.finalize(self, handle.remove)
+
+    @staticmethod
+    def _note_step(reference: Callable[[], Any], optimizer: torch.optim.Optimizer, *args: Any) -> None:
+        if (self := reference()) is not None and not self._stepped:
+            stepped = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+            self._stepped = not self._parameters.isdisjoint(stepped)
+
+    def changed(self) -> bool:
+        return self._stepped or any(each() is None for each in self._alive) or _marks(self._model) != self._marks
+
+
+def _call_as(owner: nn.Module, hook: Callable, module: nn.Module, *args: Any) -> Any:
+    return hook(owner, *args)
+
+
+def _is_users(hook: Callable) -> bool:
+    """transformers leaves hooks behind after `output_hidden_states=True`, which do nothing in other calls."""
+    return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
+
+
+class HookBridge:
+    """Gives a twin the forward hooks of the user's model. A hook is handed the module that it was registered on."""
+
+    def __init__(self, source: nn.Module, target: nn.Module) -> None:
+        twins = dict(target.named_modules(remove_duplicate=False))
+        self._pairs = [(module, twins[name]) for name, module in source.named_modules() if name in twins]
+        self._copied: list[int] = []
+
+    @property
+    def active(self) -> bool:
+        return bool(self._copied)
+
+    def differ(self) -> bool:
+        return self._present() != self._copied
+
+    def update(self) -> None:
+        present = self._present()
+        for module, target in self._pairs:
+            for name in _HOOKS:
+                hooks = {key: hook for key, hook in getattr(module, name).items() if _is_users(hook)}
+                vars(target)[name] = {key: functools.partial(_call_as, module, hook) for key, hook in hooks.items()}
+            vars(target).update({name: dict(getattr(module, name)) for name in _HOOK_FLAGS})
+        self._copied = present
+
+    def _present(self) -> list[int]:
+        """Every registration has a key of its own."""
+        tables = [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+        tables += [vars(module)[name] for module, _ in self._pairs for name in _HOOKS]
+        return [key for table in tables if table for key, hook in table.items() if _is_users(hook)]

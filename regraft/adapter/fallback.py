@@ -1,0 +1,86 @@
+"""Runs one sequence at a time on the model's own forward pass and cache."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from regraft.adapter.paged_model import body_of, outputs_of
+from regraft.adapter.twin import twin
+
+
+@contextlib.contextmanager
+def _evaluating(modules: list[nn.Module]) -> Iterator[None]:
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _prepared(model: Any, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, dict[str, Any]]:
+    """Stands in for the loop of `generate`, to take away the cache and inputs that it has made."""
+    loop_only = ("logits_processor", "stopping_criteria", "generation_config")
+    return input_ids, {name: value for name, value in kwargs.items() if name not in loop_only}
+
+
+class FallbackModel:
+    def __init__(self, model: Any, source: Any, device: torch.device) -> None:
+        self.module, self.device = twin(model), device
+        self.positions = range(0)  # of the rows in the forward pass that is running
+        self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
+        # A forward that was set on an instance, as accelerate's is, leads back to the user's own modules.
+        self._shared = list(source.modules()) if any("forward" in vars(each) for each in source.modules()) else []
+        if model.can_generate():  # the engine's sampler applies the checkpoint's settings
+            kept = ("bos_token_id", "decoder_start_token_id")
+            tokens = {name: getattr(model.generation_config, name, None) for name in kept}
+            self.module.generation_config = GenerationConfig(**tokens)
+
+    def inputs(self, prompt: list[int] | Tensor) -> dict[str, Tensor]:
+        self.positions = range(len(prompt))
+        if isinstance(prompt, Tensor):
+            return {"inputs_embeds": prompt[None].to(self.device, self.module.dtype)}
+        return {"input_ids": torch.tensor([prompt], device=self.device)}
+
+    def logits(self, prompt: Any, continuation: list[int]) -> Tensor:
+        """[continuation, vocabulary]: the logits that predict each of its tokens."""
+        with _evaluating(self._shared):
+            if self.is_encoder_decoder:
+                labels = torch.tensor([continuation], device=self.device)
+                return self.module(**self.inputs(prompt), labels=labels, use_cache=False).logits[0]
+            inputs: dict[str, Any] = self.inputs(prompt + continuation)
+            if "logits_to_keep" in inspect.signature(self.module.forward).parameters:
+                inputs["logits_to_keep"] = len(continuation) + 1
+            return outputs_of(self.module, True, **inputs)[-len(continuation) - 1 : -1]
+
+    def hidden_states(self, prompt: list[int] | Tensor) -> Tensor:
+        with _evaluating(self._shared):
+            body = self.module.get_encoder() if self.is_encoder_decoder else body_of(self.module)
+            return body(**self.inputs(prompt))[0][0]
+
+    def decode(self, prompt: list[int] | Tensor, new_tokens: list[int]) -> Iterator[Tensor]:
+        """Yields logits [1, vocabulary]. The caller appends a token to `new_tokens` before it asks for more."""
+        model, inputs = self.module, self.inputs(prompt)
+        mask = torch.ones(1, len(prompt), dtype=torch.long, device=self.device)
+        with _evaluating(self._shared):
+            ids, state = model.generate(**inputs, attention_mask=mask, max_new_tokens=1, custom_generate=_prepared)
+        for fed in itertools.count():
+            cached = fed > 0 and state.get("use_cache", True)
+            self.positions = range(len(prompt) + fed - 1 if cached else 0, len(prompt) + fed)
+            inputs = model.prepare_inputs_for_generation(
+                ids, next_sequence_length=1 if cached else None, is_first_iteration=fed == 0, **state
+            )
+            with _evaluating(self._shared):
+                outputs = model(**inputs, return_dict=True)
+            state = model._update_model_kwargs_for_generation(outputs, state, self.is_encoder_decoder)
+            if fed == len(new_tokens):  # after an interruption, the tokens so far are fed again first
+                yield outputs.logits[:, -1]
+            ids = torch.cat([ids, ids.new_tensor([[new_tokens[fed]]])], 1)

@@ -1,0 +1,123 @@
+"""A model whose forward pass takes one packed row of requests, and keeps its past in the paged cache."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regraft.adapter import attention, lengths, verify
+from regraft.adapter.attention import ModelStep
+from regraft.adapter.mixers import adapt_mixers
+from regraft.adapter.probe import Probe
+from regraft.adapter.twin import override, twin, widen
+from regraft.attention_backends.paged import AttentionCall
+from regraft.cache.specs import CacheSpecs
+from regraft.cache.storage import Memory, ProbeStorage
+from regraft.errors import UnsupportedModelError
+from regraft.kernels.backend import Backend
+from regraft.kernels.operations import TakeRows
+
+
+def body_of(model: Any) -> nn.Module:
+    """The part that returns the last hidden states."""
+    body = model.base_model
+    return getattr(model, "model", model) if body is model and model.can_generate() else body
+
+
+def outputs_of(model: Any, head: bool, **inputs: Any) -> Tensor:
+    """[tokens, width]: logits, or without the head the last hidden states."""
+    return model(**inputs, use_cache=False).logits[0] if head else body_of(model)(**inputs, use_cache=False)[0][0]
+
+
+def _on_logit_rows(original: Callable) -> Callable:
+    def forward(self: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        step = ModelStep.current()
+        step.head_was_called = True
+        return original(self, step.backend.run(TakeRows(), step.logit_rows, hidden[0])[None], *args, **kwargs)
+
+    return forward
+
+
+class PagedModel:
+    """Raises, naming the cause, for a model that does not pass the probe and the self-check."""
+
+    def __init__(self, model: Any, backend: Backend, dtype: torch.dtype, vocabulary: int) -> None:
+        self.backend, self.dtype, self.has_head = backend, dtype, model.can_generate()
+        self._rounded, self._offset = backend.rounds_inputs(dtype), 0
+        probe = Probe.of(model, backend)
+        ids = self._probe_ids(vocabulary, seed=0)
+        expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
+        self.causal = all(seen.reach.causal for seen in probe.attention)
+        if self.has_head and not self.causal:
+            raise UnsupportedModelError("its attention sees later tokens, so nothing can be cached")
+        calls = attention.plan_calls(probe.attention, backend)
+
+        self.module = twin(model, attention.NAME)
+        attention.adapt_attention(self.module, [seen.name for seen in probe.attention], calls)
+        kinds = ["latent attention calls" if call.latent else "attention calls" for call in calls]
+        self.replaced = collections.Counter(kinds + adapt_mixers(self.module))
+        if not self.replaced:
+            raise UnsupportedModelError("it does not call transformers' attention interface")
+        self.horizons = lengths.adapt_rotary(self.module)
+        if self.has_head and (head := self.module.get_output_embeddings()) is not None:
+            override(head, "forward", _on_logit_rows)
+        self.wide_module = widen(twin(self.module), backend)
+
+        errors = list(verify.check_attention(probe.attention, calls, backend, self._rounded))
+        errors += [verify.check_function(seen, backend) for seen in probe.functions.values()]
+        self._calls: list[AttentionCall] = calls
+        specs = self._check_whole(probe, ids, expected, vocabulary, errors)
+        self.error = max(errors)
+        self.specs = CacheSpecs([dataclasses.replace(spec, dtype=dtype) for spec in specs.paged], specs.states)
+        self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
+
+    def forward(
+        self,
+        memory: Memory,
+        inputs: Tensor,
+        positions: Tensor,
+        horizons: Tensor,
+        logit_rows: Tensor,
+        head: bool,
+        wide: bool = False,
+    ) -> Tensor:
+        """One step: ids [tokens] or embeddings [tokens, hidden] -> [logit rows, width]. `wide` computes in float32."""
+        step = ModelStep(self.backend, memory, positions, horizons, logit_rows, calls=self._calls)
+        given = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]}
+        given["position_ids"] = (positions + self._offset if self._offset else positions)[None]
+        with step.running():
+            out = outputs_of(self.wide_module if wide else self.module, head, **given)
+            if len(step.attention_pages) != len(self._calls):
+                raise UnsupportedModelError("the number of its attention calls changes from step to step")
+            return out if step.head_was_called else self.backend.run(TakeRows(), logit_rows, out)
+
+    def _probe_ids(self, vocabulary: int, seed: int) -> Tensor:
+        """Special tokens, which some models treat apart, are at either end of a vocabulary."""
+        generator, bounds = torch.Generator().manual_seed(seed), (vocabulary // 8, max(vocabulary // 2, 1))
+        return torch.randint(*bounds, (verify.TOKENS,), generator=generator, device="cpu").to(self.backend.device)
+
+    def _check_whole(
+        self, probe: Probe, ids: Tensor, expected: Tensor, vocabulary: int, errors: list[float]
+    ) -> CacheSpecs:
+        forward = functools.partial(self.forward, head=self.has_head, wide=True)
+        # A near tie in a router can fail a right model once, so other tokens get a second try.
+        attempts = [(seed, offset) for seed in (0, 1) for offset in reversed(lengths.position_offsets(self.module))]
+        for seed, self._offset in attempts:  # noqa: B020
+            if seed:
+                ids = self._probe_ids(vocabulary, seed)
+                expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
+            storage = ProbeStorage(self.backend, 3, verify.TOKENS)
+            actual = verify.run_packed(forward, self.wide_module.get_input_embeddings(), ids, storage, self.causal)
+            if actual.isnan().any() and not expected.isnan().any():
+                raise UnsupportedModelError("one request's values leak into another's when they share a step")
+            try:
+                errors.append(verify.require_same_outputs("its packed output", actual, expected, self._rounded))
+                return storage.specs
+            except UnsupportedModelError:
+                if (seed, self._offset) == attempts[-1]:
+                    raise
+        raise AssertionError("the last attempt returns or raises")

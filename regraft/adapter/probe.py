@@ -1,0 +1,165 @@
+"""Watches one stock forward pass, to learn what each attention call sees and what each mixer computes."""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+from regraft.adapter import mixers
+from regraft.adapter.twin import override, own_code, twin, widen
+from regraft.errors import UnsupportedModelError
+from regraft.kernels.backend import Backend
+from regraft.kernels.operations import Reach
+
+NAME = "regraft_probe"
+_UNDERSTOOD = {"scaling", "softcap", "s_aux"}
+# The window and causality are read from the mask, which is what eager attention obeys.
+_HARMLESS = {"sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
+
+_current: ContextVar["Probe"] = ContextVar("probe")
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    function: Callable[..., Tensor]
+    span: int  # of the window or chunk; 0 if there is none
+    device: torch.device
+
+    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        return self.function(zero, zero, queries[:, None], keys[None]).expand(len(queries), len(keys))
+
+    def reach(self) -> Reach:
+        span = self.span
+        edges = [0, span, 2 * span, 3 * span + span // 2, 1 << 17]
+        positions = torch.tensor(sorted({max(at + by, 0) for at in edges for by in range(-3, 4)}), device=self.device)
+        visible = self.visible(positions, positions)
+        local = [Reach(window=span), Reach(chunk=span), Reach(span + 1, causal=False), Reach(span, causal=False)]
+        for reach in (Reach(), Reach(causal=False), *local):
+            if torch.equal(reach.mask(positions, positions), visible):
+                return reach
+        raise UnsupportedModelError("an attention mask is neither causal, full, a window nor chunks")
+
+
+@dataclass
+class SeenAttention:
+    module: nn.Module
+    name: str
+    eager: Callable
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    arguments: dict[str, Any]
+    rule: MaskRule | None
+    reach: Reach
+    latent_inputs: tuple[Tensor, Tensor] | None  # what the keys and values were expanded from
+
+
+@dataclass
+class SeenFunction:
+    name: str
+    args: tuple
+    kwargs: dict[str, Any]
+    result: Any
+
+
+@dataclass
+class Probe:
+    """`model` is a float32 twin with eager attention."""
+
+    model: Any
+    attention: list[SeenAttention] = field(default_factory=list)
+    functions: dict[tuple, SeenFunction] = field(default_factory=dict)  # one for each name and shapes
+    _names: dict[int, str] = field(default_factory=dict)
+    _masks: list[tuple[Tensor, MaskRule, Reach]] = field(default_factory=list)
+    _expansion: tuple[Any, Any] = (None, (None, None))
+
+    @classmethod
+    def of(cls, model: nn.Module, backend: Backend) -> "Probe":
+        probe = cls(widen(twin(model, NAME), backend))
+        for name, module in probe.model.named_modules():
+            probe._names[id(module)] = name
+            if mixers.runs_on_kernels(module):
+                override(module, "forward", _watch_functions)
+            if hasattr(module, "expand_kv"):
+                override(module, "expand_kv", _watch_expansion)
+        return probe
+
+    def watch(self, forward: Callable[[Any], Tensor]) -> Tensor:
+        self.attention, self._masks = [], []
+        token = _current.set(self)
+        try:
+            return forward(self.model)
+        finally:
+            _current.reset(token)
+
+
+def _mask(**arguments: Any) -> Tensor:
+    mask = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+    rule = MaskRule(arguments["mask_function"], arguments.get("local_size") or 0, mask.device)
+    _current.get()._masks.append((mask, rule, rule.reach()))
+    return mask
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> Any:
+    probe = _current.get()
+    name = probe._names.get(id(module), type(module).__name__)
+    for keyword, given in kwargs.items():
+        is_off = given is None or given is False or (keyword == "dropout" and not given)
+        if not is_off and keyword not in _UNDERSTOOD | _HARMLESS:
+            raise UnsupportedModelError(f"{name} passes `{keyword}` to its attention function")
+    made = [(rule, reach) for mask, rule, reach in probe._masks if _is_same(mask, attention_mask)]
+    if attention_mask is not None and not made:
+        raise UnsupportedModelError(f"{name} computes an attention mask of its own")
+    eager = own_code(module).__globals__.get("eager_attention_forward")
+    if eager is None:
+        raise UnsupportedModelError(f"{name} has no `eager_attention_forward` to check against")
+    if len(query) != 1 or query.shape[2] != key.shape[2]:
+        raise UnsupportedModelError(f"{name} attends to something other than the tokens of its input")
+    rule, reach = made[0] if made else (None, Reach(causal=False))
+    inputs, (expanded_key, expanded_value) = probe._expansion
+    latent_inputs = inputs if expanded_key is key and expanded_value is value else None
+    probe.attention.append(SeenAttention(module, name, eager, query, key, value, kwargs, rule, reach, latent_inputs))
+    return eager(module, query, key, value, attention_mask, **kwargs)
+
+
+def _is_same(made: Tensor, given: Any) -> bool:
+    return isinstance(given, Tensor) and made.is_set_to(given)
+
+
+def _watch_expansion(original: Callable) -> Callable:
+    def expand_kv(self: Any, *inputs: Tensor, **kwargs: Any) -> Any:
+        result = original(self, *inputs, **kwargs)
+        if (probe := _current.get(None)) and len(inputs) == len(result) == 2:
+            probe._expansion = inputs, result
+        return result
+
+    return expand_kv
+
+
+def _watch_functions(original: Callable) -> Callable:
+    def watched(name: str, function: Callable) -> Callable:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            kind = name, *(each.shape for each in args if isinstance(each, Tensor))
+            if kind not in (seen := _current.get().functions):
+                seen[kind] = SeenFunction(name, *tree_map_only(Tensor, Tensor.clone, (args, kwargs, result)))
+            return result
+
+        return call
+
+    names = inspect.unwrap(original).__globals__
+    return mixers.with_globals(original, {name: watched(name, names[name]) for name in mixers.FUNCTIONS.keys() & names})
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

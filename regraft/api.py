@@ -1,0 +1,86 @@
+"""The ways to make an engine."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from regraft.adapter.loading import load_model, load_tokenizer
+from regraft.engine.engine import Engine
+from regraft.engine.options import Options
+from regraft.kernels import choose_backend
+
+
+def load(
+    model: str | os.PathLike,
+    *,
+    dtype: str | torch.dtype = "auto",
+    device: str | int | torch.device = "auto",
+    revision: str | None = None,
+    token: str | bool | None = None,
+    trust_remote_code: bool = False,
+    config_overrides: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Engine:
+    """An engine for a checkpoint on the Hub or in a folder.
+
+    Args:
+        dtype: "float32", "bfloat16", "float16", or "auto" for the checkpoint's own.
+        device: "auto" takes a GPU if there is one.
+        config_overrides: Fields to change in the checkpoint's config.
+        options: The engine options, as for `wrap`.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"load takes a Hub id or a folder, not a {type(model).__name__}. For a live model, use wrap.")
+    settings = Options.of(options)
+    place = _device(device, settings.backend)
+    # PyTorch emulates bfloat16 slowly on a CPU without the instructions; the native kernels do not.
+    on_torch = choose_backend(settings.backend, place).name == "torch"
+    emulated = on_torch and place.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
+    access: dict[str, Any] = {"revision": revision, "token": token, "trust_remote_code": trust_remote_code}
+    with torch.inference_mode(False):
+        module = load_model(
+            model, dtype=dtype, device=place, config_overrides=config_overrides, auto_float32=emulated, **access
+        )
+    return Engine(module, load_tokenizer(model, **access), settings, owned=True)
+
+
+def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
+    """An engine for a live transformers model, which stays as it is and can go on being trained.
+
+    Args:
+        options:
+            backend: "auto", "cpu", "triton" or "torch".
+            strict: Raise UnsupportedModelError rather than fall back to the model's own cache.
+            page_size: Tokens in a page of the cache.
+            cache_tokens: The size of the cache. By default it grows as needed, to a share of free memory.
+            max_batch_tokens: The most tokens in a step.
+            max_requests: The most requests that run at once.
+            max_length: The most tokens of prompt and output together.
+            prefix_cache: Whether requests reuse the work of earlier ones that began alike.
+    """
+    settings = Options.of(options)
+    model = getattr(model, "_orig_mod", model)  # from torch.compile
+    if not isinstance(model, PreTrainedModel):
+        hint = "For a checkpoint, use load." if isinstance(model, str | os.PathLike) else "Pass the model itself."
+        raise TypeError(f"wrap takes a transformers model, not a {type(model).__name__}. {hint}")
+    if isinstance(tokenizer, str):
+        raise TypeError("wrap takes a tokenizer, not its name. Load it with AutoTokenizer.from_pretrained.")
+    return Engine(model, getattr(tokenizer, "tokenizer", tokenizer), settings, owned=False)
+
+
+def _device(device: str | int | torch.device, backend: str) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() and backend != "cpu" else "cpu"
+    try:
+        place = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or the like, not {device!r}") from None
+    if place.type == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != place.type or (place.index or 0) >= torch.accelerator.device_count():
+        raise ValueError(f"PyTorch sees no device {str(place)!r} on this machine; use device='auto'")
+    return torch.device(place.type, torch.accelerator.current_device_index() if place.index is None else place.index)

@@ -1,0 +1,135 @@
+"""Turns a call's arguments into requests, or refuses the whole call before any work starts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from regraft.engine.generation import Generation
+from regraft.engine.prompts import Prompt, PromptReader, refuse, split_prompts
+from regraft.engine.requests import POOLINGS, Embedding, Generating, Scoring
+from regraft.engine.runner import Runner
+from regraft.engine.sampling import per_prompt
+from regraft.engine.settings import Defaults, Settings
+from regraft.errors import RequestError, UnsupportedModelError
+
+
+class Intake:
+    def __init__(self, runner: Runner, model: Any, tokenizer: Any, defaults: Defaults) -> None:
+        self._model, self._tokenizer, self._defaults = model, tokenizer, defaults
+        self._max_length = runner.max_length
+        self._has_encoder = bool(model.config.is_encoder_decoder)
+        self._fallback = runner.adapted.reason is not None
+        self.reader = PromptReader(tokenizer, runner.adapted.vocabulary, runner.adapted.embedding_width)
+
+    def generating(
+        self, prompts: Sequence[Prompt | str], sampling: Any, overrides: Mapping[str, Any], streaming: bool = False
+    ) -> tuple[list[Generating], bool]:
+        """The requests, prompt by prompt, and whether `num_return_sequences` is set for any."""
+        self._require_head()
+        samplings, shared_seed = per_prompt(sampling, overrides, len(prompts))
+        settings: list[Settings] = []
+        causes: dict[int, str] = {}
+        for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
+            try:
+                settings.append(settings[-1] if settings and each is samplings[index - 1] else self._defaults.resolve(each))
+            except RequestError as error:
+                if shared_seed:
+                    raise RequestError(str(error), range(len(prompts))) from None
+                causes[index] = str(error)
+                settings.append(Settings())
+            if cause := self.fault(prompt, 0 if self._has_encoder else 1) or settings[-1].refusal(len(prompt)):
+                causes[index] = cause
+        refuse(causes)
+        requests = []
+        for index, (prompt, resolved) in enumerate(zip(self._good(prompts), settings, strict=True)):
+            requests += self.samples(index, prompt, resolved, resolved.num_return_sequences or 1, shared_seed, streaming)
+        return requests, any(each.num_return_sequences for each in settings)
+
+    def samples(
+        self,
+        index: int,
+        prompt: Prompt,
+        settings: Settings,
+        count: int,
+        shared_seed: bool,
+        streaming: bool = False,
+        context: Any = None,
+    ) -> list[Generating]:
+        """The first computes the prompt, and the others are forked from it."""
+        room, before = self._max_length - len(prompt), prompt.token_ids
+        if self._has_encoder:
+            room, context = self._max_length - 1, [self._model.generation_config.decoder_start_token_id or 0]
+        options: dict[str, Any] = {"room": room, "shared_seed": shared_seed, "context": context}
+        generations = (Generation(index, sample, before, settings, self._tokenizer, **options) for sample in range(count))
+        leader, *followers = (Generating(prompt, generation, streaming) for generation in generations)
+        leader.followers = followers
+        for follower in followers:
+            follower.follows = True
+        return [leader, *followers]
+
+    def scoring(self, prompts: Any, continuations: Any, add_special_tokens: bool) -> tuple[list[Scoring], bool]:
+        self._require_head()
+        items, single = split_prompts(prompts)
+        read = [self.reader.read([item], add_special_tokens)[0][0] for item in items]
+        if continuations is None:
+            if self._has_encoder:
+                raise RequestError("An encoder-decoder model scores only an output for an input. Give continuations.")
+            causes = {index: cause for index, prompt in enumerate(read) if (cause := self._unscorable(prompt, None))}
+            refuse(causes)
+            ids = [prompt.token_ids for prompt in self._good(read)]
+            return [Scoring(index, Prompt(each[:1]), each[1:]) for index, each in enumerate(ids)], single
+
+        is_empty = isinstance(continuations, list) and not continuations
+        ends, one_end = ([[]], True) if single and is_empty else split_prompts(continuations)
+        if single:
+            items, read = items * len(ends), read * len(ends)
+        elif one_end:
+            ends = ends * len(items)
+        if len(ends) != len(items):
+            raise RequestError(f"There are {len(items)} prompts but {len(ends)} continuations. Give one for each.")
+        targets = [self._continuation(*each) for each in zip(items, ends, strict=True)]
+        faults = (self._unscorable(*each) for each in zip(read, targets, strict=True))
+        refuse({index: cause for index, cause in enumerate(faults) if cause})
+        pairs = zip(self._good(read), self._good(targets), strict=True)
+        return [Scoring(index, prompt, end.token_ids) for index, (prompt, end) in enumerate(pairs)], single and one_end
+
+    def embedding(self, prompts: Any, pooling: str | None, add_special_tokens: bool) -> list[Embedding]:
+        if pooling not in POOLINGS:
+            raise RequestError(f"pooling must be 'mean', 'first', 'last' or None, not {pooling!r}.")
+        read, _ = self.reader.read(prompts, add_special_tokens)
+        refuse({index: cause for index, prompt in enumerate(read) if (cause := self.fault(prompt, 0))})
+        return [Embedding(index, prompt, pooling) for index, prompt in enumerate(self._good(read))]
+
+    def fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:
+        if isinstance(prompt, str):
+            return prompt
+        if len(prompt) + more_tokens <= self._max_length:
+            return None
+        needs = f"{len(prompt)} tokens" + (f" and {more_tokens} more for the output" if more_tokens else "")
+        return f"it has {needs}, and engine.max_length is {self._max_length}; shorten it"
+
+    def _continuation(self, prompt: Any, continuation: Any) -> Prompt | str:
+        if isinstance(prompt, str) and isinstance(continuation, str) and not self._has_encoder:
+            # On its own, a text may be given a leading space that it does not have after the prompt.
+            start, whole = self.reader.read([prompt, prompt + continuation], False)[0]
+            if isinstance(start, Prompt) and isinstance(whole, Prompt):  # noqa: SIM102
+                if whole.token_ids[: len(start)] == start.token_ids:
+                    return Prompt(whole.token_ids[len(start) :])
+        return self.reader.read([continuation], False, allow_empty=True)[0][0]
+
+    def _unscorable(self, prompt: Prompt | str, continuation: Prompt | str | None) -> str | None:
+        if isinstance(continuation, str):
+            return f"in its continuation, {continuation}"
+        if isinstance(prompt, str):
+            return prompt
+        scored = prompt if continuation is None else continuation
+        if scored.embeddings is not None or (prompt.embeddings is not None and self._fallback):
+            return "embeddings cannot be scored; give text or token ids"
+        return self.fault(prompt, 0 if continuation is None or self._has_encoder else len(continuation))
+
+    @staticmethod
+    def _good(prompts: Sequence[Prompt | str]) -> list[Prompt]:
+        return [prompt for prompt in prompts if isinstance(prompt, Prompt)]
+
+    def _require_head(self) -> None:
+        if not self._model.can_generate():
+            raise UnsupportedModelError(f"{type(self._model).__name__} has no language-model head. Use engine.embed.")

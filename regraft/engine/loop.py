@@ -1,0 +1,206 @@
+"""The step loop. It has no thread of its own: whoever waits for a result runs the next step, for everybody.
+
+Any exception in a step, Ctrl-C included, is met in one way: the cache is forgotten, and every open request starts
+again from the tokens that it has. So nothing below the loop needs to be safe against interruption.
+"""
+
+import contextvars
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from regraft.adapter.adapted import Adapted
+from regraft.adapter.paged_model import PagedModel
+from regraft.adapter.rewrite import return_freed_memory
+from regraft.engine.fallback_runner import FallbackRunner
+from regraft.engine.options import Options
+from regraft.engine.paged_runner import PagedRunner
+from regraft.engine.requests import Generating, Request
+from regraft.engine.runner import Counters, Runner
+
+POLL = 0.005  # seconds between a waiting caller's looks at its results, while another runs the steps
+
+
+class Loop:
+    def __init__(self, model: Any, options: Options, owned: bool) -> None:
+        self.model, self.options, self.counters = model, options, Counters()
+        self._lock: Any = threading.RLock()  # not re-entered; unlike a Lock, it knows its owner
+        self._inbox: deque[Sequence[Request]] = deque()
+        self._open: dict[Request, None] = {}  # in order of arrival
+        self._withdrawals = self._broken = False
+        self._runner: Runner | None = None
+        self._reason: str | None = None
+        self._background: tuple[ThreadPoolExecutor, Future] | None = None
+        self._background_lock = threading.Lock()
+        self._exclusively(lambda: self._build(owned))
+
+    @property
+    def runner(self) -> Runner:
+        while (runner := self._runner) is None:
+            self._exclusively(self._mend)
+        return runner
+
+    def prepare(self, force: bool = False) -> Runner:
+        """Before a call: take up what has changed in the model."""
+        self._refuse_nesting()
+        adapted = self.runner.adapted
+        stale, hooks_differ = force or adapted.watch.changed(), adapted.hooks.differ()
+        del adapted  # its packed weights must be gone before new ones are made
+
+        def update() -> None:
+            self._broken = True
+            if stale:
+                self._runner = None
+            self._mend()
+
+        if stale or hooks_differ:
+            self._exclusively(update)
+        return self.runner
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._inbox.append(requests)
+
+    def withdraw(self, requests: Sequence[Request]) -> None:
+        """Never waits, so that it can run in an event loop, or in the collector in the middle of a step."""
+        for request in requests:
+            if not request.done:
+                request.withdrawn = self._withdrawals = True
+        self.tidy()
+
+    def tidy(self) -> None:
+        if (self._withdrawals or self._broken) and self._runner is not None and not self._lock._is_owned():
+            self._exclusively(self._take_up_news, timeout=0)
+
+    def advance(self, ready: Callable[[], Any]) -> None:
+        """Runs one step, unless there is no need or another caller is running one."""
+        self._exclusively(lambda: ready() or self._step(), timeout=POLL)
+
+    def advance_in_background(self) -> Future:
+        """One step on a worker thread. Coroutines that ask while it runs all wait for the same one."""
+        with self._background_lock:
+            if self._background is None or self._background[1].done():
+                worker = self._background[0] if self._background else ThreadPoolExecutor(1, "regraft")
+                self._background = worker, worker.submit(self.advance, lambda: False)
+            return self._background[1]
+
+    def release(self) -> None:
+        def give_back() -> None:
+            self._broken = True
+            self.runner.restart(give_back_memory=True)
+            self._mend()
+            return_freed_memory()
+
+        self._refuse_nesting()
+        if self.model is not None and self._runner is not None:
+            self._exclusively(give_back)
+
+    def close(self) -> None:
+        def drop() -> None:
+            self._runner, self._open = None, {}
+            self._inbox.clear()
+
+        self._refuse_nesting()
+        self.model = None  # other callers stop at their next step
+        self._exclusively(drop)
+        if self._background:
+            self._background[0].shutdown(wait=False)
+            self._background = None
+        return_freed_memory()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def _refuse_nesting(self) -> None:
+        if self._lock._is_owned():
+            raise RuntimeError("An engine cannot be called from its own hooks or processors. Use a second engine.")
+
+    def _exclusively(self, work: Callable[[], Any], timeout: float = -1) -> None:
+        self._refuse_nesting()
+        grad = torch.is_grad_enabled()
+        try:
+            if self._lock.acquire(timeout=timeout):
+                torch.set_grad_enabled(False)
+                contextvars.copy_context().run(work)  # so that an interrupted step leaves no variable set
+                torch.set_grad_enabled(grad)
+                self._lock.release()
+        except BaseException:
+            torch.set_grad_enabled(grad)
+            if self._lock._is_owned():
+                self._broken = True
+                self._lock.release()
+            raise
+
+    def _build(self, owned: bool = False) -> None:
+        options = self.options
+        # The probe and the recorder must see the model's own operations, whatever mode the caller is in.
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            adapted = Adapted(self.model, options.backend, options.strict, owned)
+            if isinstance(adapted.model, PagedModel):
+                self._runner = PagedRunner(adapted, adapted.model, options, self.counters)
+            else:
+                self._runner = FallbackRunner(adapted, adapted.model, options, self.counters)
+        return_freed_memory()
+        self._broken = True
+        if adapted.reason and adapted.reason != self._reason:
+            self._reason = adapted.reason
+            name = type(self.model).__name__
+            message = f"regraft runs {name} one request at a time, on its own cache: {adapted.reason}."
+            warnings.warn(message, stacklevel=7)
+
+    def _mend(self) -> None:
+        if self.model is None:
+            raise RuntimeError("This engine is closed. Make a new one with regraft.load or regraft.wrap.")
+        if self._runner is None:
+            self._build()
+        if not self._broken:
+            return
+        self.runner.adapted.hooks.update()
+        self.runner.restart()
+        for request in list(self._open):
+            if isinstance(request, Generating):  # the prefix cache does what is left of a fork
+                request.followers, request.follows = [], False
+            self._start(request)
+        self._broken = False
+
+    def _start(self, request: Request) -> None:
+        request.restart()
+        if request.done or request.withdrawn:
+            self._end(request)
+        else:
+            self.runner.add(request)
+
+    def _end(self, request: Request) -> None:
+        if not request.withdrawn:
+            self.counters.prompt_tokens += len(request.prompt)
+            self.counters.cached_tokens += request.cached_tokens or 0
+            request.outbox.append(request)
+        self._open.pop(request, None)
+
+    def _take_up_news(self) -> None:
+        started = time.perf_counter()
+        self._mend()
+        while self._inbox:
+            for request in self._inbox[0]:
+                if request not in self._open:
+                    self._open[request] = None
+                    self._start(request)
+            self._inbox.popleft()
+        if self._withdrawals:
+            self._withdrawals = False
+            self._open = {request: None for request in self._open if not request.withdrawn}
+            self.runner.drop_withdrawn()
+        self.counters.scheduling_seconds += time.perf_counter() - started
+
+    def _step(self) -> None:
+        started = time.perf_counter()
+        self._take_up_news()
+        for request in self.runner.step():
+            self._end(request)
+        self._take_up_news()
+        self.counters.steps += 1
+        self.counters.seconds += time.perf_counter() - started

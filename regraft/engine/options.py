@@ -1,0 +1,42 @@
+"""The options that `load`, `wrap` and `patch` have in common."""
+
+import dataclasses
+import difflib
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+_COUNTS = ("page_size", "cache_tokens", "max_batch_tokens", "max_requests", "max_length")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    backend: str = "auto"
+    strict: bool = False
+    page_size: int = 16
+    cache_tokens: int | None = None
+    max_batch_tokens: int = 512
+    max_requests: int | None = None
+    max_length: int | None = None
+    prefix_cache: bool = True
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> "Options":
+        """None stands for the default."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        given = {}
+        for name, value in keywords.items():
+            if name not in names:
+                close = difflib.get_close_matches(name, names, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(names)}."
+                raise TypeError(f"{name} is not an engine option. {hint}")
+            if value is None:
+                continue
+            if name in _COUNTS:
+                if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+                    raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+                value = int(value)
+            elif isinstance(getattr(cls, name), bool) and not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
+            given[name] = value
+        return cls(**given)

@@ -1,0 +1,105 @@
+"""What an engine says about itself."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Literal
+
+from regraft.adapter.paged_model import PagedModel
+from regraft.engine.paged_runner import PagedRunner
+from regraft.engine.runner import Runner
+
+
+def html_table(title: str, lines: list[tuple[str, str]]) -> str:
+    cell = '<{0} style="text-align: left; vertical-align: top">{1}</{0}>'.format
+    rows = "".join(f"<tr>{cell('th', escape(name))}{cell('td', escape(text))}</tr>" for name, text in lines)
+    return f"<div><b>{escape(title)}</b><table>{rows}</table></div>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """The cache's use now, and totals since the engine was made. A prompt's tokens count once it has ended."""
+
+    pages_in_use: int
+    states_in_use: int
+    preemptions: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    steps: int
+    seconds: float
+    scheduling_seconds: float
+
+    @property
+    def generated_tokens_per_second(self) -> float:
+        return self.generated_tokens / self.seconds if self.seconds else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Prompts and outputs together."""
+        return (self.prompt_tokens + self.generated_tokens) / self.seconds if self.seconds else 0.0
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """How a model is being run.
+
+    Attributes:
+        mode: "paged", or "fallback" for one request at a time on the model's own cache.
+        reason: Why the mode is "fallback".
+        replayed: Whether steps run from a recording, without the model's Python.
+        replay_reason: Why they do not.
+        batch_invariant: Whether a request's results are bit-identical whatever else is running.
+        kernels: The kernels in use.
+        replaced: How many modules of each kind run on them.
+        left: The classes that keep their own code although their kind is usually replaced, each with the reason.
+        error: The greatest relative error that the self-check saw.
+    """
+
+    mode: Literal["paged", "fallback"]
+    reason: str | None
+    replayed: bool
+    replay_reason: str | None
+    batch_invariant: bool
+    kernels: str
+    replaced: dict[str, int]
+    left: dict[str, str]
+    error: float
+
+    def lines(self) -> list[tuple[str, str]]:
+        return [
+            ("mode", f"{self.mode}: {self.reason}" if self.reason else self.mode),
+            ("kernels", self.kernels),
+            ("replayed", "yes" if self.replayed else f"no: {self.replay_reason}"),
+            ("batch invariant", "yes" if self.batch_invariant else "no"),
+            ("replaced", ", ".join(f"{count} {name}" for name, count in self.replaced.items()) or "nothing"),
+            *(("left", f"{name}: {reason}") for name, reason in self.left.items()),
+            ("self-check error", f"{self.error:.1e}"),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<17} {text}" for name, text in self.lines())
+
+    def _repr_html_(self) -> str:
+        return html_table("regraft report", self.lines())
+
+
+def report_on(runner: Runner) -> Report:
+    adapted, model, rewrite = runner.adapted, runner.adapted.model, runner.adapted.rewrite
+    replaced, error = (dict(rewrite.replaced), rewrite.error) if rewrite else ({}, 0.0)
+    why_not: str | None = "the model is in fallback mode"
+    invariant = False
+    if isinstance(runner, PagedRunner) and isinstance(model, PagedModel):
+        replaced, error = replaced | model.replaced, max(error, model.error)
+        program = "a module has a forward hook" if adapted.hooks.active else runner.executor.program(model.has_head)
+        why_not, invariant = (program, False) if isinstance(program, str) else (None, program.batch_invariant)
+    return Report(
+        mode="fallback" if adapted.reason else "paged",
+        reason=adapted.reason,
+        replayed=why_not is None,
+        replay_reason=why_not,
+        batch_invariant=invariant,
+        kernels=adapted.backend.description,
+        replaced=replaced,
+        left=dict(rewrite.left) if rewrite else {},
+        error=error,
+    )
