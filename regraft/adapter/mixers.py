@@ -51,7 +51,9 @@ def _mamba(
     return _selective_scan(x, time_step, rate, write.mT, read.mT, mixer.D, gate, mixer.dt_proj.bias)
 
 
-def _mamba2(mixer: Any, x: Tensor, write: Tensor, read: Tensor, time_step: Tensor, cache: None, **kwargs: Any) -> Tensor:
+def _mamba2(
+    mixer: Any, x: Tensor, write: Tensor, read: Tensor, time_step: Tensor, cache: None, **kwargs: Any
+) -> Tensor:
     """All are [1, tokens, width]."""
     heads = x[0].float().unflatten(1, (mixer.num_heads, mixer.head_dim))
     steps = recurrent.time_steps(time_step[0], mixer.dt_bias).clamp(*mixer.time_step_limit)[..., None]

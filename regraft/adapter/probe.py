@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
@@ -26,6 +27,18 @@ _HARMLESS = {"sliding_window", "is_causal", "position_ids", "cache_position", "u
 _current: ContextVar["Probe"] = ContextVar("probe")
 
 
+class _ClampedIndices(TorchFunctionMode):
+    """A mask's rule may look up the type of each token. Positions past the probe's text are given its last."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple) and all(isinstance(x, Tensor) for x in args[1]):
+            args = (
+                args[0],
+                tuple(index.clamp(max=size - 1) for index, size in zip(args[1], args[0].shape, strict=False)),
+            )
+        return func(*args, **kwargs or {})
+
+
 @dataclass(frozen=True)
 class MaskRule:
     function: Callable[..., Tensor]
@@ -34,7 +47,8 @@ class MaskRule:
 
     def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
         zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        return self.function(zero, zero, queries[:, None], keys[None]).expand(len(queries), len(keys))
+        with _ClampedIndices():
+            return self.function(zero, zero, queries[:, None], keys[None]).expand(len(queries), len(keys))
 
     def reach(self) -> Reach:
         span = self.span

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Weight
-from regraft.parallel_linear import PackedTensor
+from regraft.parallel_linear import PackedTensor, ParallelLinear
 
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _NARROW = (torch.bfloat16, torch.float16)
@@ -40,9 +40,17 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
         fields.update(training=False, _compiled_call_impl=None)
         fields["_modules"] = {name: modules.get(id(child)) for name, child in module._modules.items()}
         fields["_parameters"], fields["_buffers"] = dict(module._parameters), dict(module._buffers)
+        if isinstance(module, PreTrainedModel):  # it would read the ids, and the engine never pads
+            fields["warn_if_padding_and_no_attention_mask"] = _do_nothing
         if "rope_type" in fields:  # some kinds of rope write their frequencies in place
             fields["_buffers"] = copy.deepcopy(module._buffers)
+        if isinstance(copied := modules[id(module)], ParallelLinear):
+            copied.make_weight_private()
     return modules[id(model)]
+
+
+def _do_nothing(*args: Any) -> None:
+    pass
 
 
 def _configure(config: PreTrainedConfig, attention: str | None) -> PreTrainedConfig:

@@ -80,7 +80,9 @@ class Storage:
             group = groups.index(spec.reach)
             data = next(fields[group]).view(spec.dtype)
             self._pages.append(Pages(data, page_size, spec.heads, spec.key_dim, spec.value_dim, self.batch, group))
-        self._states = [States(data.view(torch.float32), self.batch) for data in self._fields(self.slot_pool, layout.slot)]
+        self._states = [
+            States(data.view(torch.float32), self.batch) for data in self._fields(self.slot_pool, layout.slot)
+        ]
 
     def pages(self, call: int, spec: PagedSpec) -> Pages:
         return self._pages[call]

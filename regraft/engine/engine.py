@@ -222,7 +222,11 @@ class Engine:
         runner = self._loop.prepare()
         config, known = getattr(self.model, "generation_config", None), self._defaults
         if known is None or known[0] is not config or known[1] is not self.tokenizer:
-            known = self._defaults = config, self.tokenizer, Defaults(config, self.tokenizer, runner.adapted.logit_width)
+            known = self._defaults = (
+                config,
+                self.tokenizer,
+                Defaults(config, self.tokenizer, runner.adapted.logit_width),
+            )
         return Intake(runner, self.model, self.tokenizer, known[2])
 
     def _generating(

@@ -30,7 +30,9 @@ class Intake:
         causes: dict[int, str] = {}
         for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
             try:
-                settings.append(settings[-1] if settings and each is samplings[index - 1] else self._defaults.resolve(each))
+                settings.append(
+                    settings[-1] if settings and each is samplings[index - 1] else self._defaults.resolve(each)
+                )
             except RequestError as error:
                 if shared_seed:
                     raise RequestError(str(error), range(len(prompts))) from None
@@ -41,7 +43,9 @@ class Intake:
         refuse(causes)
         requests = []
         for index, (prompt, resolved) in enumerate(zip(self._good(prompts), settings, strict=True)):
-            requests += self.samples(index, prompt, resolved, resolved.num_return_sequences or 1, shared_seed, streaming)
+            requests += self.samples(
+                index, prompt, resolved, resolved.num_return_sequences or 1, shared_seed, streaming
+            )
         return requests, any(each.num_return_sequences for each in settings)
 
     def samples(
@@ -59,7 +63,9 @@ class Intake:
         if self._has_encoder:
             room, context = self._max_length - 1, [self._model.generation_config.decoder_start_token_id or 0]
         options: dict[str, Any] = {"room": room, "shared_seed": shared_seed, "context": context}
-        generations = (Generation(index, sample, before, settings, self._tokenizer, **options) for sample in range(count))
+        generations = (
+            Generation(index, sample, before, settings, self._tokenizer, **options) for sample in range(count)
+        )
         leader, *followers = (Generating(prompt, generation, streaming) for generation in generations)
         leader.followers = followers
         for follower in followers:

@@ -33,7 +33,9 @@ class PagedRunner(Runner):
         longest = capacity.longest(self.max_length)
         if longest < (options.max_length or 0):
             remedy = "raise cache_tokens" if options.cache_tokens else "free some memory"
-            raise ValueError(f"max_length={options.max_length}, but the cache holds {longest} tokens; lower it or {remedy}")
+            raise ValueError(
+                f"max_length={options.max_length}, but the cache holds {longest} tokens; lower it or {remedy}"
+            )
         self.max_length, self._horizons = longest, model.horizons
         limits = Limits(options.max_batch_tokens, max(requests, LOGIT_ROWS), requests, not model.causal)
         self.scheduler = Scheduler(CacheManager(capacity), limits, model.horizons)
@@ -110,7 +112,9 @@ class PagedRunner(Runner):
             if self._horizons.original:
                 inputs.horizons += self._horizons.of_tokens(range(start, end), *request.lengths())
             if kind.embeddings and request.prompt.embeddings is not None:
-                embeddings.append(request.prompt.embeddings[start:end].to(self.adapted.backend.device, self.adapted.dtype))
+                embeddings.append(
+                    request.prompt.embeddings[start:end].to(self.adapted.backend.device, self.adapted.dtype)
+                )
         inputs.embeddings = torch.cat(embeddings) if embeddings else None
         return inputs
 

@@ -49,4 +49,6 @@ def rotate_by_request(forward: Callable[..., Any], x: Tensor, *args: Any, **kwar
             parts.append(torch.stack(forward(like, padded[None], *args, **kwargs), 2)[0, :-1])
         return torch.cat(parts)[torch.cat(rows).argsort()]
 
-    return step.backend.run(Callback("rotary frequencies by request", tables), step.positions, step.horizons)[None].unbind(2)
+    return step.backend.run(Callback("rotary frequencies by request", tables), step.positions, step.horizons)[
+        None
+    ].unbind(2)

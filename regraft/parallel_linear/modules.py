@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Linear, Weight
-from regraft.parallel_linear.packed_tensor import float_parameter, look_up, stand_in
+from regraft.parallel_linear.packed_tensor import PackedTensor, float_parameter, look_up, stand_in
 
 
 class ParallelLinear(nn.Module):
@@ -17,13 +17,22 @@ class ParallelLinear(nn.Module):
         self, original: nn.Module, weight: Weight, backend: Backend, style: str | None, transposed: bool = False
     ) -> None:
         super().__init__()
-        self.style, self.backend = style, backend
+        self.style, self.backend, self.transposed = style, backend, transposed
         self.in_features, self.out_features = weight.depth, weight.columns
         parameters: dict[str, Any] = original._parameters
         self.operation = Linear(weight, float_parameter(parameters["bias"]))
         self._parameters.update(parameters, weight=stand_in(weight, backend, parameters["weight"], transposed))
 
+    def make_weight_private(self) -> None:
+        """Some models rescale their weights when they first run. That must not reach a model that shares them."""
+        private = PackedTensor(self.operation.weight, self.backend, self.weight, self.transposed)
+        private.writable = True
+        self._parameters["weight"] = private  # type: ignore[assignment]
+
     def forward(self, input: Tensor) -> Tensor:
+        current = getattr(self._parameters["weight"], "weight", self.operation.weight)
+        if current is not self.operation.weight:
+            self.operation = Linear(current, self.operation.bias)
         out = self.backend.run(self.operation, input.reshape(-1, input.shape[-1]))
         return out.view(*input.shape[:-1], self.out_features)
 

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Lookup, Weight
 
+_READ_ONLY = "a packed weight cannot be changed; change a transformers model and use regraft.wrap"
+
 
 class PackedTensor(Tensor):
     """Model code reads `.weight` for its dtype, to multiply by it, or to look tokens up in it.
@@ -21,6 +23,7 @@ class PackedTensor(Tensor):
     weight: Weight
     backend: Backend
     transposed: bool
+    writable = False  # a write then replaces this tensor's `weight`, and leaves whatever shared the old one alone
 
     @staticmethod
     def __new__(cls, weight: Weight, backend: Backend, like: Tensor, transposed: bool = False) -> "PackedTensor":
@@ -31,7 +34,9 @@ class PackedTensor(Tensor):
 
     def seen_as(self, dtype: torch.dtype) -> "PackedTensor":
         like = torch.empty(self.shape, dtype=dtype, device="meta")
-        return PackedTensor(self.weight, self.backend, like, self.transposed)
+        other = PackedTensor(self.weight, self.backend, like, self.transposed)
+        other.writable = self.writable
+        return other
 
     def unpacked(self) -> Tensor:
         matrices = self.backend.unpack(self.weight)
@@ -45,17 +50,24 @@ class PackedTensor(Tensor):
         kwargs = kwargs or {}
         if func is functional.embedding and kwargs.get("max_norm") is None and not args[1].transposed:
             return look_up(args[1].weight, args[1].backend, args[0]).to(args[1].dtype)
+        if func is Tensor.__setitem__ and isinstance(args[0], cls):
+            raise RuntimeError(_READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
-            return args[0].seen_as(args[0].dtype)
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError("a packed weight cannot be changed; change a transformers model and use regraft.wrap")
+            return PackedTensor(args[0].weight, args[0].backend, args[0], args[0].transposed)
+        target = args[0]
         args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        if not (func._schema.is_mutable and isinstance(target, cls)):
+            return func(*args, **kwargs)
+        if not target.writable:
+            raise RuntimeError(_READ_ONLY)
+        changed = func(args[0].clone(), *args[1:], **kwargs)
+        target.weight = target.backend.pack(changed.mT if target.transposed else changed)
+        return target
 
 
 def look_up(table: Weight, backend: Backend, ids: Tensor) -> Tensor:

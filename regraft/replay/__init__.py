@@ -14,7 +14,11 @@ __all__ = ["Program", "UnrecordableError", "record"]
 
 
 def record(
-    forward: Callable[..., Tensor], examples: Sequence[Tensor], backend: CpuBackend, max_tokens: int, max_logit_rows: int
+    forward: Callable[..., Tensor],
+    examples: Sequence[Tensor],
+    backend: CpuBackend,
+    max_tokens: int,
+    max_logit_rows: int,
 ) -> Program:
     """`examples` are vectors of integers: each has one for every token, and the last one for every logit row."""
     graph = trace(forward, examples, backend)

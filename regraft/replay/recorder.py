@@ -55,6 +55,10 @@ def _mapped(function: Callable[[Tensor], Any], item: Any) -> Any:
     return function(item) if isinstance(item, Tensor) else item
 
 
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def _key(tensor: Tensor) -> int:
     return 0 if isinstance(tensor, PackedTensor) else tensor.untyped_storage()._cdata
 
@@ -83,6 +87,10 @@ class _Recorder(TorchDispatchMode):
         self._storages: dict[int, tuple[Tensor, Cells | str]] = {}
         self._made: set[int] = set()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first recording would import it, which takes seconds
+
     def fail(self, reason: str) -> None:
         self.failure = UnrecordableError(reason)
         raise self.failure
@@ -91,13 +99,16 @@ class _Recorder(TorchDispatchMode):
         return _key(tensor) in self._storages
 
     def read(self, tensor: Tensor) -> Cells:
-        if tensor.is_complex() or tensor.dtype == torch.float64:
+        """A complex tensor's cells have a last axis for the two parts."""
+        tensor = _as_real(tensor)
+        if tensor.dtype == torch.float64:
             raise UnrecordableError(f"it computes in {tensor.dtype}")
         if not self.varies(tensor):
             return constant(tensor.detach().float().numpy())
         return self._view(tensor).copy()
 
     def write(self, tensor: Tensor, cells: Cells | str) -> None:
+        tensor = _as_real(tensor)
         key, size = _key(tensor), tensor.untyped_storage().nbytes() // tensor.itemsize
         if isinstance(cells, str):
             self._storages[key] = tensor, cells
@@ -114,7 +125,9 @@ class _Recorder(TorchDispatchMode):
         if first.dtype != tensor.dtype:
             raise UnrecordableError(f"it reinterprets {first.dtype} as {tensor.dtype}")
         strides = [8 * stride for stride in tensor.stride()]
-        return np.ndarray(tensor.shape, np.int64, cells, 8 * int(tensor.storage_offset()) * bool(tensor.numel()), strides)
+        return np.ndarray(
+            tensor.shape, np.int64, cells, 8 * int(tensor.storage_offset()) * bool(tensor.numel()), strides
+        )
 
     def kernel(self, operation: ops.Operation, execute: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         if self.paused:
@@ -180,6 +193,8 @@ class _Recorder(TorchDispatchMode):
         return cells
 
     def _lower(self, func: Any, name: str, args: tuple, kwargs: dict, out: Tensor) -> Any:
+        if any(tensor.is_complex() for tensor in _tensors([args, out])):
+            return self._complex(name, args, out)
         if name in ("_to_copy", "copy"):
             return self._convert(args[name == "copy"], out)
         if name in ("fill", "zero"):
@@ -192,6 +207,10 @@ class _Recorder(TorchDispatchMode):
             return self._move(func, name, args, kwargs)
         if name == "gather" and not self.varies(args[0]) and args[0].numel() == args[0].shape[args[1]]:
             return self._look_up(args[0].reshape(-1, 1), args[2])[..., 0]
+        if name == "index_put" and _is_masked_fill(*args):
+            mask = self.read(args[1][0])
+            mask = mask.reshape(mask.shape + (1,) * (out.ndim - mask.ndim))
+            return self.builder.each("where", mask, self.read(args[2]), self.read(args[0]))
         if name == "embedding":
             return self._look_up(args[0], args[1])
         result = self._compute(func, name, args, kwargs)
@@ -214,6 +233,21 @@ class _Recorder(TorchDispatchMode):
             callback = ops.Callback(name, functools.partial(_call_again, func, template, kwargs))
             return self.builder.callback(callback, _mapped(self.read, tensors), [tensor.dtype for tensor in tensors])
         raise UnrecordableError(f"there is no rule for {func}")
+
+    def _complex(self, name: str, args: tuple, out: Tensor) -> Cells:
+        """What rotary embeddings do with complex numbers."""
+        each, (x, *others) = self.builder.each, _mapped(self.read, args)
+        if name == "polar":
+            return np.stack([each("mul", x, each(part, others[0])) for part in ("cos", "sin")], -1)
+        if name == "mul" and isinstance(args[1], int | float):
+            return each("mul", x, args[1])
+        if name == "mul" and all(tensor.is_complex() for tensor in _tensors(args)) and len(_tensors(args)) == 2:
+            (real, imaginary), (by_real, by_imaginary) = np.moveaxis(x, -1, 0), np.moveaxis(others[0], -1, 0)
+            first = each("sub", each("mul", real, by_real), each("mul", imaginary, by_imaginary))
+            return np.stack([first, each("add", each("mul", real, by_imaginary), each("mul", imaginary, by_real))], -1)
+        if name in ("clone", "_to_copy") and args[0].dtype == out.dtype:
+            return x
+        raise UnrecordableError(f"there is no rule for {name} on complex numbers")
 
     def _convert(self, source: Tensor, out: Tensor) -> Cells:
         cells = self.read(source)
@@ -254,6 +288,11 @@ class _Recorder(TorchDispatchMode):
         if matrices.stride(0) == 0:
             x, matrices = x.reshape(1, -1, x.shape[2]), matrices[:1]
         return self.builder.product(x, self.builder.pack(matrices)).reshape(*left.shape[:2], -1)
+
+
+def _is_masked_fill(target: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool = False) -> bool:
+    by_mask = len(indices) == 1 and indices[0] is not None and indices[0].dtype == torch.bool
+    return by_mask and value.numel() == 1 and not accumulate
 
 
 def _call_again(func: Any, template: list, kwargs: dict, *tensors: Tensor) -> Tensor:
