@@ -43,7 +43,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="the fastest is reported")
     args = parser.parse_args()
 
-    switch.register()
     path = model_path(args.model)
     model = AutoModelForCausalLM.from_pretrained(path, dtype=args.dtype)
     print("| Workload | Attention | Total (s) | First token (s) | Later tokens (ms) |\n|---|---|---|---|---|")

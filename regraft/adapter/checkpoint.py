@@ -180,7 +180,7 @@ def _safetensors_readers(path: Path, stack: ExitStack) -> dict[str, Reader]:
                 return file.get_tensor(name)
             # Page faults are most of a read, and safetensors takes them on one thread and in small pages.
             tensor = _mapped(header[name]["shape"], dtype)
-            target = memoryview(tensor.view(-1).view(torch.uint8).numpy())
+            target = tensor.view(-1).view(torch.uint8).numpy().data
 
             def fill(at: int) -> None:
                 piece = target[at : at + _PIECE]

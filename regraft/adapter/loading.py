@@ -182,7 +182,7 @@ def _build_empty(model_class: type[PreTrainedModel], config: PreTrainedConfig, d
     # Other people's code often computes masks and frequencies in its constructors alone, so those must be real.
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

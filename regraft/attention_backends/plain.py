@@ -23,15 +23,22 @@ def plain_attention(
     if dropout:
         weights = functional.dropout(reference.attention_weights(queries, keys, mask, scoring, causal), dropout)
         return (weights.to(values.dtype) @ reference.repeat_heads(values, queries)).transpose(1, 2).contiguous()
-    tensors = [tensor for tensor in (queries, keys, values, mask, scoring.sinks) if tensor is not None]
-    if is_transformed() or keys.dtype not in FLOAT_DTYPES or not all(map(_is_bare_memory, tensors)):
-        return reference.plain_attention(queries, keys, values, mask, scoring, causal)
-    return _backend_on(queries.device).plain_attention(queries, keys, values, mask, scoring, causal)
+    tensors = (tensor for tensor in (queries, keys, values, mask, scoring.sinks) if tensor is not None)
+    is_native = keys.dtype in FLOAT_DTYPES and not _is_faster_in_torch(queries, keys, values, scoring)
+    if is_native and not is_transformed() and all(map(_is_bare_memory, tensors)):
+        return _backend_on(queries.device).plain_attention(queries, keys, values, mask, scoring, causal)
+    return reference.plain_attention(queries, keys, values, mask, scoring, causal)
 
 
 def is_transformed() -> bool:
     """Whether a compiler, a tracer or a transform such as vmap needs to see every operation."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def _is_faster_in_torch(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> bool:
+    """The native kernel first lays out the keys, which one float32 query cannot repay if sdpa has a fused form."""
+    is_fused = not scoring.softcap and scoring.sinks is None and keys.shape[3] == values.shape[3]
+    return is_fused and queries.shape[2] == 1 and queries.dtype == keys.dtype == torch.float32
 
 
 def _is_bare_memory(tensor: Tensor) -> bool:

@@ -1,6 +1,8 @@
 """A loaded model is the model that was saved."""
 
 import json
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -247,3 +249,22 @@ def test_published_checkpoints_equal_from_pretrained(name, class_name):
     torch.testing.assert_close(loaded(**inputs)[0], stock(**inputs)[0])
     if stock.can_generate():
         assert loaded.generation_config == stock.generation_config
+
+
+@pytest.mark.checkpoint
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_loading_granite_peaks_near_its_weights():
+    script = """
+import pathlib, re, torch
+from regraft.adapter.loading import load_model
+
+def resident(field):
+    return 1024 * int(re.search(field + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+idle = resident("VmRSS")
+model = load_model("ibm-granite/granite-3.1-1b-a400m-instruct", dtype="bfloat16", device=torch.device("cpu"))
+print((resident("VmHWM") - idle) / sum(each.nbytes for each in model.parameters()))
+"""
+    ratio = float(subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE).stdout)
+    print(f"peak: {ratio:.3f} times the weights")
+    assert 0.95 < ratio < 1.05

@@ -1,8 +1,6 @@
 """`attn_implementation="regraft"` on stock transformers, against eager attention."""
 
 import copy
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -12,12 +10,10 @@ from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from regraft.adapter import switch, switch_attention
+from regraft.adapter import switch
 from regraft.errors import UnsupportedModelError
 from tests.conform import TOLERANCE
 from tests.zoo import VOCAB, tiny_config, tiny_model
-
-switch.register()
 
 IDS = torch.randint(3, VOCAB - 16, (2, 13), generator=torch.Generator().manual_seed(0))
 LEFT = (torch.arange(13) >= torch.tensor([[0], [5]])).long()
@@ -32,8 +28,8 @@ def _no_grad():
 
 @pytest.fixture
 def kernel(monkeypatch):
-    spy = mock.Mock(wraps=switch_attention.plain_attention)
-    monkeypatch.setattr(switch_attention, "plain_attention", spy)
+    spy = mock.Mock(wraps=switch.plain_attention)
+    monkeypatch.setattr(switch, "plain_attention", spy)
     return spy
 
 
@@ -245,7 +241,7 @@ def test_keywords_that_were_meant_for_the_model_are_ignored(llamas, kernel):
 
 def test_an_argument_that_only_eager_knows_goes_to_eager():
     eager = tiny_model("inkling2_text")
-    switch_attention._eager_if_needed.cache_clear()
+    switch._eager_if_needed.cache_clear()
     with pytest.warns(UserWarning, match="keeps its eager attention, because it uses sinks"):
         assert_match(switched(eager)(IDS).logits, eager(IDS).logits)
 
@@ -273,18 +269,6 @@ def test_other_code_may_count_on_the_causal_flag():
             OwnAttention()(query, x, **keywords)
     with pytest.raises(UnsupportedModelError, match="OwnAttention passes tilt"):
         OwnAttention()(x, x, tilt=2.0)
-
-
-def test_registering_waits_for_transformers():
-    script = """
-import importlib.util, runpy, sys
-runpy.run_path(sys.argv[1])["register"]()
-assert "torch" not in sys.modules and "transformers" not in sys.modules
-assert importlib.util.find_spec("transformers.modeling_utils")
-from transformers import AttentionInterface, AttentionMaskInterface
-assert "regraft" in AttentionInterface() and "regraft" in AttentionMaskInterface()
-"""
-    subprocess.run([sys.executable, "-c", script, switch.__file__], check=True)
 
 
 def pretrained(auto, name):
