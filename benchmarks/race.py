@@ -90,7 +90,7 @@ class Heat:
         self.results.record(Cell(self.suite, self.model, workload, self.engine), **figures)
 
     def _time(self, workload: str) -> Row:
-        cut_off, worth_repeating = self._thresholds(workload)
+        cut_off, worth_repeating = self._thresholds(workload, self._warm_worker(workload).start_seconds)
         runs = []
         for seed in range(self.runs):  # fresh text each run, so no cache carries over
             batch = requests(workload, self.path, seed)
@@ -99,13 +99,15 @@ class Heat:
                 break
         return {"seconds": median(runs), "runs": runs, "cut_off": median(runs) >= cut_off}
 
-    def _thresholds(self, workload: str) -> tuple[float, float]:
+    def _thresholds(self, workload: str, start_seconds: float) -> tuple[float, float]:
         """The seconds at which a run is stopped, and those from which a first run is not repeated."""
         others = self.results.timed(self.suite, self.model, workload)
         others.pop(self.engine, None)
-        if self.engine == "regraft" or "regraft" not in others:
+        if self.engine == "regraft":
             return math.inf, math.inf
-        cut_off = max(self.give_up * others["regraft"]["seconds"], SHORTEST_CUT_OFF)
+        yardstick = others.get("regraft") or others.get("limit")  # so that a failure of regraft does not cost hours
+        allowed = self.give_up * yardstick["seconds"] if yardstick else math.inf
+        cut_off = max(allowed, SHORTEST_CUT_OFF, start_seconds)  # a stop can cost a new start
         best = fastest_peer(others)
         return cut_off, min(REPEAT_WITHIN * best["seconds"], cut_off) if best else cut_off
 
@@ -164,7 +166,7 @@ def main() -> None:
         type=float,
         default=math.inf,
         metavar="K",
-        help=f"stop a peer at K times regraft's time, but not before {SHORTEST_CUT_OFF} s; default: never",
+        help=f"stop a peer at K times regraft's time, {SHORTEST_CUT_OFF} s or its own time to start, whichever is most",
     )
     args = parser.parse_args()
     if args.runs < 1 or not args.give_up > 0:
