@@ -26,6 +26,27 @@ INLINE vec exp_without_overflow(vec x) {
   return series * (vec)((uvec)shifted << 23);
 }
 
+constexpr float LOG2_E = 1.44269504f;
+
+// x[i] = 2^x[i], for x <= 127. Exactly 1 at 0 and exactly 0 from -127 down. One vector's chain of operations is too
+// long for the processor to overlap with the next's, so this takes several through each stage together.
+template <int N>
+INLINE void exp2_together(vec (&x)[N]) {
+  constexpr float ROUNDER = 12582912.0f + 127;
+  constexpr float SERIES[] = {0.00132647f, 0.009671534f, 0.05550734f, 0.24022242f, 0.693147f, 1.0f};
+  vec shifted[N], series[N];
+  UNROLL for (int i = 0; i < N; i++) {
+    x[i] = max(splat(-127.0f), x[i]);
+    shifted[i] = x[i] + ROUNDER;
+    x[i] -= shifted[i] - ROUNDER;
+    series[i] = splat(SERIES[0]);
+  }
+  UNROLL for (int power = 1; power < 6; power++) {
+    UNROLL for (int i = 0; i < N; i++) series[i] = fma(series[i], x[i], splat(SERIES[power]));
+  }
+  UNROLL for (int i = 0; i < N; i++) x[i] = series[i] * (vec)((uvec)shifted[i] << 23);
+}
+
 INLINE vec exp(vec x) { return select(x > 88.3f, splat(INFINITY), exp_without_overflow(min(splat(88.3f), x))); }
 
 INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exp(-x)); }

@@ -121,19 +121,23 @@ class Multiplier {
   }
 
  private:
+  static constexpr i64 TWO_STEPS_BYTES = 2 * PANEL * sizeof(Stored<D>);
+
   // Few rows wait for memory. A core reads it fastest as several long streams, which its own prefetcher follows, so
   // the panels are cut into equal runs, and a tile takes one panel from each.
   void stream(const Product& product, i64 first_panel, i64 last_panel) {
     i64 count = std::min(last_panel, product.columns / PANEL) - first_panel, stride = staged_stride(depth_);
     i64 length = ceil_div(count, fitting_panels(product.rows));
     const Left<D>* left = stage(product, 0, depth_, stride);
-    const Stored<D>*piece, *ahead;
-    Strip<D> strip{&piece, 1, round_up(depth_, 2), {}, 0, &ahead, {}, 2 * PANEL * sizeof(Stored<D>), length * PANEL};
-    for (i64 p = 0; p < STRIP; p++) strip.offsets[p] = strip.ahead_offsets[p] = p * length * panel_size_;
     for (i64 i = 0; i < length; i++) {
-      piece = reinterpret_cast<const Stored<D>*>(product.panels) + (first_panel + i) * panel_size_;
-      ahead = piece + STREAM_LEAD_BYTES / sizeof(Stored<D>);
-      strip.panels = ceil_div(count - i, length);
+      const auto* first = reinterpret_cast<const Stored<D>*>(product.panels) + (first_panel + i) * panel_size_;
+      Strip<D> strip{first,
+                     ceil_div(count - i, length),
+                     length * panel_size_,
+                     round_up(depth_, 2),
+                     length * PANEL,
+                     first + STREAM_LEAD_BYTES / sizeof(Stored<D>),
+                     TWO_STEPS_BYTES};
       multiply_strip<D>(left, stride, product.rows, strip, product.outputs, (first_panel + i) * PANEL, false);
     }
     if (first_panel + count < last_panel) multiply(product, first_panel + count, last_panel, nullptr);
@@ -155,14 +159,13 @@ class Multiplier {
           ahead = deeper ? weight + first_panel * panel_size_ + (start + block) * PANEL : next_weight;
           if (!ahead) ahead = piece;
         }
-        Strip<D> strip{&piece, 1, round_up(depth, 2), {}, std::min(STRIP, last_panel - panel), &ahead, {}, 0};
-        strip.ahead_step = ceil_div(2 * PANEL * sizeof(Stored<D>), tiles.count);
-        for (i64 p = 0; p < STRIP; p++) strip.offsets[p] = strip.ahead_offsets[p] = p * panel_size_;
+        Strip<D> strip{piece, std::min(STRIP, last_panel - panel),   panel_size_, round_up(depth, 2), PANEL,
+                       ahead, ceil_div(TWO_STEPS_BYTES, tiles.count)};
         for (i64 tile = 0; tile < tiles.count; tile++) {
           i64 row = tiles.first(tile);
           write_tile(left + row * stride, stride, tiles.rows(tile), strip, product.outputs + row, panel * PANEL,
                      product.columns, start > 0);
-          ahead += strip.ahead_step * strip.piece_depth / 2 / sizeof(Stored<D>);
+          strip.ahead += strip.ahead_step * strip.depth / 2 / sizeof(Stored<D>);
         }
       }
     }

@@ -25,6 +25,10 @@ struct Pages {
 
   template <Dtype D>
   Stored<D>* block(i64 segment, i64 head, i64 index) const {
+    if (page_size <= BLOCK) {  // spares two divisions
+      return reinterpret_cast<Stored<D>*>(data + table[segment * table_stride + index] * stride) +
+             head * heads.block_size();
+    }
     return reinterpret_cast<Stored<D>*>(data + page(segment, index) * stride) +
            (head * page_blocks() + index % page_blocks()) * heads.block_size();
   }
@@ -91,12 +95,14 @@ struct AttentionPlan {
   };
   struct Meet {
     i64 first_visit, visits;
+    i64 cost_before, cost;  // for one key head
   };
   std::vector<Run> runs;
   std::vector<Decoder> decoders;
   std::vector<Visit> visits;
   std::vector<Meet> meets;  // visits of the same pages
-  float* parts;             // [span of a decoder][query_heads] results
+  i64 meet_cost;
+  float* parts;  // [span of a decoder][query_heads] results
   Scratch part_memory;
 };
 
@@ -116,7 +122,7 @@ class PagedAttender {
     i64 shares = std::min(meets, worker_.threads * std::clamp<i64>(meets / (16 * worker_.threads), 1, 8));
     worker_.share(runs + shares, [&](i64 task) {
       if (task < runs) return attend_run(plan.runs[task / heads_.key_heads], task % heads_.key_heads);
-      attend_meets(plan, meets * (task - runs) / shares, meets * (task - runs + 1) / shares);
+      attend_meets(plan, share_start(plan, task - runs, shares), share_start(plan, task - runs + 1, shares));
     });
     if (plan.decoders.empty()) return;
     worker_.wait_for_all();
@@ -172,8 +178,17 @@ class PagedAttender {
           same_pages(plan, plan.visits[i - 1], plan.visits[i])) {
         plan.meets.back().visits++;
       } else {
-        plan.meets.push_back({i64(i), 1});
+        plan.meets.push_back({i64(i), 1, 0, 0});
       }
+    }
+    plan.meet_cost = 0;
+    for (AttentionPlan::Meet& meet : plan.meets) {
+      const AttentionPlan::Visit& visit = plan.visits[meet.first_visit];
+      const AttentionPlan::Decoder& decoder = plan.decoders[visit.decoder];
+      i64 slots = std::min(decoder.end, (visit.span + 1) * SPAN) - std::max(decoder.begin, visit.span * SPAN);
+      meet.cost_before = plan.meet_cost;
+      meet.cost = (slots + BLOCK) * (meet.visits * heads_.group() + 3);  // reading costs about as much as 3 queries
+      plan.meet_cost += meet.cost;
     }
     plan.parts = plan.part_memory.get<float>(parts * part_size);
     return &plan;
@@ -205,6 +220,7 @@ class PagedAttender {
     float* result = list.results.get<float>(count * heads_.result_size());
     for (i64 token = run.first_token; token < run.first_token + run.tokens; token++) {
       auto [begin, end] = visible_slots(segment, token);
+      fetch_floats(op_.queries[segment.first_row + token] + key_head * group * heads_.key_dim, group * heads_.key_dim);
       for (i64 head = key_head * group; head < (key_head + 1) * group; head++, result += heads_.result_size()) {
         list.queries.push_back(
             {op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, {}, result});
@@ -212,15 +228,18 @@ class PagedAttender {
       }
     }
     spans_.stage(list.queries.data(), count);
+    float* out = op_.out[segment.first_row + run.first_token] + key_head * group * heads_.value_dim;
+    for (i64 token = 0; token < run.tokens; token++)
+      fetch_floats(out + token * op_.out.stride, group * heads_.value_dim);
     i64 begin = list.queries.front().begin, end = list.queries.back().end;
     Span<D> next = span_of(run.segment, key_head, begin / SPAN, begin, end);
     for (i64 index = begin / SPAN; index * SPAN < end; index++) {
       Span<D> span = std::exchange(next, span_of(run.segment, key_head, index + 1, begin, end));
       spans_.attend(list.queries.data(), count, span, next, true);
     }
-    for (i64 i = 0; i < count; i++) {
-      float* out = op_.out[segment.first_row + run.first_token + i / group];
-      finish_result(out + (key_head * group + i % group) * heads_.value_dim, list.queries[i].result, heads_);
+    for (i64 token = 0; token < run.tokens; token++, out += op_.out.stride) {
+      for (i64 i = 0; i < group; i++)
+        finish_result(out + i * heads_.value_dim, list.queries[token * group + i].result, heads_);
     }
   }
 
@@ -229,27 +248,37 @@ class PagedAttender {
     return plan.parts + (index * heads_.query_heads + head) * heads_.result_size();
   }
 
-  // Task i is meet i % meets, for key head i / meets: every thread then gets the same mix of long and short spans.
+  // Task i is key head i % key_heads of meet i / key_heads, so that a thread goes through pages from end to end.
+  i64 share_start(const AttentionPlan& plan, i64 share, i64 shares) const {
+    i64 cost = plan.meet_cost * heads_.key_heads * share / shares;
+    auto meet = std::partition_point(plan.meets.begin() + 1, plan.meets.end(),
+                                     [&](const auto& m) { return m.cost_before * heads_.key_heads <= cost; }) -
+                1;
+    i64 head = (cost - meet->cost_before * heads_.key_heads + meet->cost / 2) / meet->cost;
+    return (meet - plan.meets.begin()) * heads_.key_heads + head;
+  }
+
   void attend_meets(const AttentionPlan& plan, i64 first, i64 last) {
-    i64 meets = plan.meets.size(), group = heads_.group();
+    if (first == last) return;
+    i64 key_heads = heads_.key_heads, group = heads_.group();
     auto span_of_task = [&](i64 task) {
-      const AttentionPlan::Visit& visit = plan.visits[plan.meets[task % meets].first_visit];
+      const AttentionPlan::Visit& visit = plan.visits[plan.meets[task / key_heads].first_visit];
       const AttentionPlan::Decoder& decoder = plan.decoders[visit.decoder];
-      return span_of(decoder.segment, task / meets, visit.span, decoder.begin, decoder.end);
+      return span_of(decoder.segment, task % key_heads, visit.span, decoder.begin, decoder.end);
     };
     Span<D> next = span_of_task(first);
     for (i64 task = first; task < last; task++) {
-      const AttentionPlan::Meet& meet = plan.meets[task % meets];
+      const AttentionPlan::Meet& meet = plan.meets[task / key_heads];
       std::vector<Query>& queries = QueryList::of_this_thread().queries;
       for (i64 v = meet.first_visit; v < meet.first_visit + meet.visits; v++) {
         const AttentionPlan::Decoder& decoder = plan.decoders[plan.visits[v].decoder];
         const float* row = op_.queries[pages_.segments[decoder.segment].first_row];
-        for (i64 head = task / meets * group; head < (task / meets + 1) * group; head++) {
+        for (i64 head = task % key_heads * group; head < (task % key_heads + 1) * group; head++) {
           queries.push_back({row + head * heads_.key_dim, decoder.begin, decoder.end, nullptr,
                              part(plan, decoder, plan.visits[v].span, head)});
         }
       }
-      Span<D> span = std::exchange(next, task + 1 < last ? span_of_task(task + 1) : next);
+      Span<D> span = std::exchange(next, task + 1 < last ? span_of_task(task + 1) : Span<D>{});
       spans_.stage(queries.data(), queries.size());
       spans_.attend(queries.data(), queries.size(), span, next, false);
     }

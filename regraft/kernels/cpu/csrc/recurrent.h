@@ -41,7 +41,7 @@ struct SelectiveScan {
   const float* rate;  // [state_size][channels]
 };
 
-// Mamba-2 and gated delta nets. State: [heads][key_dim][padded value_dim].
+// Mamba-2 and gated delta nets. State: [heads][runs of columns][key_dim][columns of the run].
 struct MatrixScan {
   States states;
   Rows queries, keys, values, decay, strength, out;  // without `strength` there is no delta correction
@@ -49,31 +49,64 @@ struct MatrixScan {
   i64 decay_width;  // 1 or key_dim
 };
 
+// One token's output for `count` channels from `first` on. TAPS is 0 if it is not known when compiling.
+template <int TAPS>
+INLINE void convolve(const Convolution& op, const float* const* sources, float* out, i64 first, i64 count) {
+  const i64 taps = TAPS ? TAPS : op.taps, channels = op.channels;
+  const float *weight = op.weight + first, *bias = op.bias + first;
+  auto convolve_vector = [&](i64 c, i64 lanes) __attribute__((always_inline)) {
+    vec sum = load_first(bias + c, lanes);
+    for (i64 j = 0; j < taps; j++) {
+      sum = fma(load_first(weight + j * channels + c, lanes), load_first(sources[j] + c, lanes), sum);
+    }
+    store_first(out + c, sum, lanes);
+  };
+  i64 c = 0;
+  for (; c + LANES <= count; c += LANES) convolve_vector(c, LANES);
+  if (c < count) convolve_vector(c, count - c);
+}
+
 inline void run(const Convolution& op, const Worker& worker) {
   constexpr i64 WIDTH = 256;
   i64 pieces = ceil_div(op.channels, WIDTH), padded = round_up(op.channels, STATE_ALIGNMENT), kept = op.taps - 1;
-  std::vector<const float*> sources(op.taps);
+  static thread_local Scratch scratch;
+  const float** sources = scratch.get<const float*>(op.taps);
   worker.share(worker.segments * pieces, [&](i64 task) {
     const Segment& segment = op.states.segments[task / pieces];
     i64 first = task % pieces * WIDTH, count = std::min(WIDTH, op.channels - first);
-    for (i64 j = 0; j < kept; j++) op.states.resume(segment, j * padded + first, count);
+    for (i64 j = 0; j < kept; j++) fetch_floats(op.states.resume(segment, j * padded + first, count), count);
     float* state = op.states.slots[segment.target_slot] + first;
     auto input_at = [&](i64 t) {
       return t < 0 ? state + (kept + t) * padded : op.input[segment.first_row + t] + first;
     };
     for (i64 t = 0; t < segment.length; t++) {
-      for (i64 j = 0; j < op.taps; j++) sources[j] = input_at(t - kept + j);
-      for (i64 c = 0; c < count; c += LANES) {
-        vec sum = load_first(op.bias + first + c, count - c);
-        for (i64 j = 0; j < op.taps; j++) {
-          vec weight = load_first(op.weight + j * op.channels + first + c, count - c);
-          sum = fma(weight, load_first(sources[j] + c, count - c), sum);
-        }
-        store_first(op.out[segment.first_row + t] + first + c, sum, count - c);
+      float* out = op.out[segment.first_row + t] + first;
+      if (t + 2 < segment.length) fetch_floats(input_at(t + 2), count), fetch_floats(out + 2 * op.out.stride, count);
+      if (op.taps == 4) {
+        const float* four[] = {input_at(t - 3), input_at(t - 2), input_at(t - 1), input_at(t)};
+        convolve<4>(op, four, out, first, count);
+      } else {
+        for (i64 j = 0; j < op.taps; j++) sources[j] = input_at(t - kept + j);
+        convolve<0>(op, sources, out, first, count);
       }
     }
     for (i64 j = 0; j < kept; j++) std::copy_n(input_at(segment.length - kept + j), count, state + j * padded);
   });
+}
+
+// One token's step on N rows of the state of one vector of channels. Returns `sum` plus their part of the output.
+template <int N>
+INLINE vec advance_rows(float* state, const float* rates, const float* write, const float* read, vec step, vec input,
+                        vec sum) {
+  vec decays[N];
+  UNROLL for (int n = 0; n < N; n++) decays[n] = step * load(rates + n * LANES);
+  exp2_together(decays);
+  UNROLL for (int n = 0; n < N; n++) {
+    vec value = fma(decays[n], load(state + n * LANES), input * write[n]);
+    store(state + n * LANES, value);
+    sum = fma(value, splat(read[n]), sum);
+  }
+  return sum;
 }
 
 inline void run(const SelectiveScan& op, const Worker& worker) {
@@ -92,15 +125,21 @@ inline void run(const SelectiveScan& op, const Worker& worker) {
     }
     staged = first;
     float* state = op.states.resume(segment, first * size, round_up(count, LANES) * size);
-    for (i64 row = segment.first_row; row < segment.first_row + segment.length; row++) {
+    for (i64 row = segment.first_row, end = row + segment.length; row < end; row++) {
       const float *write = op.write[row], *read = op.read[row];
       for (i64 c = 0; c < count; c += LANES) {
+        if (row + 1 < end) {
+          for (const Rows* rows : {&op.step, &op.input, &op.out}) __builtin_prefetch((*rows)[row + 1] + first + c);
+        }
         vec step = load_first(op.step[row] + first + c, count - c), sum = {};
         vec input = step * load_first(op.input[row] + first + c, count - c);
-        for (i64 n = 0, at = c * size; n < size; n++, at += LANES) {
-          vec value = fma(exp_without_overflow(step * load(rates + at)), load(state + at), input * write[n]);
-          store(state + at, value);
-          sum = fma(value, splat(read[n]), sum);
+        step *= LOG2_E;
+        i64 n = 0, at = c * size;
+        for (; n + 4 <= size; n += 4, at += 4 * LANES) {
+          sum = advance_rows<4>(state + at, rates + at, write + n, read + n, step, input, sum);
+        }
+        for (; n < size; n++, at += LANES) {
+          sum = advance_rows<1>(state + at, rates + at, write + n, read + n, step, input, sum);
         }
         store_first(op.out[row] + first + c, sum, count - c);
       }
@@ -110,23 +149,25 @@ inline void run(const SelectiveScan& op, const Worker& worker) {
 
 // One token's step on VECTORS * LANES columns of one head's state.
 template <int VECTORS>
-INLINE void advance_columns(const MatrixScan& op, i64 row, i64 head, i64 column, float* state, i64 stride) {
+INLINE void advance_columns(const MatrixScan& op, i64 row, i64 head, i64 column, float* state) {
+  constexpr i64 stride = VECTORS * LANES;
   i64 key_offset = head / (op.heads / op.key_heads) * op.key_dim, at = head * op.value_dim + column;
   const float *key = op.keys[row] + key_offset, *query = op.queries[row] + key_offset;
   const float* decay = op.decay[row] + head * op.decay_width;
-  i64 decay_step = op.decay_width > 1, left = op.value_dim - column;
+  i64 decay_step = op.decay_width > 1, left = op.value_dim - column, key_dim = op.key_dim;
   vec written[VECTORS], sums[VECTORS] = {};
   UNROLL for (int v = 0; v < VECTORS; v++) written[v] = load_first(op.values[row] + at + v * LANES, left - v * LANES);
   if (op.strength.data) {
-    vec recalled[VECTORS] = {};
-    for (i64 k = 0; k < op.key_dim; k++) {
+    vec even[VECTORS] = {}, odd[VECTORS] = {};  // one sum for each vector would wait on itself
+    auto recall = [&](vec* sums, i64 k) __attribute__((always_inline)) {
       vec weight = splat(key[k] * decay[k * decay_step]);
-      UNROLL for (int v = 0; v < VECTORS; v++) recalled[v] =
-          fma(load(state + k * stride + v * LANES), weight, recalled[v]);
-    }
-    UNROLL for (int v = 0; v < VECTORS; v++) written[v] = (written[v] - recalled[v]) * op.strength[row][head];
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = fma(load(state + k * stride + v * LANES), weight, sums[v]);
+    };
+    for (i64 k = 0; k + 1 < key_dim; k += 2) recall(even, k), recall(odd, k + 1);
+    if (key_dim % 2) recall(even, key_dim - 1);
+    UNROLL for (int v = 0; v < VECTORS; v++) written[v] = (written[v] - (even[v] + odd[v])) * op.strength[row][head];
   }
-  for (i64 k = 0; k < op.key_dim; k++) {
+  for (i64 k = 0; k < key_dim; k++) {
     vec kept = splat(decay[k * decay_step]), write = splat(key[k]), read = splat(query[k]);
     UNROLL for (int v = 0; v < VECTORS; v++) {
       vec value = fma(write, written[v], load(state + k * stride + v * LANES) * kept);
@@ -138,18 +179,18 @@ INLINE void advance_columns(const MatrixScan& op, i64 row, i64 head, i64 column,
 }
 
 inline void run(const MatrixScan& op, const Worker& worker) {
-  i64 stride = round_up(op.value_dim, STATE_ALIGNMENT), head_size = op.key_dim * stride;
+  i64 head_size = op.key_dim * round_up(op.value_dim, STATE_ALIGNMENT);
   worker.share(worker.segments * op.heads, [&](i64 task) {
     const Segment& segment = op.states.segments[task / op.heads];
     i64 head = task % op.heads, column = 0, end = segment.first_row + segment.length;
     float* state = op.states.resume(segment, head * head_size, head_size);
     for (; column + 4 * LANES <= op.value_dim; column += 4 * LANES) {
       for (i64 row = segment.first_row; row < end; row++)
-        advance_columns<4>(op, row, head, column, state + column, stride);
+        advance_columns<4>(op, row, head, column, state + column * op.key_dim);
     }
     for (; column < op.value_dim; column += LANES) {
       for (i64 row = segment.first_row; row < end; row++)
-        advance_columns<1>(op, row, head, column, state + column, stride);
+        advance_columns<1>(op, row, head, column, state + column * op.key_dim);
     }
   });
 }

@@ -16,6 +16,11 @@ struct Rows {
   float* operator[](i64 row) const { return data + row * stride; }
 };
 
+// Rows of activations lie too far apart for the processor to foresee the next.
+INLINE void fetch_floats(const float* address, i64 count) {
+  for (i64 i = 0; i < count; i += 16) __builtin_prefetch(address + i);
+}
+
 // The rows of one request in a step. The fields are the columns of `Batch.segments`.
 struct Segment {
   i64 first_row, length, position, source_slot, target_slot;
@@ -69,7 +74,7 @@ struct Worker {
   auto made_once(Make make) const {
     if (index == 0) meeting.published = make();
     wait_for_all();
-    return static_cast<decltype(make())>(meeting.published);
+    return static_cast<decltype(make())>(const_cast<void*>(meeting.published));
   }
 };
 

@@ -42,19 +42,6 @@ INLINE void stage_left(Left<D>* target, const float* source, i64 count) {
   if (count % 2) target[count] = 0;
 }
 
-// Up to STRIP panels. Their depth may lie in several pieces, as values do in pages.
-template <Dtype D>
-struct Strip {
-  const Stored<D>* const* pieces;  // piece i starts at pieces[i] + offsets[panel]
-  i64 piece_count, piece_depth;    // the depth is even
-  i64 offsets[STRIP], panels;
-  // Memory that is needed next is fetched meanwhile: from ahead[i] + ahead_offsets[panel], `ahead_step` bytes on for
-  // each two steps of depth.
-  const Stored<D>* const* ahead;
-  i64 ahead_offsets[STRIP], ahead_step;
-  i64 column_step = PANEL;  // from one panel's outputs to the next's; may differ only with LONG_STREAMS
-};
-
 template <Dtype D>
 INLINE vec load_columns(const Stored<D>* pair, int which, int vector) {
   if constexpr (D == Dtype::bf16) {
@@ -67,25 +54,27 @@ INLINE vec load_columns(const Stored<D>* pair, int which, int vector) {
   }
 }
 
-// Two steps of depth in float32 arithmetic.
+// Adds two steps of depth, from `left` on and from right[panel] + offset on.
 #if defined(__AVX2__) && REGRAFT_LANES == 8
 // A full tile needs all 16 registers: 12 sums, one panel's columns, a factor and bfloat16's mask. Compilers keep loaded
 // values for reuse and spill sums instead, which costs a third of the speed. The empty statements make them forget.
 template <Dtype D, int ROWS, int WIDTH, int PANELS>
 INLINE void add_two_steps(vec (&sums)[ROWS][WIDTH], const float* left, i64 stride, const Stored<D>* (&right)[PANELS],
                           i64 offset) {
-  const float* halves[2] = {left, left + 3 * stride};  // two bases and one stride address six rows
-  asm("" : "+r"(halves[0]));
-  if constexpr (ROWS > 3) asm("" : "+r"(halves[1]));
+  const float* lower = left + 3 * stride;  // two bases and one stride address six rows
+  asm("" : "+r"(left));
+  if constexpr (ROWS > 3) asm("" : "+r"(lower));
   UNROLL for (int which = 0; which < 2; which++) {
     UNROLL for (int p = 0; p < PANELS; p++) {
       vec low = load_columns<D>(right[p] + offset, which, 0), high = load_columns<D>(right[p] + offset, which, 1);
       asm volatile("" : "+x"(low), "+x"(high));
       UNROLL for (int r = 0; r < ROWS; r++) {
+        vec first = sums[r][2 * p], second = sums[r][2 * p + 1];  // as operands, elements would pin the array to memory
         asm volatile("vbroadcastss %4, %%ymm15; vfmadd231ps %%ymm15, %2, %0; vfmadd231ps %%ymm15, %3, %1"
-                     : "+x"(sums[r][2 * p]), "+x"(sums[r][2 * p + 1])
-                     : "x"(low), "x"(high), "m"(halves[r / 3][r % 3 * stride + which])
+                     : "+x"(first), "+x"(second)
+                     : "x"(low), "x"(high), "m"((r < 3 ? left : lower)[r % 3 * stride + which])
                      : "xmm15");
+        sums[r][2 * p] = first, sums[r][2 * p + 1] = second;
       }
       asm volatile("" ::: "memory");
     }
@@ -93,80 +82,103 @@ INLINE void add_two_steps(vec (&sums)[ROWS][WIDTH], const float* left, i64 strid
 }
 #else
 template <Dtype D, int ROWS, int WIDTH, int PANELS>
-INLINE void add_two_steps(vec (&sums)[ROWS][WIDTH], const float* left, i64 stride, const Stored<D>* (&right)[PANELS],
+INLINE void add_two_steps(vec (&sums)[ROWS][WIDTH], const Left<D>* left, i64 stride, const Stored<D>* (&right)[PANELS],
                           i64 offset) {
-  UNROLL for (int which = 0; which < 2; which++) {
-    vec columns[WIDTH];
-    UNROLL for (int v = 0; v < WIDTH; v++) {
-      columns[v] = load_columns<D>(right[v / PANEL_VECTORS] + offset, which, v % PANEL_VECTORS);
-    }
+  if constexpr (LEFT<D> == Dtype::bf16) {
+    uvec columns[PANELS];
+    UNROLL for (int p = 0; p < PANELS; p++) columns[p] = load<uvec>(right[p] + offset);
     UNROLL for (int r = 0; r < ROWS; r++) {
-      vec x = splat(left[r * stride + which]);
-      UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = fma(x, columns[v], sums[r][v]);
+      uvec x = uvec{} + load<u32>(left + r * stride);
+      UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] = add_pair_products(sums[r][p], x, columns[p]);
+    }
+  } else {
+    UNROLL for (int which = 0; which < 2; which++) {
+      vec columns[WIDTH];
+      UNROLL for (int v = 0; v < WIDTH; v++) {
+        columns[v] = load_columns<D>(right[v / PANEL_VECTORS] + offset, which, v % PANEL_VECTORS);
+      }
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        vec x = splat(left[r * stride + which]);
+        UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = fma(x, columns[v], sums[r][v]);
+      }
     }
   }
 }
 #endif
 
+// Fetches as much as two steps of one panel take.
+template <Dtype D>
+INLINE void fetch_two_steps(const char* address) {
+  __builtin_prefetch(address, 0, 2);
+  if constexpr (D == Dtype::f32) __builtin_prefetch(address + 64, 0, 2);
+}
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// Calls `tile(rows, panels, first_panel)`, the first two as constants, until up to TILE_ROWS rows have met all panels.
+template <int ROWS = TILE_ROWS, typename Tile>
+INLINE void cover_with_tiles(i64 rows, i64 panels, Tile tile) {
+  if constexpr (ROWS > 1) {
+    if (rows < ROWS) return cover_with_tiles<ROWS - 1>(rows, panels, tile);
+  }
+  constexpr int FITTING = fitting_panels(ROWS);
+  i64 p = 0;
+  if constexpr (FITTING >= 4) {
+    for (; p + 4 <= panels; p += 4) tile(Constant<ROWS>{}, Constant<4>{}, p);
+  }
+  if constexpr (FITTING >= 3 && LONG_STREAMS) {
+    for (; p + 3 <= panels && p + 4 != panels; p += 3) tile(Constant<ROWS>{}, Constant<3>{}, p);
+  }
+  if constexpr (FITTING >= 2) {
+    for (; p + 2 <= panels; p += 2) tile(Constant<ROWS>{}, Constant<2>{}, p);
+  }
+  for (; p < panels; p++) tile(Constant<ROWS>{}, Constant<1>{}, p);
+}
+
+// Up to STRIP evenly spaced panels of a weight.
+template <Dtype D>
+struct Strip {
+  const Stored<D>* first;
+  i64 panels, panel_step, depth;  // the depth is even
+  i64 column_step;                // from one panel's outputs to the next's
+  // Memory that is needed next is fetched meanwhile, spaced like the panels: `ahead_step` bytes for two steps of depth.
+  const Stored<D>* ahead;
+  i64 ahead_step;
+};
+
 template <Dtype D, int ROWS, int PANELS>
-void multiply_tile(const Left<D>* left, i64 stride, const Strip<D>& strip, i64 first_panel, float* const* out,
-                   i64 column, bool resume) {
+NOINLINE void multiply_tile(const Left<D>* left, i64 stride, const Strip<D>& strip, i64 first_panel, float* const* out,
+                            i64 column, bool resume) {
   constexpr int WIDTH = PANELS * PANEL_VECTORS;
-  vec sums[ROWS][WIDTH];
-  const i64 column_step = LONG_STREAMS ? strip.column_step : PANEL;
+  const i64 depth = strip.depth, column_step = strip.column_step, ahead_step = strip.ahead_step;
   auto place = [=](int v) {
     return column + (first_panel + v / PANEL_VECTORS) * column_step + v % PANEL_VECTORS * LANES;
   };
+  vec sums[ROWS][WIDTH];
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = resume ? load(out[r] + place(v)) : vec{};
   }
-  const i64 depth = strip.piece_depth, ahead_step = strip.ahead_step;
-  for (i64 piece = 0; piece < strip.piece_count; piece++) {
-    const Stored<D>* right[PANELS];
-    const char* ahead[PANELS];
-    UNROLL for (int p = 0; p < PANELS; p++) {
-      right[p] = strip.pieces[piece] + strip.offsets[first_panel + p];
-      ahead[p] = reinterpret_cast<const char*>(strip.ahead[piece] + strip.ahead_offsets[first_panel + p]);
-    }
-    for (i64 k = 0, fetched = 0; k < depth; k += 2, fetched += ahead_step, left += 2) {
-      UNROLL for (int p = 0; p < PANELS; p++) {
-        __builtin_prefetch(ahead[p] + fetched, 0, 2);
-        if constexpr (D == Dtype::f32) __builtin_prefetch(ahead[p] + fetched + 64, 0, 2);
-      }
-      if constexpr (LEFT<D> == Dtype::bf16) {
-        uvec columns[PANELS];
-        UNROLL for (int p = 0; p < PANELS; p++) columns[p] = load<uvec>(right[p] + k * PANEL);
-        UNROLL for (int r = 0; r < ROWS; r++) {
-          uvec x = uvec{} + load<u32>(left + r * stride);
-          UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] = add_pair_products(sums[r][p], x, columns[p]);
-        }
-      } else {
-        add_two_steps<D>(sums, left, stride, right, k * PANEL);
-      }
-    }
+  const Stored<D>* right[PANELS];
+  const char* ahead[PANELS];
+  UNROLL for (int p = 0; p < PANELS; p++) {
+    right[p] = strip.first + (first_panel + p) * strip.panel_step;
+    ahead[p] = reinterpret_cast<const char*>(strip.ahead + (first_panel + p) * strip.panel_step);
+  }
+  for (i64 k = 0, fetched = 0; k < depth; k += 2, fetched += ahead_step) {
+    UNROLL for (int p = 0; p < PANELS; p++) fetch_two_steps<D>(ahead[p] + fetched);
+    add_two_steps<D>(sums, left + k, stride, right, k * PANEL);
   }
   UNROLL for (int r = 0; r < ROWS; r++) { UNROLL for (int v = 0; v < WIDTH; v++) store(out[r] + place(v), sums[r][v]); }
 }
 
 // out[r][column...] = left[r] x strip for up to TILE_ROWS rows, added to what is there if `resume`.
-template <Dtype D, int ROWS = TILE_ROWS>
+template <Dtype D>
 INLINE void multiply_strip(const Left<D>* left, i64 stride, i64 rows, const Strip<D>& strip, float* const* out,
                            i64 column, bool resume) {
-  if constexpr (ROWS > 1) {
-    if (rows < ROWS) return multiply_strip<D, ROWS - 1>(left, stride, rows, strip, out, column, resume);
-  }
-  constexpr int FITTING = fitting_panels(ROWS);
-  i64 p = 0;
-  if constexpr (FITTING >= 4) {
-    for (; p + 4 <= strip.panels; p += 4) multiply_tile<D, ROWS, 4>(left, stride, strip, p, out, column, resume);
-  }
-  if constexpr (FITTING >= 3 && LONG_STREAMS) {
-    if (strip.panels == 3) return multiply_tile<D, ROWS, 3>(left, stride, strip, 0, out, column, resume);
-  }
-  if constexpr (FITTING >= 2) {
-    for (; p + 2 <= strip.panels; p += 2) multiply_tile<D, ROWS, 2>(left, stride, strip, p, out, column, resume);
-  }
-  for (; p < strip.panels; p++) multiply_tile<D, ROWS, 1>(left, stride, strip, p, out, column, resume);
+  cover_with_tiles(rows, strip.panels, [&](auto height, auto panels, i64 first_panel) {
+    multiply_tile<D, height(), panels()>(left, stride, strip, first_panel, out, column, resume);
+  });
 }
 
 // Cuts `rows` into tiles of nearly equal height: a tile of one or two rows would wait on its own sums.
