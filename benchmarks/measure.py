@@ -78,7 +78,7 @@ def embed(path: str) -> Figures:
         return torch.cat(means)
 
     with load(path, dtype="float32") as engine:
-        packed = partial(engine.embed, pooling="mean")
+        packed = partial(engine.embed, pooling="mean", progress=False)
         difference = (packed(texts[:64]) - padded(texts[:64])).abs().max().item()  # and both are now warm
         runs = {
             "regraft": partial(packed, texts),
