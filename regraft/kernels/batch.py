@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from regraft.kernels.transfers import upload
+
 
 class Segment(NamedTuple):
     """Consecutive rows of one request."""
@@ -26,14 +28,6 @@ class DeviceTables(NamedTuple):
 
     segments: Tensor
     pages: Tensor
-
-
-def upload(target: Tensor, source: Tensor) -> None:
-    """Copy from the host without waiting for the device. `source` may be overwritten as soon as this returns."""
-    if target.is_cuda:
-        # torch does not hand a pinned block out again before the copy from it has run.
-        source = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True).copy_(source)
-    target.copy_(source, non_blocking=True)
 
 
 class Batch:
@@ -58,11 +52,9 @@ class Batch:
 
     def on_device(self, device: torch.device) -> DeviceTables:
         """Copies of the tables that never move either. The first call after `fill` uploads the part in use."""
-        # Normal tensors, which can be written both inside and outside inference mode.
         if self._device_tables is None:
-            with torch.inference_mode(False):
-                tables = (torch.zeros_like(table, device=device) for table in (self.segment_table, self.page_tables))
-                self._device_tables = DeviceTables(*tables)
+            tables = (torch.zeros_like(table, device=device) for table in (self.segment_table, self.page_tables))
+            self._device_tables = DeviceTables(*tables)
         if not self._uploaded:
             count, width = len(self.segments), max((len(table) for each in self._pages for table in each), default=0)
             upload(self._device_tables.segments[:count], self.segment_table[:count])

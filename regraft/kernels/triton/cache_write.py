@@ -1,5 +1,7 @@
 """Writes keys and values to their pages, and can apply the rotary embedding on the way."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,22 +14,18 @@ BLOCK = 2048  # elements of queries, or of keys, for each program
 
 
 @triton.jit
-def _move(
-    source, target, target_stride, heads, cos, sin,
-    DIM: tl.constexpr, TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    """Copy this program's heads of one token, turning the first TURNED elements of each."""
-    each, columns = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, WIDTH)[None, :]
-    inside = (each < heads) & (columns < DIM)
-    x = tl.load(source + each * DIM + columns, inside, 0.0).to(tl.float32)
+def _turned(heads, inside, columns, cos, sin, TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, PER_PAIR: tl.constexpr):
+    """`heads` points at the elements of some heads of one token."""
+    x = tl.load(heads, inside, 0.0).to(tl.float32)
     if TURNED:
         distance: tl.constexpr = 1 if INTERLEAVED else TURNED // 2
         leads, turns = (columns % 2 == 0) if INTERLEAVED else (columns < distance), columns < TURNED
-        ahead = tl.load(source + each * DIM + columns + distance, inside & turns & leads, 0.0).to(tl.float32)
-        behind = tl.load(source + each * DIM + columns - distance, inside & turns & ~leads, 0.0).to(tl.float32)
-        x *= tl.load(cos + columns, turns, 1.0).to(tl.float32)
-        x += (behind - ahead) * tl.load(sin + columns, turns, 0.0).to(tl.float32)
-    tl.store(target + each * target_stride + columns, x, inside)
+        ahead = tl.load(heads + distance, inside & turns & leads, 0.0).to(tl.float32)
+        behind = tl.load(heads - distance, inside & turns & ~leads, 0.0).to(tl.float32)
+        angles = (columns // 2 if INTERLEAVED else columns % distance) if PER_PAIR else columns
+        x = x * tl.load(cos + angles, turns, 1.0).to(tl.float32)
+        x += (behind - ahead) * tl.load(sin + angles, turns, 0.0).to(tl.float32)
+    return x
 
 
 @triton.jit(do_not_specialize=["table_stride", "count", "query_heads", "heads"])
@@ -35,26 +33,17 @@ def _write(
     queries, keys, values, cos, sin, out, pages, tables, segments,
     query_stride, key_stride, value_stride, cos_stride, sin_stride, page_stride, table_stride,
     count, query_heads, heads,
-    PAGE_SIZE: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TURNED: tl.constexpr,
-    INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    TURNED: tl.constexpr = 0, INTERLEAVED: tl.constexpr = False, PER_PAIR: tl.constexpr = False,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    places = head * KEY_DIM + columns
     if TURNED:
         cos, sin = cos + row * cos_stride, sin + row * sin_stride
-        turned = out + row * query_heads * KEY_DIM
-        _move(
-            queries + row * query_stride,
-            turned,
-            KEY_DIM,
-            query_heads,
-            cos,
-            sin,
-            KEY_DIM,
-            TURNED,
-            INTERLEAVED,
-            HEADS,
-            WIDTH,
-        )
+        inside = (head < query_heads) & (columns < KEY_DIM)
+        query = _turned(queries + row * query_stride + places, inside, columns, cos, sin, TURNED, INTERLEAVED, PER_PAIR)
+        tl.store(out + row * query_heads * KEY_DIM + places, query, inside)
     if tl.program_id(1) * HEADS >= heads:
         return
 
@@ -65,38 +54,40 @@ def _write(
     first_row, _, position = load_rows(segments, segment)
     position += (row - first_row).to(tl.int32)
     page = tl.load(tables + segment.to(tl.int64) * table_stride + position // PAGE_SIZE).to(tl.int64)
-    BOTH: tl.constexpr = KEY_DIM + VALUE_DIM
-    slot = pages + page * page_stride + position % PAGE_SIZE * heads * BOTH
-    _move(keys + row * key_stride, slot, BOTH, heads, cos, sin, KEY_DIM, TURNED, INTERLEAVED, HEADS, WIDTH)
-    _move(values + row * value_stride, slot + KEY_DIM, BOTH, heads, None, None, VALUE_DIM, 0, False, HEADS, WIDTH)
+    slots = pages + page * page_stride + (position % PAGE_SIZE * heads + head) * (KEY_DIM + VALUE_DIM) + columns
+
+    inside = (head < heads) & (columns < KEY_DIM)
+    key = _turned(keys + row * key_stride + places, inside, columns, cos, sin, TURNED, INTERLEAVED, PER_PAIR)
+    tl.store(slots, key, inside)
+    inside = (head < heads) & (columns < VALUE_DIM)
+    tl.store(slots + KEY_DIM, tl.load(values + row * value_stride + head * VALUE_DIM + columns, inside), inside)
 
 
-def _launch(pages: ops.Pages, inputs: tuple[Tensor | None, ...], out: Tensor | None, interleaved: bool) -> None:
-    """`inputs` are queries, keys, values, cos and sin."""
-    queries, keys, values, cos, sin = inputs
-    assert keys is not None
-    assert values is not None
+def _launch(pages: ops.Pages, inputs: list[Any], out: Tensor | None, *rotation: int) -> None:
+    """`inputs` are queries, keys, values, cos and sin, of which only keys and values must be there."""
     step = Segments.of(pages.batch, *(x for x in inputs if x is not None))
-    keys, values = dense_rows(keys, pages.heads, pages.key_dim), dense_rows(values, pages.heads, pages.value_dim)
-    inputs, tables = (queries, keys, values, cos, sin), step.pages[pages.group]
-    query_heads, width = 0 if queries is None else queries.shape[1], block_for(max(pages.key_dim, pages.value_dim))
-    heads = block_for(max(query_heads, pages.heads), 1, max(BLOCK // width, 1))
-    _write[len(keys), cdiv(max(query_heads, pages.heads), heads)](
+    inputs[1] = dense_rows(inputs[1], pages.heads, pages.key_dim)
+    inputs[2] = dense_rows(inputs[2], pages.heads, pages.value_dim)
+    query_heads, width = 0 if out is None else out.shape[1], block_for(max(pages.key_dim, pages.value_dim))
+    heads, tables = block_for(max(query_heads, pages.heads), 1, max(BLOCK // width, 1)), step.pages[pages.group]
+    _write[len(inputs[1]), cdiv(max(query_heads, pages.heads), heads)](
         *inputs, out, pages.data, tables, step.table, *(0 if x is None else x.stride(0) for x in inputs),
         pages.data.stride(0), tables.stride(0), step.total, query_heads, pages.heads,
-        pages.page_size, pages.key_dim, pages.value_dim, 0 if cos is None else cos.shape[1], interleaved, heads, width,
+        pages.page_size, pages.key_dim, pages.value_dim, heads, width, *rotation,
     )  # fmt: skip
 
 
 def cache_write(op: ops.CacheWrite, keys: Tensor, values: Tensor) -> Tensor:
-    _launch(op.pages, (None, keys, values, None, None), None, False)
+    _launch(op.pages, [None, keys, values, None, None], None)
     return keys.new_empty(len(keys), 0)
 
 
 def rotary_cache_write(
     op: RotaryCacheWrite, queries: Tensor, keys: Tensor, values: Tensor, cos: Tensor, sin: Tensor
 ) -> Tensor:
-    turned = min(cos.shape[1], op.pages.key_dim) // 2 * 2
+    per_angle = 2 if op.angle_per_pair else 1
+    turned = min(cos.shape[1] * per_angle, op.pages.key_dim) // 2 * 2
+    tables = [dense_rows(table, turned // per_angle) for table in (cos, sin)]
     queries, out = dense_rows(queries, queries.shape[1], op.pages.key_dim), queries.new_empty(queries.shape)
-    _launch(op.pages, (queries, keys, values, dense_rows(cos, turned), dense_rows(sin, turned)), out, op.interleaved)
+    _launch(op.pages, [queries, keys, values, *tables], out, turned, op.interleaved, op.angle_per_pair)
     return out

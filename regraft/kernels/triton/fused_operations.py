@@ -22,11 +22,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 @dataclass(frozen=True, eq=False)
 class RMSNorm(Operation):
-    """x [T, ..., width] -> the same shape. With a residual of that shape -> [T, 2, ..., width]: the sum, and its norm."""
+    """x [rows, width] -> the same shape. With a residual of that shape -> [rows, 2, width]: the sum, and its norm."""
 
-    weight: Tensor  # [width]
+    weight: Tensor  # float32 [width]
     epsilon: float
 
     def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
@@ -34,7 +38,8 @@ class RMSNorm(Operation):
 
     def reference(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         total = x if residual is None else x + residual
-        normed = functional.rms_norm(total.float(), self.weight.shape, self.weight.float(), self.epsilon).to(x.dtype)
+        wide = _widened(total)
+        normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.epsilon) * self.weight).to(x.dtype)
         return normed if residual is None else torch.stack([total, normed], 1)
 
 
@@ -45,23 +50,26 @@ class GatedActivation(Operation):
     activation: str
 
     def reference(self, gate: Tensor, up: Tensor) -> Tensor:
-        return (ACTIVATIONS[self.activation](gate.float()) * up.float()).to(gate.dtype)
+        return (ACTIVATIONS[self.activation](_widened(gate)) * up).to(gate.dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class RotaryCacheWrite(Operation):
-    """queries, keys and values [T, their heads, dim], cos and sin [T, turned] -> the turned queries.
+    """queries, keys and values [T, their heads, dim], cos and sin [T, angles] -> the turned queries.
 
-    The turned keys and the values go to the cache. The first `turned` elements of a head are turned in pairs:
-    neighbours if `interleaved`, and otherwise one from each half.
+    The turned keys and the values go to the cache. The first elements of a head are turned in pairs: neighbours if
+    `interleaved`, and otherwise one from each half of them. There is an angle for each element, or for each pair.
     """
 
     mutates = True
     pages: Pages
     interleaved: bool = False
+    angle_per_pair: bool = False
 
     def turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        turned, rest = x[..., : cos.shape[1]].float(), x[..., cos.shape[1] :]
+        if self.angle_per_pair:
+            cos, sin = (torch.stack([each, each], 2 if self.interleaved else 1).flatten(1) for each in (cos, sin))
+        turned, rest = _widened(x[..., : cos.shape[1]]), x[..., cos.shape[1] :]
         if self.interleaved:
             partners = torch.stack([-turned[..., 1::2], turned[..., ::2]], -1).flatten(-2)
         else:

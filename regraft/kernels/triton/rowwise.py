@@ -10,35 +10,31 @@ from regraft.kernels.triton.fused_operations import GatedActivation, RMSNorm
 BLOCK = 1024  # the fewest elements worth a program
 
 
-@triton.jit(do_not_specialize=["count", "per_token"])
+@triton.jit(do_not_specialize=["count"])
 def _rms_norm(
-    x, residual, weight, out, x_stride, residual_stride, count, per_token, width, epsilon,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    """A token has `per_token` vectors to normalise, and there are `count` in all."""
-    vectors, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    tokens, places = (vectors // per_token)[:, None], (vectors % per_token * width)[:, None] + columns[None, :]
-    inside = (vectors < count)[:, None] & (columns < width)[None, :]
-    total = tl.load(x + tokens * x_stride + places, inside, 0.0).to(tl.float32)
+    x, residual, weight, out, x_stride, residual_stride, count, width, epsilon, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
+    rows, columns = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)[None, :]
+    inside = (rows < count) & (columns < width)
+    total = tl.load(x + rows * x_stride + columns, inside, 0.0).to(tl.float32)
     if residual is None:
-        target = out + tokens * per_token * width + places
+        target = out + rows * width + columns
     else:
-        total += tl.load(residual + tokens * residual_stride + places, inside, 0.0).to(tl.float32)
+        total += tl.load(residual + rows * residual_stride + columns, inside, 0.0).to(tl.float32)
         total = total.to(out.dtype.element_ty).to(tl.float32)
-        tl.store(out + 2 * tokens * per_token * width + places, total, inside)
-        target = out + (2 * tokens + 1) * per_token * width + places
+        tl.store(out + 2 * rows * width + columns, total, inside)
+        target = out + (2 * rows + 1) * width + columns
     scale = tl.rsqrt(tl.sum(total * total, 1) / width + epsilon)[:, None]
-    tl.store(target, total * scale * tl.load(weight + columns, columns < width).to(tl.float32)[None, :], inside)
+    tl.store(target, total * scale * tl.load(weight + columns, columns < width), inside)
 
 
 def rms_norm(op: RMSNorm, *inputs: Tensor) -> Tensor:
-    shape, width = inputs[0].shape, len(op.weight)
-    x, *residual = (dense_rows(tensor, *shape[1:-1], width) for tensor in inputs)
-    out, count, block = x.new_empty(len(x), *op.output_shape(*inputs)), shape[:-1].numel(), block_for(width)
-    rows = max(BLOCK // block, 1)
-    _rms_norm[(cdiv(count, rows),)](
+    width, block = len(op.weight), block_for(len(op.weight))
+    x, *residual = (dense_rows(tensor, width) for tensor in inputs)
+    out, rows = x.new_empty(len(x), *op.output_shape(*inputs)), max(BLOCK // block, 1)
+    _rms_norm[(cdiv(len(x), rows),)](
         x, residual[0] if residual else None, op.weight, out, x.stride(0), residual[0].stride(0) if residual else 0,
-        count, shape[1:-1].numel(), width, op.epsilon, rows, block, num_warps=block_for(block // 512, 4, 16),
+        len(x), width, op.epsilon, rows, block, num_warps=block_for(block // 512, 4, 16),
     )  # fmt: skip
     return out
 

@@ -1,8 +1,8 @@
 """The recurrences of Mamba-1, Mamba-2 and gated delta nets, in float32.
 
-A program keeps some columns of one request's state in registers from the first row to the last. The target slot may be
-the source slot, so all its threads have read before any writes. Segments of more than `longest` rows are left to a
-provider.
+A program carries some columns of one request's state from the first row to the last. The target slot may be the
+source slot, so all its threads have read before any writes. Segments of more than `longest` rows are left to another
+kernel.
 """
 
 import triton
@@ -13,7 +13,7 @@ from regraft.kernels import operations as ops
 from regraft.kernels.triton.common import Segments, block_for, cdiv, dense_rows, load_rows, load_slots, only_if
 
 ANY_LENGTH = 2**31 - 1
-WIDEST_CHUNKED_KEY = 256
+CHUNK = 32  # rows of a prompt that a matrix scan takes at once
 
 
 @triton.jit(do_not_specialize=["longest"])
@@ -57,9 +57,9 @@ def selective_scan(op: ops.SelectiveScan, *inputs: Tensor, longest: int = ANY_LE
 
 
 @triton.jit
-def _exact(a, b):
+def _exact(a, b, total=None):
     """Three passes through the tensor cores keep the precision of float32."""
-    return tl.dot(a, b, input_precision="tf32x3")
+    return tl.dot(a, b, total, input_precision="tf32x3")
 
 
 @triton.jit
@@ -75,68 +75,98 @@ def _invert(lower, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _advance_chunk(state, value, query, key, decay, strength, CHUNK: tl.constexpr):
-    """The state after CHUNK rows, and their outputs, from matrix products."""
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    # What is left at row i of the state before the chunk, and of what row j wrote.
-    of_state = tl.cumprod(decay, 0)[:, None]
-    of_row = tl.where(i >= j, tl.cumprod(tl.where(i > j, decay[:, None], 1.0), 0), 0.0)
-    if strength is not None:  # what a row writes depends on what the rows before it wrote
-        overlap = strength[:, None] * of_row * _exact(key, tl.trans(key))
-        value = _exact(_invert(overlap, CHUNK), strength[:, None] * (value - of_state * _exact(key, state)))
-    out = of_state * _exact(query, state) + _exact(of_row * _exact(query, tl.trans(key)), value)
-    at_end = tl.sum(tl.where(i == CHUNK - 1, of_row, 0.0), 0)[:, None]
-    return tl.sum(tl.where(i == CHUNK - 1, of_state, 0.0)) * state + _exact(tl.trans(key), at_end * value), out
+def _load_block(rows, present, columns, width):
+    inside = present[:, None] & (columns < width)[None, :]
+    return tl.load(rows[:, None] + columns[None, :], inside, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["decay_stride", "strength_stride", "group", "shortest", "longest"])
-def _matrix_scan(
+@triton.jit(do_not_specialize=["decay_stride", "strength_stride", "group", "longest"])
+def _scan_by_chunks(
     values, queries, keys, decays, strengths, out, states, segments,
-    value_stride, query_stride, key_stride, decay_stride, strength_stride, state_stride, group, shortest, longest,
-    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DECAY_DIM: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr,
+    value_stride, query_stride, key_stride, decay_stride, strength_stride, state_stride, group, longest,
+    key_dim, value_dim, VALUES: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
+    """CHUNK rows at a time, as matrix products. Their operands fill the registers, so the state stays in its slot."""
     first_row, length, _ = load_rows(segments, tl.program_id(0))
-    if (length < shortest) | (length > longest):
+    if (length == 1) | (length > longest):
         return
     source, target = load_slots(segments, tl.program_id(0))
-    head, out_stride = tl.program_id(1), tl.num_programs(1) * VALUE_DIM
-    cells, columns = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
-    in_key, in_value = cells < KEY_DIM, columns < VALUE_DIM
-    key_at, value_at = head // group * KEY_DIM + cells, head * VALUE_DIM + columns
+    head, columns = tl.program_id(1), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
+    states += head * key_dim * value_dim
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+
+    for first in range(0, length, CHUNK):
+        tokens = first + tl.arange(0, CHUNK)
+        rows, present = first_row + tokens, tokens < length
+        query_rows = queries + rows * query_stride + head // group * key_dim
+        key_rows = keys + rows * key_stride + head // group * key_dim
+        before, remembered = states + source * state_stride, tl.where(source >= 0, key_dim, 0)
+        query_state, key_state = tl.zeros((CHUNK, VALUES), tl.float32), tl.zeros((CHUNK, VALUES), tl.float32)
+        query_key, key_key = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+        for block in range(0, key_dim, KEYS):
+            cells = block + tl.arange(0, KEYS)
+            state = _load_block(before + cells * value_dim, cells < remembered, columns, value_dim)
+            query, key = (
+                _load_block(query_rows, present, cells, key_dim),
+                _load_block(key_rows, present, cells, key_dim),
+            )
+            query_state, query_key = _exact(query, state, query_state), _exact(query, tl.trans(key), query_key)
+            if strengths is not None:
+                key_state, key_key = _exact(key, state, key_state), _exact(key, tl.trans(key), key_key)
+
+        # What is left at row i of the state before the chunk, and of what row j wrote.
+        decay = tl.load(decays + rows * decay_stride + head, present, 1.0).to(tl.float32)
+        of_state = tl.cumprod(decay, 0)[:, None]
+        of_row = tl.where(i >= j, tl.cumprod(tl.where(i > j, decay[:, None], 1.0), 0), 0.0)
+        written = _load_block(values + rows * value_stride + head * value_dim, present, columns, value_dim)
+        if strengths is not None:  # what a row writes depends on what the rows before it wrote
+            strength = tl.load(strengths + rows * strength_stride + head, present, 0.0).to(tl.float32)[:, None]
+            written = _exact(_invert(strength * of_row * key_key, CHUNK), strength * (written - of_state * key_state))
+        places = (rows * tl.num_programs(1) + head)[:, None] * value_dim + columns[None, :]
+        result = _exact(of_row * query_key, written, of_state * query_state)
+        tl.store(out + places, result, present[:, None] & (columns < value_dim)[None, :])
+
+        written *= tl.sum(tl.where(i == CHUNK - 1, of_row, 0.0), 0)[:, None]
+        kept = tl.sum(tl.where(i == CHUNK - 1, of_state, 0.0))
+        for block in range(0, key_dim, KEYS):
+            cells = block + tl.arange(0, KEYS)
+            state = _load_block(before + cells * value_dim, cells < remembered, columns, value_dim)
+            state = _exact(tl.trans(_load_block(key_rows, present, cells, key_dim)), written, kept * state)
+            tl.debug_barrier()
+            inside = (cells < key_dim)[:, None] & (columns < value_dim)[None, :]
+            tl.store(states + target * state_stride + cells[:, None] * value_dim + columns[None, :], state, inside)
+        tl.debug_barrier()
+        source = target
+
+
+@triton.jit(do_not_specialize=["decay_stride", "strength_stride", "group", "longest"])
+def _scan_by_rows(
+    values, queries, keys, decays, strengths, out, states, segments,
+    value_stride, query_stride, key_stride, decay_stride, strength_stride, state_stride, group, longest,
+    key_dim, value_dim, VALUES: tl.constexpr, KEYS: tl.constexpr, DECAY_DIM: tl.constexpr,
+):  # fmt: skip
+    first_row, length, _ = load_rows(segments, tl.program_id(0))
+    if length > longest:
+        return
+    source, target = load_slots(segments, tl.program_id(0))
+    head, cells, columns = tl.program_id(1), tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
+    in_key, in_value = cells < key_dim, columns < value_dim
+    key_at, value_at = head // group * key_dim + cells, head * value_dim + columns
     places, inside = (
-        (head * KEY_DIM + cells)[:, None] * VALUE_DIM + columns[None, :],
+        (head * key_dim + cells)[:, None] * value_dim + columns[None, :],
         in_key[:, None] & in_value[None, :],
     )
     state = tl.load(states + source * state_stride + places, only_if(inside, source >= 0), 0.0)
-
-    for token in range(0, length, CHUNK):
-        if CHUNK == 1:
-            row = first_row + token
-            value = tl.load(values + row * value_stride + value_at, in_value, 0.0).to(tl.float32)
-            query = tl.load(queries + row * query_stride + key_at, in_key, 0.0).to(tl.float32)[:, None]
-            key = tl.load(keys + row * key_stride + key_at, in_key, 0.0).to(tl.float32)[:, None]
-            decay = tl.load(decays + row * decay_stride + head * DECAY_DIM + cells % DECAY_DIM).to(tl.float32)
-            state *= decay[:, None]
-            if strengths is not None:
-                strength = tl.load(strengths + row * strength_stride + head).to(tl.float32)
-                value = strength * (value - tl.sum(key * state, 0))
-            state += key * value[None, :]
-            tl.store(out + row * out_stride + value_at, tl.sum(query * state, 0), in_value)
-        else:
-            tokens = token + tl.arange(0, CHUNK)
-            rows, present = first_row + tokens, tokens < length
-            of_keys, of_values = present[:, None] & in_key[None, :], present[:, None] & in_value[None, :]
-            value = tl.load(values + rows[:, None] * value_stride + value_at[None, :], of_values, 0.0).to(tl.float32)
-            query = tl.load(queries + rows[:, None] * query_stride + key_at[None, :], of_keys, 0.0).to(tl.float32)
-            key = tl.load(keys + rows[:, None] * key_stride + key_at[None, :], of_keys, 0.0).to(tl.float32)
-            decay = tl.load(decays + rows * decay_stride + head, present, 1.0).to(tl.float32)
-            if strengths is None:
-                state, result = _advance_chunk(state, value, query, key, decay, None, CHUNK)
-            else:
-                strength = tl.load(strengths + rows * strength_stride + head, present, 0.0).to(tl.float32)
-                state, result = _advance_chunk(state, value, query, key, decay, strength, CHUNK)
-            tl.store(out + rows[:, None] * out_stride + value_at[None, :], result, of_values)
+    for token in range(0, length):
+        row = first_row + token
+        value = tl.load(values + row * value_stride + value_at, in_value, 0.0).to(tl.float32)
+        query = tl.load(queries + row * query_stride + key_at, in_key, 0.0).to(tl.float32)[:, None]
+        key = tl.load(keys + row * key_stride + key_at, in_key, 0.0).to(tl.float32)[:, None]
+        state *= tl.load(decays + row * decay_stride + head * DECAY_DIM + cells % DECAY_DIM).to(tl.float32)[:, None]
+        if strengths is not None:
+            value = tl.load(strengths + row * strength_stride + head).to(tl.float32) * (value - tl.sum(key * state, 0))
+        state += key * value[None, :]
+        tl.store(out + row * tl.num_programs(1) * value_dim + value_at, tl.sum(query * state, 0), in_value)
     tl.debug_barrier()
     tl.store(states + target * state_stride + places, state, inside)
 
@@ -149,19 +179,12 @@ def matrix_scan(op: ops.MatrixScan, *inputs: Tensor, longest: int = ANY_LENGTH) 
     queries, keys = dense_rows(queries, key_heads, key_dim), dense_rows(keys, key_heads, key_dim)
     strength, out = dense_rows(rest[0], heads) if rest else None, values.new_empty(values.shape)
     rows, block = (values, queries, keys, decay, strength), block_for(value_dim, 16, 32)
-
-    def scan(shortest: int, longest: int, chunk: int) -> None:
-        _matrix_scan[step.total, heads, cdiv(value_dim, block)](
-            *rows, out, op.states.data, step.table, *(0 if x is None else x.stride(0) for x in rows),
-            op.states.data.stride(0), heads // key_heads, shortest, longest,
-            key_dim, value_dim, decay_dim, block_for(key_dim, 16), block, chunk, num_stages=1,
-        )  # fmt: skip
-
-    if decay_dim > 1 or key_dim > WIDEST_CHUNKED_KEY:
-        scan(1, longest, 1)
-        return out
-    if step.single:
-        scan(1, 1, 1)
-    if step.single < step.total:
-        scan(2, longest, 32 if key_dim <= 128 else 16)
+    grid, strides = (step.total, heads, cdiv(value_dim, block)), [0 if x is None else x.stride(0) for x in rows]
+    shared = *rows, out, op.states.data, step.table, *strides, op.states.data.stride(0), heads // key_heads
+    chunked = decay_dim == 1 and step.single < step.total
+    if chunked:
+        _scan_by_chunks[grid](*shared, longest, key_dim, value_dim, block, 32, CHUNK, num_stages=1)
+    if step.single or not chunked:
+        sizes = key_dim, value_dim, block, block_for(key_dim), decay_dim
+        _scan_by_rows[grid](*shared, 1 if chunked else longest, *sizes, num_stages=1)
     return out

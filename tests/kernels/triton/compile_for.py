@@ -45,7 +45,7 @@ def attention(batch, rows, query_heads, heads, key_dim, rotary=True, value_dim=N
 
 def norms(rows, width, added=True):
     for inputs in range(1, 2 + added):
-        BACKEND.run(fused.RMSNorm(half(width), 1e-5), *[half(rows, width)] * inputs)
+        BACKEND.run(fused.RMSNorm(full(width), 1e-5), *[half(rows, width)] * inputs)
 
 
 def gated(rows, width, activation="silu"):

@@ -9,11 +9,11 @@ fused = pytest.importorskip("regraft.kernels.triton.fused_operations")
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((1, 1), torch.float32), ((3, 1100), torch.float16), ((37, 51), torch.bfloat16), ((5, 3, 7), torch.float32)],
+    [((1, 1), torch.float32), ((3, 1100), torch.float16), ((37, 51), torch.bfloat16), ((5, 7), torch.float32)],
 )
 @pytest.mark.parametrize("added", [False, True])
 def test_rms_norm(shape, dtype, added):
-    op = fused.RMSNorm(noise(shape[-1], dtype=dtype), 0.3)
+    op = fused.RMSNorm(noise(shape[-1]), 0.3)
     inputs = noise(shape[0], 2, *shape[1:], dtype=dtype).unbind(1)[: 1 + added]
     assert_near(own_kernels().run(op, *inputs), op.reference(*inputs))
 
@@ -26,21 +26,20 @@ def test_gated_activation(activation, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    ("query_heads", "sizes", "turned", "interleaved", "dtype"),
+    ("query_heads", "sizes", "angles", "interleaved", "per_pair", "dtype"),
     [
-        (4, (16, 2, 16, 16), 16, False, torch.float16),
-        (3, (5, 3, 21, 9), 6, False, torch.float32),
-        (18, (5, 9, 130, 130), 10, True, torch.float32),
+        (4, (16, 2, 16, 16), 16, False, False, torch.float16),
+        (3, (5, 3, 21, 9), 3, False, True, torch.float32),
+        (18, (5, 9, 130, 130), 10, True, False, torch.float32),
+        (2, (1, 1, 12, 12), 6, True, True, torch.bfloat16),
     ],
 )
-def test_rotary_with_cache_write(query_heads, sizes, turned, interleaved, dtype):
+def test_rotary_with_cache_write(query_heads, sizes, angles, interleaved, per_pair, dtype):
     (_, heads, key_dim, value_dim), spans = sizes, [(14, 3), (40, 1)]
-    shapes = (query_heads, key_dim), (heads, key_dim), (heads, value_dim), (turned,), (turned,)
+    shapes = (query_heads, key_dim), (heads, key_dim), (heads, value_dim), (angles,), (angles,)
     queries, keys, values, cos, sin = (noise(4, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes))
-    op, expected = (
-        fused.RotaryCacheWrite(filled_pages(spans, sizes, dtype), interleaved),
-        filled_pages(spans, sizes, dtype),
-    )
+    op = fused.RotaryCacheWrite(filled_pages(spans, sizes, dtype), interleaved, per_pair)
     assert_near(own_kernels().run(op, queries, keys, values, cos, sin), op.turn(queries, cos, sin))
+    expected = filled_pages(spans, sizes, dtype)
     REFERENCE.run(ops.CacheWrite(expected), op.turn(keys, cos, sin), values)
     assert_near(op.pages.data.nan_to_num(7), expected.data.nan_to_num(7))
