@@ -8,12 +8,15 @@ from regraft.engine.engine import Engine
 from regraft.engine.report import Report, Stats
 from regraft.engine.results import Completion, Piece, Score
 from regraft.engine.sampling import Sampling
+from regraft.engine.speculation.choices import Draft, Medusa
 from regraft.errors import CheckpointError, RequestError, UnsupportedModelError
 
 __all__ = [
     "CheckpointError",
     "Completion",
+    "Draft",
     "Engine",
+    "Medusa",
     "Piece",
     "Report",
     "RequestError",

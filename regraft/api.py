@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from regraft.adapter.loading import load_model, load_tokenizer
+from regraft.adapter.lora import base_of
 from regraft.engine.engine import Engine
 from regraft.engine.options import Options
 from regraft.kernels import choose_backend
@@ -60,10 +61,11 @@ def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
             max_requests: The most requests that run at once.
             max_length: The most tokens of prompt and output together.
             prefix_cache: Whether requests reuse the work of earlier ones that began alike.
+            speculation: "ngram", `Draft(model)` or `Medusa(path)`. The output stays the same.
     """
     settings = Options.of(options)
     model = getattr(model, "_orig_mod", model)  # from torch.compile
-    if not isinstance(model, PreTrainedModel):
+    if not isinstance(base_of(model), PreTrainedModel):
         hint = "For a checkpoint, use load." if isinstance(model, str | os.PathLike) else "Pass the model itself."
         raise TypeError(f"wrap takes a transformers model, not a {type(model).__name__}. {hint}")
     if isinstance(tokenizer, str):

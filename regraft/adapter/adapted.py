@@ -1,5 +1,6 @@
 """Takes a transformers model as far as it can go: rewritten, then paged if it passes the self-check."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from regraft.adapter import lengths
 from regraft.adapter.changes import HookBridge, WeightWatch
 from regraft.adapter.fallback import FallbackModel
+from regraft.adapter.lora import add_adapters
+from regraft.adapter.lora_files import LoraFile
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.rewrite import Rewrite
 from regraft.adapter.twin import twin
@@ -15,12 +18,31 @@ from regraft.kernels import choose_backend
 from regraft.kernels.backend import FLOAT_DTYPES
 
 
+def _token_embedding(model: Any) -> Any:
+    name = type(model).__name__
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:  # custom code need not say which it is
+        size = getattr(model.config, "vocab_size", None)
+        embedding = next((each for each in model.modules() if getattr(each, "num_embeddings", 0) == size), None)
+    reads_text = model.main_input_name == "input_ids"
+    if not reads_text or getattr(getattr(embedding, "weight", None), "ndim", 0) != 2:
+        raise UnsupportedModelError(
+            f'{name} does not read tokens, as the engine needs. Use model.set_attn_implementation("regraft") instead.'
+        )
+    if embedding.weight.is_meta and not any("_hf_hook" in vars(module) for module in model.modules()):
+        raise UnsupportedModelError(f"{name} is on the meta device, with no weights. Load them, or use regraft.load.")
+    return embedding
+
+
 class Adapted:
     """With `owned`, nobody else needs the original weights, so the model is rewritten in place and they are freed."""
 
-    def __init__(self, source: Any, backend: str, strict: bool, owned: bool) -> None:
+    def __init__(
+        self, source: Any, backend: str, strict: bool, owned: bool, adapters: Mapping[str, LoraFile] | None = None
+    ) -> None:
         devices = {parameter.device for parameter in source.parameters()}
-        embedding = source.get_input_embeddings()
+        embedding = _token_embedding(source)
         device = torch.device("cpu") if embedding.weight.is_meta else embedding.weight.device
         self.vocabulary, self.embedding_width = embedding.weight.shape
         self.dtype, self.backend = source.dtype, choose_backend(backend, device)
@@ -32,6 +54,10 @@ class Adapted:
 
         model = source if owned else twin(source)
         self.rewrite = Rewrite(model, self.backend) if devices == {device} else None
+        self.parameters = sum(parameter.numel() for parameter in source.parameters())
+        self.adapters = {name: number for number, name in enumerate(adapters or ())}
+        if adapters:
+            add_adapters(model := twin(model), list(adapters.values()), self.backend, self.dtype)
         self.reason: str | None = None
         self.model: PagedModel | FallbackModel
         try:

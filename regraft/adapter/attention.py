@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from regraft.adapter.lora import is_adapted
 from regraft.adapter.probe import SeenAttention
 from regraft.adapter.twin import names_used, override
 from regraft.attention_backends.latent import Latent
@@ -25,7 +26,11 @@ NAME = "regraft_paged"  # no mask function has this name, so models build no mas
 @dataclass
 class ModelStep(Step):
     calls: Sequence[AttentionCall] = ()
-    head_was_called: bool = False
+    head_input: Tensor | None = None  # [logit rows, width]
+
+    @property
+    def head_was_called(self) -> bool:
+        return self.head_input is not None
 
     @staticmethod
     def current() -> "ModelStep":
@@ -70,6 +75,8 @@ def _reads_the_same(first: SeenAttention, second: SeenAttention) -> bool:
 def _latent(call: SeenAttention, backend: Backend) -> Latent | None:
     projection = getattr(call.module, "kv_b_proj", None)
     if call.latent_inputs is None or not isinstance(projection, ParallelLinear) or projection.bias is not None:
+        return None
+    if is_adapted(projection):  # its matrices differ from row to row
         return None
     _, heads, _, value_dim = call.values.shape
     matrices = backend.unpack(projection.operation.weight)[0].unflatten(0, (heads, -1))

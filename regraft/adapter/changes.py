@@ -13,11 +13,28 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 _SETTINGS = frozenset({bool, int, float, str})
+_PEFT_STATE = ("_active_adapter", "merged_adapters", "scaling")  # lists and dicts
+_PLAIN = (Tensor, nn.Parameter)
 
 
 def _tensor_mark(tensor: Tensor) -> tuple:
     version = 0 if tensor.is_inference() else tensor._version
-    return id(tensor), tensor.data_ptr() if type(tensor) in (Tensor, nn.Parameter) else 0, tensor.dtype, version
+    return id(tensor), tensor.data_ptr() if type(tensor) in _PLAIN else 0, tensor.dtype, version
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """accelerate moves offloaded weights in and out on every call."""
+    return not getattr(vars(module).get("_hf_hook"), "offload", "_hf_hook" in vars(module))
+
+
+def _follows_length(module: nn.Module) -> bool:
+    """Some kinds of rope rewrite their buffers and settings for the last sequence that they saw."""
+    return "rope_type" in vars(module)
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    buffers = () if _follows_length(module) else module._buffers.values()
+    return [tensor for tensor in (*module._parameters.values(), *buffers) if tensor is not None]
 
 
 def _marks(model: nn.Module) -> list:
@@ -25,12 +42,12 @@ def _marks(model: nn.Module) -> list:
     for module in model.modules():
         fields = vars(module)
         marks += id(module), id(fields.get("forward"))
-        if "_hf_hook" in fields:  # accelerate moves offloaded weights in and out on every call
+        if not _is_watched(module):
             continue
-        marks += [_tensor_mark(tensor) for tensor in module._parameters.values() if tensor is not None]
-        if "rope_type" not in fields:  # its buffers and settings follow the last sequence that it saw
-            marks += [_tensor_mark(tensor) for tensor in module._buffers.values() if tensor is not None]
+        marks += map(_tensor_mark, _tensors(module))
+        if not _follows_length(module):
             marks += [value for name, value in fields.items() if type(value) in _SETTINGS and name != "training"]
+        marks += [str(fields[name]) for name in _PEFT_STATE if name in fields]
     return marks
 
 
@@ -40,7 +57,10 @@ class WeightWatch:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._marks = model, _marks(model)
         # An id or address that is freed could be given to its replacement.
-        self._alive = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
+        parts = [module for module in model.modules() if _is_watched(module)]
+        tensors = [tensor for module in parts for tensor in _tensors(module)]
+        storages = [tensor.untyped_storage() for tensor in tensors if type(tensor) in _PLAIN]
+        self._alive = [weakref.ref(each) for each in (*model.modules(), *tensors, *storages)]
         self._parameters = {id(parameter) for parameter in model.parameters()}
         self._stepped = False
         # Fused optimizers leave version counters alone, and this hook is the only other sign of their step.

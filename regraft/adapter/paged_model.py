@@ -20,6 +20,7 @@ from regraft.cache.storage import Memory, ProbeStorage
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import TakeRows
+from regraft.layers.lora import selected, selecting
 
 
 def body_of(model: Any) -> nn.Module:
@@ -36,14 +37,19 @@ def outputs_of(model: Any, head: bool, **inputs: Any) -> Tensor:
 def _on_logit_rows(original: Callable) -> Callable:
     def forward(self: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         step = ModelStep.current()
-        step.head_was_called = True
-        return original(self, step.backend.run(TakeRows(), step.logit_rows, hidden[0])[None], *args, **kwargs)
+        step.head_input, adapters = step.backend.run(TakeRows(), step.logit_rows, hidden[0]), selected.get()
+        if isinstance(adapters, Tensor):
+            adapters = step.backend.run(TakeRows(), step.logit_rows, adapters)
+        with selecting(adapters):
+            return original(self, step.head_input[None], *args, **kwargs)
 
     return forward
 
 
 class PagedModel:
     """Raises, naming the cause, for a model that does not pass the probe and the self-check."""
+
+    head_input_width = 0
 
     def __init__(self, model: Any, backend: Backend, dtype: torch.dtype, vocabulary: int) -> None:
         self.backend, self.dtype, self.has_head = backend, dtype, model.can_generate()
@@ -93,7 +99,17 @@ class PagedModel:
             out = outputs_of(self.wide_module if wide else self.module, head, **given)
             if len(step.attention_pages) != len(self._calls):
                 raise UnsupportedModelError("the number of its attention calls changes from step to step")
-            return out if step.head_was_called else self.backend.run(TakeRows(), logit_rows, out)
+            if step.head_input is None:
+                return self.backend.run(TakeRows(), logit_rows, out)
+            return torch.cat([out, step.head_input], 1) if self.head_input_width else out
+
+    def append_head_input(self) -> int:
+        """From now on each row of logits is followed by the head's input. Returns the width of that."""
+        head = self.module.get_output_embeddings()
+        if not hasattr(head, "in_features"):
+            raise UnsupportedModelError(f"Medusa needs a linear head, and the model's is a {type(head).__name__}.")
+        self.head_input_width = head.in_features
+        return self.head_input_width
 
     def _probe_ids(self, vocabulary: int, seed: int) -> Tensor:
         """Special tokens, which some models treat apart, are at either end of a vocabulary."""

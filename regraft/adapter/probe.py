@@ -1,6 +1,7 @@
 """Watches one stock forward pass, to learn what each attention call sees and what each mixer computes."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ _UNDERSTOOD = {"scaling", "softcap", "s_aux"}
 # The window and causality are read from the mask, which is what eager attention obeys.
 _HARMLESS = {"sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
 
+_KERNEL_LOG = logging.getLogger("transformers.integrations.hub_kernels")
 _current: ContextVar["Probe"] = ContextVar("probe")
 
 
@@ -110,9 +112,16 @@ class Probe:
         self.attention, self._masks = [], []
         token = _current.set(self)
         try:
+            _KERNEL_LOG.addFilter(_is_outside_probe)
             return forward(self.model)
         finally:
+            _KERNEL_LOG.removeFilter(_is_outside_probe)
             _current.reset(token)
+
+
+def _is_outside_probe(record: logging.LogRecord) -> bool:
+    """transformers warns that its scans are slow, which is true of the probe alone."""
+    return _current.get(None) is None
 
 
 def _mask(**arguments: Any) -> Tensor:

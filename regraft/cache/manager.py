@@ -100,8 +100,8 @@ class CacheManager:
                 return False
         return True
 
-    def reserve(self, lease: Lease, count: int) -> int:
-        """Make room for up to `count` more tokens, and return for how many."""
+    def reserve(self, lease: Lease, count: int, keep_state: bool = False) -> int:
+        """Make room for up to `count` more tokens, and return for how many. With `keep_state` they can be abandoned."""
         end = min(lease.computed + count, self._next_snapshot(lease, count))
         for table, (pool, _) in zip(lease.tables, self._pools, strict=True):
             end = min(end, (len(table) + pool.available) * self.page_size)
@@ -111,7 +111,7 @@ class CacheManager:
             while len(table) * self.page_size < end:
                 table.append(pool.take())
         if self.capacity.slots:
-            in_place = lease.slot >= 0 and self._slots.is_writable(lease.slot)
+            in_place = not keep_state and lease.slot >= 0 and self._slots.is_writable(lease.slot)
             lease.next_slot = lease.slot if in_place else self._slots.take()
         return end - lease.computed
 
@@ -135,6 +135,12 @@ class CacheManager:
                 pool.give_back(lease.tables[group][page])
                 lease.tables[group][page] = GIVEN_BACK
             lease.first_held[group] = first
+
+    def abandon(self, lease: Lease) -> None:
+        """The step's tokens were wrong. Its pages will be written again, and the state from before it stands."""
+        if lease.next_slot >= 0:
+            self._slots.give_back(lease.next_slot)
+        lease.next_slot = -1
 
     def fork(self, parent: Lease, child: Lease) -> list[tuple[int, int, int]] | None:
         """Give `child` all that `parent` has computed, or return None if there is no room.

@@ -43,7 +43,8 @@ class Call:
         for request in requests:
             request.outbox = self._outbox
         streamed = requests[0] if len(requests) == 1 else None
-        self._pieces = streamed.pieces if isinstance(streamed, Generating) else None
+        self._pieces = streamed.pieces if isinstance(streamed, Generating) and streamed.pieces is not None else []
+        self._delivered = 0  # of the pieces
 
     def __iter__(self) -> Iterator[Any]:
         progress = Progress(self._loop, len(self.requests), self._shown)
@@ -72,12 +73,13 @@ class Call:
             progress.update(len(self._ended), last=True)
 
     def _has_news(self) -> bool:
-        return bool(self._outbox or self._pieces)
+        return bool(self._outbox) or self._delivered < len(self._pieces)
 
     def _news(self) -> Iterator[Request | Piece]:
-        while self._pieces or self._outbox:
-            if self._pieces:
-                yield self._pieces.popleft()
+        while self._has_news():
+            if self._delivered < len(self._pieces):
+                self._delivered += 1
+                yield self._pieces[self._delivered - 1]
             elif (request := self._outbox.popleft()) not in self._ended:
                 if request.error is not None:
                     raise request.error

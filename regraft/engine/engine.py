@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
+from regraft.adapter.lora import base_of
+from regraft.adapter.lora_files import read_lora
 from regraft.engine import chat
 from regraft.engine.call import Call
 from regraft.engine.intake import Intake
@@ -51,12 +54,13 @@ class Engine:
         self.partial_results: list[Any] = []
         self._name = model.name_or_path or type(model).__name__
         self._defaults: tuple[Any, Any, Defaults] | None = None
-        self._loop = Loop(model, options, owned)
+        self._model = model
+        self._loop = Loop(base_of(model), options, owned)
 
     @property
     def model(self) -> Any:
         """The transformers model; None once the engine is closed."""
-        return self._loop.model
+        return None if self._loop.model is None else self._model
 
     @property
     def max_length(self) -> int:
@@ -77,7 +81,7 @@ class Engine:
     @property
     def rows(self) -> list[Row]:
         """Inside a forward hook: the `(index, position)` of each row, where `index` is the prompt's in its call."""
-        return self._loop.runner.rows()
+        return self._loop.rows()
 
     def generate(
         self,
@@ -166,10 +170,19 @@ class Engine:
         return completions()
 
     def score(
-        self, prompts: Any, continuations: Any = None, *, progress: bool | None = None, add_special_tokens: bool = True
+        self,
+        prompts: Any,
+        continuations: Any = None,
+        *,
+        adapter: str | None = None,
+        progress: bool | None = None,
+        add_special_tokens: bool = True,
     ) -> Any:
         """A Score for each continuation after its prompt, or with none for each prompt's tokens after the first."""
-        requests, single = self._intake().scoring(prompts, continuations, add_special_tokens)
+        intake = self._intake()
+        requests, single = intake.scoring(prompts, continuations, add_special_tokens)
+        for request in requests:
+            request.adapter = intake.adapter(adapter)
         results = self._finish(requests, progress)
         return results[0] if single else results
 
@@ -187,6 +200,12 @@ class Engine:
             return results
         return torch.stack(results) if results else torch.empty(0, self._loop.runner.adapted.embedding_width).float()
 
+    def load_adapter(self, path: str | os.PathLike, adapter_name: str) -> None:
+        """Read a LoRA adapter from a PEFT folder or the Hub. `Sampling(adapter=adapter_name)` then picks it."""
+        if not isinstance(adapter_name, str) or not adapter_name:
+            raise ValueError(f"adapter_name must be a string that is not empty, not {adapter_name!r}")
+        self._loop.load_adapter(adapter_name, read_lora(path))
+
     def refresh(self) -> None:
         """Take up weights that were written through `.data`. Other changes to the model are noticed without this."""
         self._loop.prepare(force=True)
@@ -198,6 +217,7 @@ class Engine:
     def close(self) -> None:
         """Give all memory back. The engine cannot be used afterwards."""
         self._loop.close()
+        self._model = None
 
     def __enter__(self) -> Self:
         return self

@@ -13,9 +13,10 @@ from regraft.adapter.verify import require_same_outputs
 from regraft.cache.manager import Capacity
 from regraft.cache.storage import Layout, Storage
 from regraft.engine.scheduler import Limits
-from regraft.errors import describe
+from regraft.errors import UnsupportedModelError, describe
 from regraft.kernels.batch import Segment
 from regraft.kernels.cpu import CpuBackend
+from regraft.layers.lora import selecting
 from regraft.replay import Program, UnrecordableError, record
 
 
@@ -27,12 +28,14 @@ class StepInputs:
     ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     horizons: list[int] = field(default_factory=list)  # empty if the model has none
+    adapters: list[int] = field(default_factory=list)  # empty if no request has one
     logit_rows: list[int] = field(default_factory=list)
     embeddings: Tensor | None = None  # in place of the ids
 
     @property
     def numbers(self) -> tuple[list[int], ...]:
-        return self.ids, self.positions, self.horizons or self.positions, self.logit_rows
+        adapters = [self.adapters] if self.adapters else []
+        return self.ids, self.positions, self.horizons or self.positions, *adapters, self.logit_rows
 
 
 class Executor:
@@ -43,7 +46,7 @@ class Executor:
         self._max_tokens = max(limits.tokens, max_length if limits.whole_prompts else 0)
         self._allocate = functools.partial(Storage, layout, capacity.pages, capacity.slots, limits.requests, max_length)
         self._storage: Storage | None = None
-        self._programs: dict[bool, Program | str] = {}  # with and without the head; a string says why there is none
+        self._programs: dict[tuple[bool, bool], Program | str] = {}  # a string says why there is none
         self.program(model.has_head)
 
     @property
@@ -52,23 +55,36 @@ class Executor:
             self._storage = self._allocate()
         return self._storage
 
-    def program(self, head: bool) -> Program | str:
-        if head not in self._programs:
+    def program(self, head: bool, adapters: bool = False) -> Program | str:
+        if (kind := (head, adapters)) not in self._programs:
             try:
-                self._programs[head] = self._record(head)
+                self._programs[kind] = self._record(*kind)
             except UnrecordableError as error:
-                self._programs[head] = str(error)
+                self._programs[kind] = str(error)
+            except torch.OutOfMemoryError:
+                raise
             except Exception as error:  # the model's own code is still right
-                self._programs[head] = describe(error)
-        return self._programs[head]
+                self._programs[kind] = describe(error)
+        return self._programs[kind]
 
     def run(self, inputs: StepInputs, eager: bool) -> Tensor:
         """[logit rows, width], valid until the next step."""
-        program = None if eager or inputs.embeddings is not None else self.program(inputs.head)
+        program = None if eager or inputs.embeddings is not None else self.program(inputs.head, bool(inputs.adapters))
         self.storage.batch.fill(inputs.segments, inputs.pages)
         if isinstance(program, Program):
             return program.run(inputs.numbers, len(inputs.segments))
         return self._forward(inputs)[: len(inputs.logit_rows)]
+
+    def try_adapters(self, head: bool) -> None:
+        if isinstance(self.program(head, adapters=True), Program):
+            return
+        try:
+            self._forward(self._rehearsal(head, 3, [0, 2], adapters=True))
+        except RuntimeError as error:
+            raise UnsupportedModelError(
+                f"The adapter cannot run beside other requests ({describe(error)}). "
+                "Load it with PEFT, and give that model to regraft.wrap."
+            ) from error
 
     def copy_pages(self, copies: list[tuple[int, int, int]]) -> None:
         for group, source, target in copies:
@@ -90,32 +106,37 @@ class Executor:
         return [torch.tensor(each or [0], device=self._model.backend.device) for each in inputs.numbers]
 
     def _forward(self, inputs: StepInputs, wide: bool = False) -> Tensor:
-        ids, positions, horizons, rows = self._tensors(inputs)
-        given = ids if inputs.embeddings is None else inputs.embeddings
-        return self._model.forward(self.storage, given, positions, horizons, rows, inputs.head, wide)
+        ids, *others = self._tensors(inputs)
+        return self._step(inputs.head, wide, ids if inputs.embeddings is None else inputs.embeddings, *others)
 
-    def _rehearsal(self, head: bool, tokens: int, logit_rows: list[int]) -> StepInputs:
+    def _step(self, head: bool, wide: bool, *tensors: Tensor) -> Tensor:
+        given, positions, horizons, *adapters, rows = tensors
+        with selecting(adapters[0][:, None] if adapters else None):
+            return self._model.forward(self.storage, given, positions, horizons, rows, head, wide)
+
+    def _rehearsal(self, head: bool, tokens: int, logit_rows: list[int], adapters: bool = False) -> StepInputs:
         """A step on the scratch pages and slot, with the batch filled for it."""
         storage, choices = self.storage, random.Random(tokens)
         inputs = StepInputs(head, positions=list(range(tokens)), logit_rows=logit_rows)
         inputs.ids = [choices.randrange(self._vocabulary // 8, self._vocabulary // 2 + 1) for _ in range(tokens)]
         inputs.horizons = [self._model.horizons.original or tokens] * tokens
+        inputs.adapters = [token % 2 for token in range(tokens)] if adapters else []
         inputs.segments = [Segment(0, tokens, 0, -1, storage.scratch_slot)]
         storage.batch.fill(inputs.segments, [[storage.scratch_pages] * len(storage.page_pools)])
         return inputs
 
-    def _record(self, head: bool) -> Program:
+    def _record(self, head: bool, adapters: bool) -> Program:
         model, backend = self._model, self._model.backend
         if not isinstance(backend, CpuBackend):
             raise UnrecordableError(f"the {backend.name} backend has no replay")
         # A replay keeps activations in float32, except for a float16 model, whose overflows are part of its answer.
         wide = model.dtype != torch.float16
-        forward = functools.partial(model.forward, self.storage, head=head, wide=wide)
+        forward = functools.partial(self._step, head, wide)
         rows = self._limits.logit_rows if head else self._max_tokens
-        examples = self._tensors(self._rehearsal(head, 3, [0, 2]))
+        examples = self._tensors(self._rehearsal(head, 3, [0, 2], adapters))
         program = record(forward, examples, backend, max(self._max_tokens, 8), max(rows, 8))
 
-        other = self._rehearsal(head, 5, [1, 2, 4])
+        other = self._rehearsal(head, 5, [1, 2, 4], adapters)
         expected = self._forward(other, wide)
         actual = program.run(other.numbers, 1)
         require_same_outputs("the replayed step", actual, expected, rounded=model.dtype != torch.float32)

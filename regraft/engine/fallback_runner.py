@@ -11,11 +11,14 @@ from regraft.engine.options import Options
 from regraft.engine.requests import Embedding, Generating, Request, Scoring
 from regraft.engine.runner import Counters, Row, Runner
 from regraft.engine.sampler import choose
+from regraft.engine.speculation.setup import make_proposer
+from regraft.layers.lora import selecting
 
 
 class FallbackRunner(Runner):
     def __init__(self, adapted: Adapted, model: FallbackModel, options: Options, counters: Counters) -> None:
         super().__init__(adapted, options, counters)
+        make_proposer(options.speculation, adapted, self.max_length, None)  # it refuses any
         self._model = model
         self.restart()
 
@@ -38,6 +41,17 @@ class FallbackRunner(Runner):
         if not self._queue:
             return []
         request = self._queue[0]
+        try:
+            with selecting(request.adapter):
+                self._advance(request)
+        except Exception as error:  # it belongs to this request's caller, whoever runs the step
+            request.error = error
+        if not request.done:
+            return []
+        self._decoding = None
+        return [self._queue.popleft()]
+
+    def _advance(self, request: Request) -> None:
         prompt = request.prompt.token_ids if request.prompt.embeddings is None else request.prompt.embeddings
         if isinstance(request, Generating):
             self._decoding = self._decoding or self._model.decode(prompt, request.generation.token_ids)
@@ -47,7 +61,3 @@ class FallbackRunner(Runner):
             request.take(self._model.logits(prompt, request.targets))
         elif isinstance(request, Embedding):
             request.take(self._model.hidden_states(prompt)[request.first_wanted :])
-        if not request.done:
-            return []
-        self._decoding = None
-        return [self._queue.popleft()]

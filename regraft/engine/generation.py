@@ -36,6 +36,7 @@ class Generation:
         room: The most new tokens that the engine's `max_length` allows.
         shared_seed: Whether the seed is the whole call's, so that `index` is mixed into it.
         context: What processors and criteria see in front of the new tokens, if not the prompt: a padded row.
+        continues_prompt: Whether the output's text follows on from the prompt's. An encoder-decoder's does not.
     """
 
     def __init__(
@@ -49,12 +50,14 @@ class Generation:
         room: int,
         shared_seed: bool,
         context: Sequence[int] | torch.Tensor | None = None,
+        continues_prompt: bool = True,
     ) -> None:
         self.index = index
         self.sample = sample
         self.prompt_ids = prompt_ids
         self.settings = settings
         self._tokenizer = tokenizer
+        self._text_before = prompt_ids if continues_prompt else []
         if isinstance(context, torch.Tensor):
             context = context.tolist()
         self._context = prompt_ids if context is None else context
@@ -140,7 +143,7 @@ class Generation:
         return "length" if len(self.token_ids) >= self.limit else None
 
     def _decoder(self) -> Decoder:
-        return Decoder(self._tokenizer, self.prompt_ids, self.settings.skip_special_tokens)
+        return Decoder(self._tokenizer, self._text_before, self.settings.skip_special_tokens)
 
     def _text_stream(self) -> TextStream:
         # The stream is detached while it changes, so after an interrupt it is rebuilt and never found half updated.
@@ -164,6 +167,10 @@ class Generation:
             top_logprobs=list(self._top_logprobs) if self.settings.top_logprobs else None,
             cached_tokens=cached_tokens,
         )
+
+    def resume_after(self, pieces: Sequence[Piece]) -> None:
+        """Takes back whatever `take_piece` gave out after these, which an interrupt kept from being delivered."""
+        self._sent = (sum(len(piece.token_ids) for piece in pieces), sum(len(piece.text) for piece in pieces))
 
     def take_piece(self, cached_tokens: int) -> Piece | None:
         """What can be delivered since the last call. Tokens whose text is held back come with a later piece."""

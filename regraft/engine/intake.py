@@ -7,7 +7,7 @@ from regraft.engine.generation import Generation
 from regraft.engine.prompts import Prompt, PromptReader, refuse, split_prompts
 from regraft.engine.requests import POOLINGS, Embedding, Generating, Scoring
 from regraft.engine.runner import Runner
-from regraft.engine.sampling import per_prompt
+from regraft.engine.sampling import Sampling, per_prompt
 from regraft.engine.settings import Defaults, Settings
 from regraft.errors import RequestError, UnsupportedModelError
 
@@ -17,6 +17,8 @@ class Intake:
         self._model, self._tokenizer, self._defaults = model, tokenizer, defaults
         self._max_length = runner.max_length
         self._has_encoder = bool(model.config.is_encoder_decoder)
+        self._logit_width = runner.adapted.logit_width
+        self._adapters = runner.adapted.adapters
         self._fallback = runner.adapted.reason is not None
         self.reader = PromptReader(tokenizer, runner.adapted.vocabulary, runner.adapted.embedding_width)
 
@@ -30,15 +32,15 @@ class Intake:
         causes: dict[int, str] = {}
         for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
             try:
-                settings.append(
-                    settings[-1] if settings and each is samplings[index - 1] else self._defaults.resolve(each)
-                )
+                repeats = settings and each is samplings[index - 1] and index - 1 not in causes
+                settings.append(settings[-1] if repeats else self._resolve(each))
             except RequestError as error:
                 if shared_seed:
                     raise RequestError(str(error), range(len(prompts))) from None
                 causes[index] = str(error)
                 settings.append(Settings())
-            if cause := self.fault(prompt, 0 if self._has_encoder else 1) or settings[-1].refusal(len(prompt)):
+            more, context = (0, 1) if self._has_encoder else (1, len(prompt))
+            if cause := self.fault(prompt, more) or settings[-1].refusal(context):
                 causes[index] = cause
         refuse(causes)
         requests = []
@@ -63,11 +65,14 @@ class Intake:
         if self._has_encoder:
             room, context = self._max_length - 1, [self._model.generation_config.decoder_start_token_id or 0]
         options: dict[str, Any] = {"room": room, "shared_seed": shared_seed, "context": context}
+        options["continues_prompt"] = not self._has_encoder
         generations = (
             Generation(index, sample, before, settings, self._tokenizer, **options) for sample in range(count)
         )
         leader, *followers = (Generating(prompt, generation, streaming) for generation in generations)
         leader.followers = followers
+        for request in (leader, *followers):
+            request.adapter = self.adapter(settings.adapter)
         for follower in followers:
             follower.follows = True
         return [leader, *followers]
@@ -75,7 +80,7 @@ class Intake:
     def scoring(self, prompts: Any, continuations: Any, add_special_tokens: bool) -> tuple[list[Scoring], bool]:
         self._require_head()
         items, single = split_prompts(prompts)
-        read = [self.reader.read([item], add_special_tokens)[0][0] for item in items]
+        read, _ = self.reader.read(items, add_special_tokens)
         if continuations is None:
             if self._has_encoder:
                 raise RequestError("An encoder-decoder model scores only an output for an input. Give continuations.")
@@ -105,6 +110,16 @@ class Intake:
         refuse({index: cause for index, prompt in enumerate(read) if (cause := self.fault(prompt, 0))})
         return [Embedding(index, prompt, pooling) for index, prompt in enumerate(self._good(read))]
 
+    def adapter(self, name: str | None) -> int | None:
+        if name is not None and name not in self._adapters:
+            loaded = f"; the loaded ones are {', '.join(map(repr, self._adapters))}" if self._adapters else ""
+            raise RequestError(f"There is no adapter {name!r}{loaded}. Load it with engine.load_adapter.")
+        return None if name is None else self._adapters[name]
+
+    def _resolve(self, sampling: Sampling) -> Settings:
+        self.adapter(sampling.adapter)
+        return self._defaults.resolve(sampling)
+
     def fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:
         if isinstance(prompt, str):
             return prompt
@@ -130,6 +145,10 @@ class Intake:
         scored = prompt if continuation is None else continuation
         if scored.embeddings is not None or (prompt.embeddings is not None and self._fallback):
             return "embeddings cannot be scored; give text or token ids"
+        if (token := max(scored.token_ids[continuation is None :], default=0)) >= self._logit_width:
+            return f"the model predicts only ids below {self._logit_width}, so {token} has no score; leave it out"
+        if self._has_encoder and (cause := self.fault(scored, 0)):
+            return f"in its continuation, {cause}"
         return self.fault(prompt, 0 if continuation is None or self._has_encoder else len(continuation))
 
     @staticmethod

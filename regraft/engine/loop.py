@@ -16,15 +16,24 @@ from typing import Any
 import torch
 
 from regraft.adapter.adapted import Adapted
+from regraft.adapter.lora_files import LoraFile
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.rewrite import return_freed_memory
 from regraft.engine.fallback_runner import FallbackRunner
 from regraft.engine.options import Options
 from regraft.engine.paged_runner import PagedRunner
 from regraft.engine.requests import Generating, Request
-from regraft.engine.runner import Counters, Runner
+from regraft.engine.runner import Counters, Row, Runner
 
 POLL = 0.005  # seconds between a waiting caller's looks at its results, while another runs the steps
+
+
+def _paged_runner(backend: str) -> type[PagedRunner]:
+    if backend != "triton":
+        return PagedRunner
+    from regraft.engine.gpu_runner import GpuRunner  # it imports Triton, which is optional
+
+    return GpuRunner
 
 
 class Loop:
@@ -35,6 +44,7 @@ class Loop:
         self._open: dict[Request, None] = {}  # in order of arrival
         self._withdrawals = self._broken = False
         self._runner: Runner | None = None
+        self._adapters: dict[str, LoraFile] = {}
         self._reason: str | None = None
         self._background: tuple[ThreadPoolExecutor, Future] | None = None
         self._background_lock = threading.Lock()
@@ -62,6 +72,23 @@ class Loop:
         if stale or hooks_differ:
             self._exclusively(update)
         return self.runner
+
+    def load_adapter(self, name: str, adapter: LoraFile) -> None:
+        def rebuild() -> None:
+            before, self._broken, self._runner = self._adapters, True, None
+            try:
+                self._adapters = before | {name: adapter}
+                self._mend()
+                self.runner.try_adapters()
+            except BaseException:
+                self._adapters, self._runner = before, None
+                raise
+
+        self._exclusively(rebuild)
+
+    def rows(self) -> list[Row]:
+        """Empty for any thread but the one that runs the step."""
+        return self._runner.rows() if self._lock._is_owned() and self._runner else []
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._inbox.append(requests)
@@ -121,15 +148,15 @@ class Loop:
 
     def _exclusively(self, work: Callable[[], Any], timeout: float = -1) -> None:
         self._refuse_nesting()
-        grad = torch.is_grad_enabled()
         try:
             if self._lock.acquire(timeout=timeout):
-                torch.set_grad_enabled(False)
-                contextvars.copy_context().run(work)  # so that an interrupted step leaves no variable set
-                torch.set_grad_enabled(grad)
+                # A step serves other callers and fills the prefix cache, so this caller's modes must not reach it.
+                # These guards restore the grad mode too, and unlike torch's Python ones they cannot be interrupted.
+                with torch._C._InferenceMode(False), torch._C._DisableAutocast():
+                    torch._C._set_grad_enabled(False)
+                    contextvars.copy_context().run(work)  # so that an interrupted step leaves no variable set
                 self._lock.release()
         except BaseException:
-            torch.set_grad_enabled(grad)
             if self._lock._is_owned():
                 self._broken = True
                 self._lock.release()
@@ -137,13 +164,11 @@ class Loop:
 
     def _build(self, owned: bool = False) -> None:
         options = self.options
-        # The probe and the recorder must see the model's own operations, whatever mode the caller is in.
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-            adapted = Adapted(self.model, options.backend, options.strict, owned)
-            if isinstance(adapted.model, PagedModel):
-                self._runner = PagedRunner(adapted, adapted.model, options, self.counters)
-            else:
-                self._runner = FallbackRunner(adapted, adapted.model, options, self.counters)
+        adapted = Adapted(self.model, options.backend, options.strict, owned, self._adapters)
+        if isinstance(adapted.model, PagedModel):
+            self._runner = _paged_runner(adapted.backend.name)(adapted, adapted.model, options, self.counters)
+        else:
+            self._runner = FallbackRunner(adapted, adapted.model, options, self.counters)
         return_freed_memory()
         self._broken = True
         if adapted.reason and adapted.reason != self._reason:
@@ -176,7 +201,7 @@ class Loop:
 
     def _end(self, request: Request) -> None:
         if not request.withdrawn:
-            self.counters.prompt_tokens += len(request.prompt)
+            self.counters.prompt_tokens += request.lengths()[0]
             self.counters.cached_tokens += request.cached_tokens or 0
             request.outbox.append(request)
         self._open.pop(request, None)
@@ -185,10 +210,10 @@ class Loop:
         started = time.perf_counter()
         self._mend()
         while self._inbox:
-            for request in self._inbox[0]:
-                if request not in self._open:
-                    self._open[request] = None
-                    self._start(request)
+            arrivals = dict.fromkeys(request for request in self._inbox[0] if request not in self._open)
+            self._open.update(arrivals)  # all at once, or mending would leave followers waiting for no leader
+            for request in arrivals:
+                self._start(request)
             self._inbox.popleft()
         if self._withdrawals:
             self._withdrawals = False

@@ -6,6 +6,8 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from regraft.engine.speculation.choices import Draft, Medusa
+
 _COUNTS = ("page_size", "cache_tokens", "max_batch_tokens", "max_requests", "max_length")
 
 
@@ -15,10 +17,11 @@ class Options:
     strict: bool = False
     page_size: int = 16
     cache_tokens: int | None = None
-    max_batch_tokens: int = 512
+    max_batch_tokens: int | None = None
     max_requests: int | None = None
     max_length: int | None = None
     prefix_cache: bool = True
+    speculation: str | Draft | Medusa | None = None
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Options":
@@ -38,5 +41,9 @@ class Options:
                 value = int(value)
             elif isinstance(getattr(cls, name), bool) and not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}")
+            elif name == "speculation" and value != "ngram" and not isinstance(value, Draft | Medusa):
+                raise ValueError(
+                    f"speculation must be 'ngram', regraft.Draft(...) or regraft.Medusa(...), not {value!r}"
+                )
             given[name] = value
         return cls(**given)

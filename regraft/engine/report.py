@@ -25,6 +25,8 @@ class Stats:
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    proposed_tokens: int  # by speculation
+    accepted_tokens: int
     steps: int
     seconds: float
     scheduling_seconds: float

@@ -30,12 +30,14 @@ class Request(ABC):
         self.withdrawn = False
         self.cached_tokens: int | None = None  # known once it has been admitted
         self.horizon = 0
+        self.adapter: int | None = None  # its number among those that are loaded
+        self.draft: list[int] = []  # tokens that are proposed to follow, for the coming step
         self.lease = Lease([], 0)
 
     def restart(self) -> None:
         """Start again with nothing cached."""
         given = self.prompt.token_ids or [0] * len(self.prompt)
-        self.lease = Lease(given + self.later_tokens(), len(given))
+        self.lease, self.draft = Lease(given + self.later_tokens(), len(given)), []
 
     def later_tokens(self) -> list[int]:
         """The tokens after the prompt that go through the model."""
@@ -66,12 +68,14 @@ class Generating(Request):
     def __init__(self, prompt: Prompt, generation: Generation, streaming: bool = False) -> None:
         super().__init__(generation.index, prompt)
         self.generation = generation
-        self.pieces: deque[Piece] | None = deque() if streaming else None
+        self.pieces: list[Piece] | None = [] if streaming else None  # all so far, but for the last
         self.followers: list[Generating] = []  # other samples of the prompt, which wait for this one to compute it
         self.follows = False
 
     def restart(self) -> None:
         self.generation.recover()
+        if self.pieces is not None and not self.complete:
+            self.generation.resume_after(self.pieces)
         super().restart()
 
     def later_tokens(self) -> list[int]:

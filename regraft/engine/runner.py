@@ -19,6 +19,8 @@ class Counters:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    proposed_tokens: int = 0
+    accepted_tokens: int = 0
     preemptions: int = 0
     steps: int = 0
     seconds: float = 0.0
@@ -38,6 +40,9 @@ class Runner(ABC):
             raise ValueError(
                 f"max_length={self.max_length} is past the model's table of {adapted.trained_length} positions; lower it"
             )
+
+    def try_adapters(self) -> None:  # noqa: B027
+        """Raises if a step cannot run with them. An error later would reach other requests too."""
 
     @abstractmethod
     def add(self, request: Request) -> None: ...

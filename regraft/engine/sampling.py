@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import numbers
 import reprlib
@@ -33,6 +34,10 @@ class Sampling:
         seed: Makes sampling repeatable. torch's global generator is never used.
         logprobs: Return each new token's log-probability.
         top_logprobs: Also return this many of the likeliest tokens at each position.
+        adapter: The name that was given to `engine.load_adapter`.
+        json_schema: The output is JSON that follows this schema: a dict, its JSON text or a Pydantic model.
+        regex: The whole output matches this regular expression.
+        choices: The output is one of these strings.
     """
 
     max_new_tokens: int | None = None
@@ -53,10 +58,16 @@ class Sampling:
     seed: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    adapter: str | None = None
+    json_schema: Any = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, value in given_fields(self).items():
             object.__setattr__(self, name, checked(name, value))
+        if sum(value is not None for value in (self.json_schema, self.regex, self.choices)) > 1:
+            raise RequestError("json_schema, regex and choices exclude each other. Give one of them.")
         if self.max_new_tokens and self.min_new_tokens and self.min_new_tokens > self.max_new_tokens:
             raise RequestError(
                 f"min_new_tokens={self.min_new_tokens} is above max_new_tokens={self.max_new_tokens}. "
@@ -104,6 +115,20 @@ def _processor(value: Any) -> Processor | None:
     return value if callable(value) and not isinstance(value, type) else None
 
 
+def _choices(value: Any) -> tuple[str, ...] | None:
+    return None if isinstance(value, str) else _one_or_many(value, _stop_string) or None
+
+
+def _schema(value: Any) -> str | None:
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        return json.dumps(dict(schema), allow_nan=False) if isinstance(schema, Mapping) else None
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
 _Rule = tuple[Callable[[Any], Any], str]
 _FLAG: _Rule = (_flag, "True or False")
 _COUNT: _Rule = (partial(_integer, least=0), "an integer, 0 or more")
@@ -128,6 +153,10 @@ _RULES: dict[str, _Rule] = {
     "seed": (_integer, "an integer"),
     "logprobs": (_flag, "True or False (top_logprobs takes a count)"),
     "top_logprobs": _COUNT,
+    "adapter": (_stop_string, "the name of a loaded adapter"),
+    "json_schema": (_schema, "a dict that JSON can hold, its JSON text, or a Pydantic model"),
+    "regex": (_stop_string, "a regular expression, as a string that is not empty"),
+    "choices": (_choices, "a list of one or more strings, none of them empty"),
 }
 
 # What other libraries call the same thing, where spelling alone would suggest the wrong field.

@@ -88,14 +88,14 @@ class Scheduler:
     def _salt(self, request: Request) -> None:
         request.horizon = self._horizons.of_cache(*request.lengths())
         shared = self._share_prefixes and request.prompt.embeddings is None
-        request.lease.salt = str(request.horizon).encode() if shared else None
+        request.lease.salt = f"{request.horizon} {request.adapter}".encode() if shared else None
         request.lease.reusable = request.first_wanted
 
     def _requeue(self, request: Request) -> None:
         self.running.remove(request)
         self.cache.release(request.lease)
         self._salt(request)
-        request.lease.keys, request.lease.shared_pages = [], 0
+        request.lease.keys, request.lease.shared_pages, request.draft = [], 0, []
         self.waiting.appendleft(request)
 
     def _next_kind(self) -> Kind | None:
@@ -117,11 +117,12 @@ class Scheduler:
                 continue
             lease = request.lease
             count = (lease.prompt_length if kind.embeddings else len(lease.tokens)) - lease.computed
+            count += len(request.draft)
             if self._limits.whole_prompts and count > tokens and shares:
                 break
             if not self._limits.whole_prompts:
                 count = min(count, tokens, request.first_wanted - lease.computed + rows if kind.head else count)
-            count = self.cache.reserve(lease, count)
+            count = self.cache.reserve(lease, count, keep_state=bool(request.draft))
             if not count:
                 admit = False
                 continue

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from regraft.engine import processors
+from regraft.engine import processors, structured
 from regraft.engine.sampling import Processor, Sampling, checked, given_fields
 from regraft.errors import RequestError, describe
 
@@ -58,6 +58,7 @@ class Settings:
     logprobs: bool = False
     top_logprobs: int = 0
     seed: int | None = None
+    adapter: str | None = None
 
     # A row passes through its processors, then through these filters, which apply only when sampling.
     make_processors: processors.Factory | None = None
@@ -134,6 +135,7 @@ class Defaults:
         self._config = generation_config
         self._has_tokenizer = tokenizer is not None
         self._vocab_size = vocab_size
+        self._grammars = structured.Grammars(tokenizer, vocab_size)
         # The config's fields as last seen, and what was resolved from them. One attribute, so they change together.
         self._memo: tuple[dict[str, Any], dict[Sampling, Settings]] = ({}, {})
 
@@ -163,6 +165,10 @@ class Defaults:
 
         samples = options.get("num_return_sequences")
         eos = tuple(token for token in options.get("eos_token_id", ()) if token < self._vocab_size)
+        if constrained := any(name in given for name in structured.FIELDS):
+            if sampling.ignore_eos:
+                raise RequestError("Structured output ends with an EOS token. Leave ignore_eos out.")
+            eos = self._grammars.ends(eos)
         recipe = processors.Recipe.of({**config, **options}, eos, do_sample, self._vocab_size)
         own_filters = processors.FILTERS if do_sample and not recipe.includes_filters else ()
         try:
@@ -172,6 +178,7 @@ class Defaults:
                 f"transformers cannot apply the checkpoint's {', '.join(recipe.checkpoint_fields)} "
                 f"({describe(error)}). Correct engine.model.generation_config."
             ) from error
+        make = recipe if recipe.options else None
         return Settings(
             max_new_tokens=options.get("max_new_tokens"),
             max_length=None if "max_new_tokens" in options else config.get("max_length"),
@@ -183,7 +190,8 @@ class Defaults:
             logprobs=bool(sampling.logprobs or sampling.top_logprobs),
             top_logprobs=min(sampling.top_logprobs or 0, self._vocab_size),
             seed=sampling.seed,
-            make_processors=recipe if recipe.options else None,
+            adapter=sampling.adapter,
+            make_processors=self._grammars.constrain(given, eos, make) if constrained else make,
             do_sample=do_sample,
             **{name: options[name] for name in own_filters if name in options},
         )

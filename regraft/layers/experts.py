@@ -7,6 +7,7 @@ from torch import Tensor
 
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import GroupedLinear
+from regraft.layers.lora import LowRank
 from regraft.parallel_linear.packed_tensor import float_parameter, stand_in
 
 
@@ -21,6 +22,8 @@ class GroupedExperts:
     backend: Backend
     up: GroupedLinear
     down: GroupedLinear
+    adapt_up: LowRank | None = None
+    adapt_down: LowRank | None = None
 
     @classmethod
     def pack(cls, module: Any, backend: Backend) -> "GroupedExperts":
@@ -35,11 +38,15 @@ class GroupedExperts:
             parameter = module._parameters[name]
             module._parameters[name] = stand_in(operation.weight, self.backend, parameter, module.is_transposed)
 
+    def _product(self, operation: GroupedLinear, low_rank: LowRank | None, x: Tensor, ids: Tensor) -> Tensor:
+        out = self.backend.run(operation, x, ids)
+        return out if low_rank is None else low_rank(out, x, ids)
+
     def __call__(self, module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """hidden [tokens, width], ids and weights [tokens, choices] -> [tokens, width]"""
-        inner = self.backend.run(self.up, hidden[:, None], ids).flatten(0, 1)
+        inner = self._product(self.up, self.adapt_up, hidden[:, None], ids).flatten(0, 1)
         inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-        out = self.backend.run(self.down, inner.unflatten(0, ids.shape), ids)
+        out = self._product(self.down, self.adapt_down, inner.unflatten(0, ids.shape), ids)
         if getattr(module, "has_post_expert_norm", False):
             out = module._apply_post_expert_norm(out.flatten(0, 1), ids.flatten()).view(out.shape)
         return (out.float() * weights.float()[..., None]).sum(1).to(hidden.dtype)

@@ -1,0 +1,211 @@
+"""Puts LoRA adapters on a rewritten model, so that each row of a step may use another.
+
+Linears and experts get low-rank products. Any other module that an adapter changes, and any that it saves whole,
+gets a copy with the adapter's weights; both run, and each row takes its own result.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+from transformers.pytorch_utils import Conv1D
+
+from regraft.adapter.lora_files import LoraFile, Part
+from regraft.adapter.twin import override, twin
+from regraft.errors import UnsupportedModelError
+from regraft.kernels.backend import Backend
+from regraft.kernels.operations import Weight
+from regraft.layers.experts import weight_names
+from regraft.layers.lora import Factors, LowRank, adapter_of_rows, selected
+from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding, ReplicatedLinear
+
+_COPY = "adapter_copy_"
+
+
+def base_of(model: Any) -> Any:
+    """The transformers model inside a PeftModel. PEFT's layers are part of it, and run as they are."""
+    if not (hasattr(model, "get_base_model") and hasattr(model, "peft_config")):
+        return model
+    for config in model.peft_config.values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) or config.peft_type == "XLORA":
+            raise UnsupportedModelError(
+                f"PEFT's {type(config).__name__} changes the model's inputs, which the engine does not serve. "
+                "Use the model's own generate."
+            )
+    return model.get_base_model()
+
+
+@dataclasses.dataclass
+class _Changes:
+    """What one adapter does. Products are named by their module, and for experts by "up" or "down" too."""
+
+    products: dict[tuple[str, str], Factors] = dataclasses.field(default_factory=dict)
+    parameters: dict[str, dict[str, Tensor]] = dataclasses.field(default_factory=dict)
+
+
+def add_adapters(model: nn.Module, adapters: Sequence[LoraFile], backend: Backend, dtype: torch.dtype) -> None:
+    changes = [_changes(model, adapter, backend.device) for adapter in adapters]
+    for name in dict.fromkeys(name for each in changes for name in each.parameters):
+        module = model.get_submodule(name)
+        given = {number: each.parameters[name] for number, each in enumerate(changes) if name in each.parameters}
+        module._modules.update({f"{_COPY}{n}": _copy_with(module, each, backend) for n, each in given.items()})
+        override(module, "forward", _with_copies)
+    for name, role in dict.fromkeys(key for each in changes for key in each.products):
+        low_rank = LowRank(backend, [each.products.get((name, role)) for each in changes], dtype)
+        fields = vars(model.get_submodule(name))
+        if role:
+            fields["grouped"] = dataclasses.replace(fields["grouped"], **{f"adapt_{role}": low_rank})
+        else:
+            fields["low_rank"] = low_rank
+            override(model.get_submodule(name), "forward", _with_low_rank)
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return "low_rank" in vars(module) or any(name.startswith(_COPY) for name in module._modules)
+
+
+def _with_low_rank(original: Callable) -> Callable:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        out = original(self, input)
+        if selected.get() is None:
+            return out
+        return self.low_rank(out.reshape(-1, 1, out.shape[-1]), input.reshape(-1, 1, input.shape[-1])).view(out.shape)
+
+    return forward
+
+
+def _with_copies(original: Callable) -> Callable:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        out = original(self, *args, **kwargs)
+        for name, copy in self.named_children() if selected.get() is not None else ():
+            if name.startswith(_COPY):
+                out = tree_map(functools.partial(_choose, int(name.removeprefix(_COPY))), copy(*args, **kwargs), out)
+        return out
+
+    return forward
+
+
+def _choose(number: int, own: Any, other: Any) -> Any:
+    if not isinstance(own, Tensor):
+        return other
+    axis = int(own.ndim > 2 and len(own) == 1)  # [1, rows, ...] or [rows, ...]
+    adapters = adapter_of_rows(own.shape[axis], own.device)
+    assert adapters is not None
+    return torch.where((adapters == number).view(-1, *[1] * (own.ndim - axis - 1)), own, other)
+
+
+def _copy_with(module: Any, parameters: dict[str, Tensor], backend: Backend) -> nn.Module:
+    copy = twin(module)
+    copy._parameters.update({name: tensor.to(module._parameters[name].dtype) for name, tensor in parameters.items()})
+    if isinstance(module, ParallelLinear):
+        matrix = copy.weight.T if module.transposed else copy.weight
+        weight = backend.pack(matrix) if "weight" in parameters else module.operation.weight
+        return ReplicatedLinear(copy, weight, backend, None, module.transposed)
+    if isinstance(module, ReplicatedEmbedding):
+        return ReplicatedEmbedding(copy, Weight.plain(copy.weight.contiguous()), backend, None)
+    return copy
+
+
+def _changes(model: nn.Module, adapter: LoraFile, device: torch.device) -> _Changes:
+    changes = _Changes()
+    for name, parts in adapter.saved.items():
+        for leaf, part in parts.items():
+            module = _module(model, name, adapter, part)
+            present = module._parameters.get(leaf)
+            if present is None:
+                raise adapter.misfit(part, "is not a parameter of the model")
+            _require_shape(adapter, part, *present.shape)
+            if not torch.equal(tensor := part.tensor.to(device, present.dtype), present):
+                _require_per_token(module, adapter, part)
+                changes.parameters.setdefault(name, {})[leaf] = tensor
+    for (name, _), parts in adapter.factors.items():
+        module = _module(model, name, adapter, parts["down"])
+        parts = {role: Part(part.key, part.tensor.to(device, torch.float32)) for role, part in parts.items()}
+        current = dict(module._parameters) | changes.parameters.get(name, {})
+        if "grouped" in vars(module):
+            role, factors = _expert_factors(module, name, parts, adapter)
+            changes.products[name, role] = factors
+        elif isinstance(module, ParallelLinear | nn.Linear | Conv1D):
+            changes.products[name, ""] = _linear_factors(module, name, parts, adapter, current)
+        else:
+            _require_per_token(module, adapter, parts["down"])
+            changes.parameters.setdefault(name, {})["weight"] = _merged(name, parts, adapter, current)
+    return changes
+
+
+def _module(model: nn.Module, name: str, adapter: LoraFile, part: Part) -> Any:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        raise adapter.misfit(part, f"belongs to {name}, which the model does not have") from None
+
+
+def _require_shape(adapter: LoraFile, part: Part, *shape: int) -> None:
+    if part.tensor.shape != shape:
+        raise adapter.misfit(part, f"has the shape {list(part.tensor.shape)}, and the model needs {list(shape)}")
+
+
+def _require_per_token(module: nn.Module, adapter: LoraFile, part: Part) -> None:
+    has_parts = any(not name.startswith(_COPY) for name in module._modules)
+    if has_parts or isinstance(module, nn.Conv1d) or "forward" in vars(module) or "grouped" in vars(module):
+        raise UnsupportedModelError(
+            f"The adapter {adapter.source!r} changes a {type(module).__name__} with {part.key}, which cannot differ "
+            "between requests. Load it with PEFT, and give that model to regraft.wrap."
+        )
+
+
+def _pair(
+    name: str, parts: dict[str, Part], adapter: LoraFile, columns: int, depth: int
+) -> tuple[Tensor, Tensor, float]:
+    rank = len(parts["down"].tensor)
+    _require_shape(adapter, parts["down"], rank, depth)
+    _require_shape(adapter, parts["up"], columns, rank)
+    return parts["down"].tensor, parts["up"].tensor, adapter.scaling(name, rank)
+
+
+def _linear_factors(module: Any, name: str, parts: dict[str, Part], adapter: LoraFile, current: dict) -> Factors:
+    transposed = getattr(module, "transposed", isinstance(module, Conv1D))
+    columns, depth = module.weight.shape[::-1] if transposed else module.weight.shape
+    columns, depth = getattr(module, "out_features", columns), getattr(module, "in_features", depth)
+    if "forward" in vars(module):
+        _require_per_token(module, adapter, parts["down"])
+    down, up, scaling = _pair(name, parts, adapter, columns, depth)
+    for role in parts.keys() & {"shift", "magnitude"}:
+        _require_shape(adapter, parts[role], columns)
+    up, shift, gain = up * scaling, parts["shift"].tensor * scaling if "shift" in parts else None, None
+    if "magnitude" in parts:  # DoRA gives each row of the merged weight a length of its own
+        weight = current["weight"].T if transposed else current["weight"]
+        gain = parts["magnitude"].tensor / (weight.float() + up @ down).norm(dim=1)
+        up, shift = up * gain[:, None], None if current["bias"] is None else current["bias"].float() * (1 - gain)
+    return Factors(down[None], up[None], gain, shift)
+
+
+def _expert_factors(module: Any, name: str, parts: dict[str, Part], adapter: LoraFile) -> tuple[str, Factors]:
+    """PEFT's keys do not say which parameter they adapt, so the shapes do."""
+    down, up = parts["down"].tensor, parts["up"].tensor
+    for role, parameter in zip(("up", "down"), weight_names(module), strict=True):
+        weight = getattr(module.grouped, role).weight
+        rank = len(down) // weight.groups
+        if down.shape == (rank * weight.groups, weight.depth) and up.shape == (weight.columns, len(down)):
+            up = up.view(weight.columns, rank, weight.groups).permute(2, 0, 1)
+            return role, Factors(down.view(weight.groups, rank, -1), up * adapter.scaling(f"{name}.{parameter}", rank))
+    raise adapter.misfit(parts["down"], f"has the shape {list(down.shape)}, which suits no weight of the experts")
+
+
+def _merged(name: str, parts: dict[str, Part], adapter: LoraFile, current: dict) -> Tensor:
+    """For an embedding or a router."""
+    weight = current.get("weight")
+    if weight is None or weight.ndim != 2:
+        raise adapter.misfit(parts["down"], "belongs to a module with no weight matrix")
+    is_table = "lora_embedding" in parts["down"].key
+    matrix = (weight.T if is_table else weight).float()
+    down, up, scaling = _pair(name if is_table else f"{name}.weight", parts, adapter, *matrix.shape)
+    matrix = matrix + scaling * up @ down
+    if "magnitude" in parts:
+        _require_shape(adapter, parts["magnitude"], len(matrix))
+        matrix = matrix * (parts["magnitude"].tensor / matrix.norm(dim=1))[:, None]
+    return (matrix.T if is_table else matrix).contiguous()
