@@ -1,0 +1,170 @@
+"""Runs a file of prompts to a file of results."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from regraft.cli.messages import CommandError, UsageError, explain, note
+from regraft.cli.prompt_file import PromptFile, open_prompts
+from regraft.cli.result_file import ResultFile, open_results
+from regraft.engine import chat
+from regraft.engine.engine import Engine
+from regraft.engine.feed import feed
+from regraft.engine.intake import Intake
+from regraft.engine.prompts import Prompt
+from regraft.engine.requests import Generating
+from regraft.engine.sampling import Sampling, given_fields
+from regraft.errors import RequestError
+
+Entry = dict[str, Any]
+
+_BLANK, _DONE = 0, 1  # in place of the digest of a line that is still to run
+
+
+def conversation(text: str, system: str | None) -> list[dict[str, str]]:
+    messages = [("system", system), ("user", text)]
+    return [{"role": role, "content": content} for role, content in messages if content is not None]
+
+
+def _digest(value: Any) -> int:
+    """64 bits, of which the highest is set."""
+    data = json.dumps(value, sort_keys=True).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest()) | 1 << 63
+
+
+class Job:
+    """`identity` is whatever else decides the results: a job resumes only an output that was made with the same."""
+
+    def __init__(self, sampling: Sampling, as_chat: bool, system: str | None, identity: Any) -> None:
+        self._sampling, self._as_chat, self._system = sampling, as_chat, system
+        self._mark = f"{_digest([identity, given_fields(sampling), as_chat, system]):x}"[-8:]
+        self._lines = array("Q", [_BLANK])  # by number; all that grows with the input
+        self._failed = 0
+
+    def run(self, source: str, layout: str, output: Path | None, load: Callable[[], Engine]) -> int:
+        if output and output.is_file() and os.path.isfile(source) and output.samefile(source):
+            raise UsageError("--output is the same file as --input. Choose another.")
+        with open_prompts(source, layout) as prompts:
+            total = self._survey(prompts)
+            with open_results(output) as results:
+                done = self._resume(prompts, results)
+                if done == total:
+                    note(f"Nothing to do: {results.name} has all {total:,} results.")
+                    return 0
+                if done:
+                    note(f"Resuming: {results.name} has {done:,} of {total:,} results.")
+                with load() as engine:
+                    try:
+                        self._work(engine, prompts, results, done, total)
+                    except KeyboardInterrupt:
+                        note("Interrupted." + (" Run the same command to resume." if output else ""))
+                        raise
+        if self._failed:
+            raise CommandError(
+                f"{self._failed:,} of {total:,} lines have no result. Mend them and run the same command again."
+            )
+        return 0
+
+    def _survey(self, prompts: PromptFile) -> int:
+        """Reads the whole input, so that a bad line shows before the model is loaded."""
+        total = 0
+        for number, entry in prompts:
+            self._lines.extend(_BLANK for _ in range(number - len(self._lines)))
+            self._lines.append(_digest(entry))
+            total += 1
+        if not total:
+            raise CommandError(f"{prompts.name} holds no prompts. Write one on each line.")
+        return total
+
+    def _resume(self, prompts: PromptFile, results: ResultFile) -> int:
+        done = 0
+        for number, digest in results.finished():
+            of_line, _, mark = digest.partition("-")
+            expected = self._lines[number] if 0 < number < len(self._lines) else _BLANK
+            if expected == _DONE:
+                raise CommandError(f"{results.name} has two results for line {number}. Remove one.")
+            if of_line != f"{expected:x}":
+                raise CommandError(
+                    f"{results.name} belongs to another input: its result for line {number} is not for that line of "
+                    f"{prompts.name}. Choose another --output, or delete it to start again."
+                )
+            if mark != self._mark:
+                raise CommandError(
+                    f"{results.name} was made with another model or other options. "
+                    "Repeat the command that made it, or choose another --output."
+                )
+            self._lines[number] = _DONE
+            done += 1
+        return done
+
+    def _work(self, engine: Engine, prompts: PromptFile, results: ResultFile, done: int, total: int) -> None:
+        intake = engine._intake()
+        # What is wrong with every line is said once.
+        intake.generating([Prompt([0])], self._sampling, {})
+        if self._as_chat:
+            chat.render(engine.tokenizer, [])
+        tokens = 0
+        with tqdm(total=total, initial=done, unit="prompt", smoothing=0, disable=None) as bar:
+            for (number, entry), requests in feed(engine._loop, self._waiting(engine, intake, prompts)):
+                if error := next((request.error for request in requests if request.error), None):
+                    self._fail(prompts, number, error)
+                    continue
+                results.write(self._record(engine, number, entry, requests))
+                tokens += sum(len(request.generation.token_ids) for request in requests)
+                if elapsed := bar.format_dict["elapsed"]:
+                    bar.set_postfix_str(f"{tokens / elapsed:,.0f} tokens/s", refresh=False)
+                bar.update()
+
+    def _waiting(
+        self, engine: Engine, intake: Intake, prompts: PromptFile
+    ) -> Iterator[tuple[tuple[int, Entry], list[Generating]]]:
+        for number, entry in prompts:
+            if number >= len(self._lines) or self._lines[number] not in (_DONE, _digest(entry)):
+                raise prompts.error(number, "it changed while the job ran. Run the same command again.")
+            if self._lines[number] == _DONE:
+                continue
+            sampling = self._sampling
+            if sampling.seed is not None:  # by line, so that a resumed job draws what an unbroken one would
+                sampling = dataclasses.replace(sampling, seed=_digest([sampling.seed, number]))
+            try:
+                if messages := self._messages(entry):
+                    read, _ = engine._render(intake, messages, entry.get("tools"), None, None)
+                else:
+                    read, _ = intake.reader.read([entry["prompt"]])
+                requests, _ = intake.generating(read, sampling, entry.get("sampling") or {})
+            except RequestError as error:
+                self._fail(prompts, number, error)
+            else:
+                yield (number, entry), requests
+
+    def _messages(self, entry: Entry) -> Any:
+        if self._as_chat and isinstance(text := entry.get("prompt"), str):
+            return conversation(text, self._system)
+        return entry.get("messages")
+
+    def _fail(self, prompts: PromptFile, number: int, error: Exception) -> None:
+        self._failed += 1
+        note(str(prompts.error(number, explain(error))))
+
+    def _record(self, engine: Engine, number: int, entry: Entry, requests: list[Generating]) -> Entry:
+        samples = []
+        for request in requests:
+            completion = request.result()
+            sample = {"text": completion.text, "finish_reason": completion.finish_reason}
+            sample |= {"prompt_tokens": len(completion.prompt_token_ids), "new_tokens": len(completion.token_ids)}
+            if self._messages(entry):
+                sample["message"] = chat.with_message(engine.tokenizer, completion, entry.get("tools")).message
+            if completion.logprobs is not None or engine.tokenizer is None:
+                sample["token_ids"] = completion.token_ids
+            sample |= {name: value for name in ("logprobs", "top_logprobs") if (value := getattr(completion, name))}
+            samples.append(sample)
+        # All samples share a line, so that a kill leaves all of them or none.
+        body = {"samples": samples} if requests[0].generation.settings.num_return_sequences else samples[0]
+        return {"line": number, **body, "input": entry, "digest": f"{self._lines[number]:x}-{self._mark}"}

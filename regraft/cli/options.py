@@ -1,0 +1,74 @@
+"""The groups of options that several commands take."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from regraft.api import load
+from regraft.engine.engine import Engine
+from regraft.engine.sampling import Sampling
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.", show_default=False)]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Keywords of `regraft.load`."""
+
+    dtype: Annotated[str, Option(help="float32, bfloat16, float16, or auto for the checkpoint's own.")] = "auto"
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")] = "auto"
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's own code.")] = False
+    backend: Annotated[str, Option(help="The kernels: cpu, triton or torch.")] = "auto"
+    strict: Annotated[bool, Option("--strict", help="Fail rather than fall back to the model's own cache.")] = False
+    max_length: Annotated[int | None, Option(min=1, help="The most tokens of prompt and output together.")] = None
+    max_requests: Annotated[int | None, Option(min=1, help="The most requests that run at once.")] = None
+    cache_tokens: Annotated[int | None, Option(min=1, help="The size of the cache.")] = None
+
+    def engine(self, model: str) -> Engine:
+        return load(model, **vars(self))
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Fields of `regraft.Sampling`."""
+
+    max_new_tokens: Annotated[int | None, Option("--max-new-tokens", "-n", min=1, help="The longest output.")] = None
+    min_new_tokens: Annotated[int | None, Option(min=0, help="No EOS before this many tokens.")] = None
+    do_sample: Annotated[bool | None, Option("--do-sample/--greedy", help="Overrule the checkpoint.")] = None
+    temperature: Annotated[float | None, Option("--temperature", "-t", help="0 is greedy; more samples.")] = None
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None
+    min_p: Annotated[float | None, Option(help="Leave out tokens below this share of the likeliest.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="1 is off.")] = None
+    stop_strings: Annotated[list[str] | None, Option("--stop", help="End before this text. May be repeated.")] = None
+    ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on after an EOS token.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+
+    def sampling(self, **more: Any) -> Sampling:
+        return Sampling(**vars(self) | {"stop_strings": self.stop_strings or None} | more)
+
+
+def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Shows typer each field of a dataclass parameter as an option, and hands the command the dataclass."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in own.items() if dataclasses.is_dataclass(each.annotation)
+    }
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    parameters = [each for name, each in own.items() if name not in groups]
+    parameters += [each.replace(kind=each.KEYWORD_ONLY) for fields in members.values() for each in fields.values()]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> Any:
+        made = {name: group(**{field: given.pop(field) for field in members[name]}) for name, group in groups.items()}
+        return command(**given, **made)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
