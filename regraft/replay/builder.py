@@ -40,6 +40,14 @@ def _runs(row: Cells) -> int:
     return int(np.gcd.reduce(np.flatnonzero(steps != steps[0]) + 1, initial=len(row)))
 
 
+def _filled_in(tokens: np.ndarray, count: int) -> np.ndarray:
+    for axis in (axis for axis, size in enumerate(tokens.shape) if size == count):
+        along = np.arange(1, count + 1, dtype=np.uint8).reshape(-1, *[1] * (tokens.ndim - axis - 1))
+        if ((tokens == along) | (tokens == 0)).all():
+            return np.broadcast_to(along, tokens.shape)
+    return tokens
+
+
 class Builder:
     def __init__(self, backend: CpuBackend, tokens: int, logit_rows: int) -> None:
         assert tokens != logit_rows, "the number of rows tells which kind they are"
@@ -62,7 +70,7 @@ class Builder:
     def each(self, code: str, *operands: Cells | float) -> Cells:
         """An operation on each element, with broadcasting."""
         arrays = np.broadcast_arrays(*(x if isinstance(x, np.ndarray) else constant(x) for x in operands))
-        order, rows = self._by_token([array.reshape(-1, 1) for array in arrays])
+        order, rows = self._by_token([array.reshape(-1, 1) for array in arrays], arrays[0].shape)
         return self._placed(self._node(code, rows, self._kinds[len(order)]), order).reshape(arrays[0].shape)
 
     def along(self, code: str, *operands: Cells, extra: int = 0) -> Cells:
@@ -138,11 +146,13 @@ class Builder:
         out[order] = self._cells(value, len(order)).reshape(*order.shape, -1)
         return out
 
-    def _by_token(self, operands: list[Cells]) -> tuple[np.ndarray, list[Cells]]:
+    def _by_token(self, operands: list[Cells], shape: Sequence[int] = ()) -> tuple[np.ndarray, list[Cells]]:
         """Sorts the lines of [lines, width] arrays by token. Returns [tokens, lines each], and each operand's row."""
         greatest = [operand[:, 0] if operand.shape[1] == 1 else operand.max(1) for operand in operands]
         tokens = (np.maximum.reduce(greatest) >> TOKEN_SHIFT).astype(np.uint8)
         count = int(tokens.max())
+        if count in shape and not tokens.all():  # constants belong to the token that their neighbours do
+            tokens = _filled_in(tokens.reshape(shape), count).ravel()
         if count not in self._kinds or len(tokens) % count:
             raise UnrecordableError(_MIXES)
         order = np.argsort(tokens, kind="stable").reshape(count, -1)

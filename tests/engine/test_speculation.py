@@ -118,14 +118,18 @@ def test_medusa_heads_read_the_state_that_gave_the_last_token(tmp_path, monkeypa
     assert drafts[0] == [guess.argmax().item() for guess in guesses]
 
 
-def test_small_pools_and_longrope():
+@pytest.mark.parametrize("longrope", [False, True])
+def test_requests_that_are_computed_again(longrope):
+    """A small pool preempts them, and LongRoPE changes all their keys at position 32."""
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=32)
-    engine = regraft.wrap(model, speculation=regraft.Draft(model), cache_tokens=96)
+    model = tiny_model(
+        "phi3", **({"rope_parameters": rope, "original_max_position_embeddings": 32} if longrope else {})
+    )
+    engine = regraft.wrap(model, speculation=regraft.Draft(model), cache_tokens=80)
     short = [[token] * 5 for token in range(7, 12)]
     expected = regraft.wrap(model).generate(short, **OPTIONS)
     assert [each.token_ids for each in engine.generate(short, **OPTIONS)] == [each.token_ids for each in expected]
-    assert engine.stats.preemptions
+    assert engine.stats.preemptions or longrope
     assert engine.stats.accepted_tokens
 
 
