@@ -61,6 +61,7 @@ def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
             max_requests: The most requests that run at once.
             max_length: The most tokens of prompt and output together.
             prefix_cache: Whether requests reuse the work of earlier ones that began alike.
+            quantization: "int8" or "int4", to hold and multiply the weights as integers.
             speculation: "ngram", `Draft(model)` or `Medusa(path)`. The output stays the same.
     """
     settings = Options.of(options)

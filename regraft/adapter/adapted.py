@@ -11,6 +11,7 @@ from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.lora import add_adapters
 from regraft.adapter.lora_files import LoraFile
 from regraft.adapter.paged_model import PagedModel
+from regraft.adapter.quantising import require_quantised
 from regraft.adapter.rewrite import Rewrite
 from regraft.adapter.twin import twin
 from regraft.errors import UnsupportedModelError, describe
@@ -39,7 +40,13 @@ class Adapted:
     """With `owned`, nobody else needs the original weights, so the model is rewritten in place and they are freed."""
 
     def __init__(
-        self, source: Any, backend: str, strict: bool, owned: bool, adapters: Mapping[str, LoraFile] | None = None
+        self,
+        source: Any,
+        backend: str,
+        strict: bool,
+        owned: bool,
+        adapters: Mapping[str, LoraFile] | None = None,
+        quantization: str | None = None,
     ) -> None:
         devices = {parameter.device for parameter in source.parameters()}
         embedding = _token_embedding(source)
@@ -53,7 +60,9 @@ class Adapted:
         del embedding, head  # so that packing frees their weights
 
         model = source if owned else twin(source)
-        self.rewrite = Rewrite(model, self.backend) if devices == {device} else None
+        self.rewrite = Rewrite(model, self.backend, quantization) if devices == {device} else None
+        if quantization:
+            require_quantised(model, self.rewrite and self.rewrite.left)
         self.parameters = sum(parameter.numel() for parameter in source.parameters())
         self.adapters = {name: number for number, name in enumerate(adapters or ())}
         if adapters:

@@ -7,6 +7,7 @@ from regraft.errors import UnsupportedModelError
 
 EXACT = 1e-3  # float32 on both sides
 ROUNDED = 2e-2  # one side rounds the inputs of its products to bfloat16
+INTEGERS = 5e-2  # or to as few as 8 bits
 
 
 def noise(*shape: int, device: torch.device, seed: int = 0) -> Tensor:

@@ -20,6 +20,8 @@ from transformers.models.auto import auto_factory, modeling_auto
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from regraft.adapter.checkpoint import Checkpoint, Reader, convert, override_config, read_json, reading
+from regraft.adapter.quantised_loading import load_codes
+from regraft.adapter.schemes import take_scheme, unreadable
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -51,9 +53,7 @@ def load_model(
     checkpoint = Checkpoint(source, revision, token, trust_remote_code)
     config = checkpoint.read_config()
     override_config(config, config_overrides or {})
-    for part in (config, config.get_text_config(decoder=True)):
-        if settings := getattr(part, "quantization_config", None):
-            raise _quantised(checkpoint, settings.get("quant_method") or str(settings))
+    scheme = take_scheme(checkpoint.name, config)
     model_class = _model_class(checkpoint, config)
     if model_class.config_class is config.sub_configs.get("text_config", config):
         config = config.get_text_config()
@@ -64,7 +64,9 @@ def load_model(
     accelerators = [] if device.type == "cpu" else [device]
     with checkpoint.open_tensors(config) as readers, torch.random.fork_rng(accelerators, device_type=device.type):
         model = _build_empty(model_class, config, dtype if dtype in _DTYPES.values() else torch.float32)
+        filled = load_codes(checkpoint.name, scheme, model, readers, device) if scheme else set()
         info = _stream(checkpoint, model, readers, device)
+        info.missing_keys -= filled
         _drop_absent_pooler(model, info)
         _finish(checkpoint, model, info, device)
     if model.can_generate():
@@ -102,13 +104,6 @@ def load_tokenizer(
     if expected:
         checkpoint.require(*dict.fromkeys([*expected, *_VOCABULARY_FILES]))
     return tokenizer
-
-
-def _quantised(checkpoint: Checkpoint, scheme: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"{checkpoint.name!r} is quantised ({scheme}), which regraft.load cannot read. "
-        "Load it with transformers' from_pretrained, and pass the model to regraft.wrap."
-    )
 
 
 def _auto_classes(config: PreTrainedConfig) -> list[str]:
@@ -209,7 +204,7 @@ def _stream(
     def read(key: str, target: str) -> Tensor:
         tensor, dtype = readers[key](), empty[target].dtype
         if dtype.is_floating_point and tensor.ndim > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point()):
-            raise _quantised(checkpoint, f"{key} is {tensor.dtype}")
+            raise unreadable(checkpoint.name, f"{key} is {tensor.dtype}")
         dtype = next((plan[part] for part in plan if re.search(part.replace("*", ".*"), target)), dtype)
         return convert(tensor, device, dtype)
 

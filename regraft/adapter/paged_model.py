@@ -13,6 +13,7 @@ from regraft.adapter import attention, lengths, verify
 from regraft.adapter.attention import ModelStep
 from regraft.adapter.mixers import adapt_mixers
 from regraft.adapter.probe import Probe
+from regraft.adapter.quantising import count_quantised
 from regraft.adapter.twin import override, twin, widen
 from regraft.attention_backends.paged import AttentionCall
 from regraft.cache.specs import CacheSpecs
@@ -53,7 +54,8 @@ class PagedModel:
 
     def __init__(self, model: Any, backend: Backend, dtype: torch.dtype, vocabulary: int) -> None:
         self.backend, self.dtype, self.has_head = backend, dtype, model.can_generate()
-        self._rounded, self._offset = backend.rounds_inputs(dtype), 0
+        self._offset = 0
+        self.rounded = backend.rounds_inputs(dtype) or (backend.rounds_for_codes and bool(count_quantised(model)))
         probe = Probe.of(model, backend)
         ids = self._probe_ids(vocabulary, seed=0)
         expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
@@ -73,7 +75,7 @@ class PagedModel:
             override(head, "forward", _on_logit_rows)
         self.wide_module = widen(twin(self.module), backend)
 
-        errors = list(verify.check_attention(probe.attention, calls, backend, self._rounded))
+        errors = list(verify.check_attention(probe.attention, calls, backend, self.rounded))
         errors += [verify.check_function(seen, backend) for seen in probe.functions.values()]
         self._calls: list[AttentionCall] = calls
         specs = self._check_whole(probe, ids, expected, vocabulary, errors)
@@ -131,7 +133,7 @@ class PagedModel:
             if actual.isnan().any() and not expected.isnan().any():
                 raise UnsupportedModelError("one request's values leak into another's when they share a step")
             try:
-                errors.append(verify.require_same_outputs("its packed output", actual, expected, self._rounded))
+                errors.append(verify.require_same_outputs("its packed output", actual, expected, self.rounded))
                 return storage.specs
             except UnsupportedModelError:
                 if (seed, self._offset) == attempts[-1]:

@@ -13,7 +13,8 @@ from torch.nn import functional
 from transformers.distributed.parallel_utils import _get_parameter_plan
 from transformers.pytorch_utils import Conv1D
 
-from regraft.adapter.comparison import EXACT, ROUNDED, noise, require_close
+from regraft.adapter.comparison import EXACT, noise, require_close
+from regraft.adapter.quantising import Packer, count_quantised, matrices_held, quantised_in, rows_held, tolerance_for
 from regraft.adapter.twin import is_plain, override, own_code, twin
 from regraft.errors import describe
 from regraft.kernels.backend import FLOAT_DTYPES, Backend
@@ -45,13 +46,13 @@ def _is_experts(module: nn.Module) -> bool:
 class Rewrite:
     """Rewrites a model in place. It remains an ordinary transformers model, with its own attention and cache."""
 
-    def __init__(self, model: Any, backend: Backend) -> None:
+    def __init__(self, model: Any, backend: Backend, quantization: str | None = None) -> None:
         self.replaced: collections.Counter[str] = collections.Counter()
         self.left: dict[str, str] = {}  # why, by class
         self.error = 0.0
         self._backend, self._plan = backend, getattr(model, "tp_plan", None) or {}
         self._checked: set[tuple] = set()
-        self._untrimmed = 0
+        self._untrimmed, self._packer = 0, Packer(model, backend, quantization)
         places: dict[int, list[str]] = collections.defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
             places[id(module)].append(name)
@@ -63,6 +64,7 @@ class Rewrite:
             for names in places.values():
                 self._apply(rewrite, model, names)
         self._tied, self._packed = {}, {}
+        self.replaced.update(count_quantised(model))
         return_freed_memory()
 
     def _apply(self, rewrite: Callable[[Any, str | None], nn.Module | None], model: Any, names: list[str]) -> None:
@@ -85,7 +87,7 @@ class Rewrite:
         return _get_parameter_plan(f"{name}.weight", self._plan)
 
     def _can_replace(self, module: nn.Module, exact: bool, *weights: str) -> bool:
-        tensors = [module._parameters.get(name) for name in weights]
+        tensors = [tensor for tensor in map(module._parameters.get, weights) if not quantised_in(tensor)]
         if not exact:
             reason = "a subclass has behaviour of its own"
         elif "forward" in vars(module):
@@ -113,18 +115,19 @@ class Rewrite:
         if not self._can_replace(module, type(module) in (nn.Linear, Conv1D), "weight"):
             return None
         transposed = isinstance(module, Conv1D)
-        matrix = module.weight.T if transposed else module.weight
-        weight = self._packed.get((id(module.weight), transposed)) or self._backend.pack(matrix)
+        matrix = module.weight
+        weight = self._packed.get((id(matrix), transposed)) or self._packer.pack(module, "weight", transposed)
         self._untrimmed += matrix.nbytes
         style = self._style(name)
         replacement = linear_class(style)(module, weight, self._backend, style, transposed)
-        kind = type(module), matrix.shape, matrix.dtype, module.bias is None
+        kind = type(module), matrix.shape, weight.kind[0], module.bias is None
         if self._is_new(*kind):
             x = noise(2, weight.depth, device=matrix.device)
             columns = torch.linspace(0, weight.columns - 1, 64, dtype=torch.float64, device="cpu").long()
             bias = None if module.bias is None else module.bias[columns].float()
-            expected = functional.linear(x, matrix[columns].float(), bias)
-            self._passed(require_close("the packed product", replacement(x)[:, columns], expected), *kind)
+            expected = functional.linear(x, rows_held(weight, self._backend, matrix, transposed, columns), bias)
+            tolerance = tolerance_for(weight, self._backend) if quantised_in(replacement.weight) else EXACT
+            self._passed(require_close("the packed product", replacement(x)[:, columns], expected, tolerance), *kind)
         if id(module.weight) in self._tied:
             self._packed[id(module.weight), transposed] = weight
         self.replaced[type(replacement).__name__] += 1
@@ -139,10 +142,13 @@ class Rewrite:
             if packed and module.max_norm is None:
                 module._parameters["weight"] = stand_in(packed, self._backend, module.weight)
             return None
+        if not packed and quantised_in(module.weight):
+            packed = self._packer.pack(module, "weight", False)
         style, table = self._style(name), packed or Weight.plain(module.weight.contiguous())
         replacement = embedding_class(style)(module, table, self._backend, style)
         ids = torch.tensor([[0, table.columns // 2, table.columns - 1]], device=module.weight.device)
-        require_close("the lookup", replacement(ids).float(), module.weight[ids].float())
+        expected = rows_held(table, self._backend, module.weight, False, ids[0]).to(module.weight.dtype)
+        require_close("the lookup", replacement(ids)[0].float(), expected.float())
         self.replaced[type(replacement).__name__] += 1
         return replacement.eval()
 
@@ -152,9 +158,9 @@ class Rewrite:
             return
         if not _is_experts(module) or not self._can_replace(module, True, *weight_names(module)):
             return
-        grouped = GroupedExperts.pack(module, self._backend)
+        grouped = GroupedExperts.pack(module, self._backend, self._packer.pack)
         self._untrimmed += grouped.up.weight.data.nbytes + grouped.down.weight.data.nbytes
-        kind = type(module), grouped.up.weight.data.shape, grouped.down.weight.data.dtype
+        kind = type(module), grouped.up.weight.data.shape, grouped.down.weight.kind[0]
         if self._is_new(*kind):
             self._passed(self._check_experts(module, grouped), *kind)
         grouped.take_over_weights(module)
@@ -167,6 +173,8 @@ class Rewrite:
         up, device = grouped.up.weight, self._backend.device
         count = min(up.groups, 2 if up.columns * up.depth < 1 << 24 else 1)
         sample = twin(module)
+        for name, weight in zip(weight_names(module), (up, grouped.down.weight), strict=True):
+            sample._parameters[name] = matrices_held(weight, module._parameters[name], module.is_transposed, count)
         for part in sample.modules():
             for name, tensor in part._parameters.items():
                 if tensor is not None:
@@ -174,5 +182,5 @@ class Rewrite:
         hidden, weights = noise(3, up.depth, device=device), noise(3, count, device=device).abs()
         ids = torch.stack([torch.arange(count, device=device).roll(row) for row in range(3)])
         expected = own_code(module)(sample, hidden, ids, weights)
-        tolerance = ROUNDED if self._backend.rounds_inputs(up.data.dtype) else EXACT
+        tolerance = tolerance_for(up, self._backend)
         return require_close("the grouped product", grouped(sample, hidden, ids, weights), expected, tolerance)

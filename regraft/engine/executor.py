@@ -139,5 +139,5 @@ class Executor:
         other = self._rehearsal(head, 5, [1, 2, 4], adapters)
         expected = self._forward(other, wide)
         actual = program.run(other.numbers, 1)
-        require_same_outputs("the replayed step", actual, expected, rounded=model.dtype != torch.float32)
+        require_same_outputs("the replayed step", actual, expected, model.rounded or model.dtype != torch.float32)
         return program

@@ -164,7 +164,7 @@ class Loop:
 
     def _build(self, owned: bool = False) -> None:
         options = self.options
-        adapted = Adapted(self.model, options.backend, options.strict, owned, self._adapters)
+        adapted = Adapted(self.model, options.backend, options.strict, owned, self._adapters, options.quantization)
         if isinstance(adapted.model, PagedModel):
             self._runner = _paged_runner(adapted.backend.name)(adapted, adapted.model, options, self.counters)
         else:

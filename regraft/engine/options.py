@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from regraft.engine.speculation.choices import Draft, Medusa
+from regraft.kernels.quantised import FORMATS
 
 _COUNTS = ("page_size", "cache_tokens", "max_batch_tokens", "max_requests", "max_length")
 
@@ -21,6 +22,7 @@ class Options:
     max_requests: int | None = None
     max_length: int | None = None
     prefix_cache: bool = True
+    quantization: str | None = None
     speculation: str | Draft | Medusa | None = None
 
     @classmethod
@@ -41,6 +43,8 @@ class Options:
                 value = int(value)
             elif isinstance(getattr(cls, name), bool) and not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}")
+            elif name == "quantization" and value not in list(FORMATS):
+                raise ValueError(f"quantization must be {' or '.join(map(repr, FORMATS))}, not {value!r}")
             elif name == "speculation" and value != "ngram" and not isinstance(value, Draft | Medusa):
                 raise ValueError(
                     f"speculation must be 'ngram', regraft.Draft(...) or regraft.Medusa(...), not {value!r}"

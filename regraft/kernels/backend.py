@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.kernels.operations import Callback, Operation, Scoring, Weight
+from regraft.kernels.quantised import Codes, Format, QuantisedWeight, quantise
 
 # While a step is recorded, this gets each call, with the function that would have run it.
 recorder: ContextVar[Callable[..., Tensor] | None] = ContextVar("recorder", default=None)
@@ -19,6 +20,7 @@ class Backend(ABC):
     name: str
     description: str  # for the report
     device: torch.device
+    rounds_for_codes = False  # whether a product with a quantised weight rounds its inputs to integers
 
     def run(self, operation: Operation, *inputs: Tensor) -> Tensor:
         execute = operation.function if isinstance(operation, Callback) else lambda *x: self.execute(operation, *x)
@@ -36,9 +38,16 @@ class Backend(ABC):
     def pack(self, matrices: Tensor) -> Weight:
         """[columns, depth] or [groups, columns, depth], with any strides, in the form that products read best."""
 
-    @abstractmethod
+    def quantise(self, matrices: Tensor, format: Format) -> QuantisedWeight:
+        """As `pack`, to one of `FORMATS`."""
+        return quantise(matrices, format)
+
+    def pack_codes(self, codes: Codes) -> QuantisedWeight:
+        return codes
+
     def unpack(self, weight: Weight) -> Tensor:
         """[groups, columns, depth]"""
+        return weight.dequantised() if isinstance(weight, QuantisedWeight) else weight.data
 
     @abstractmethod
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int: ...

@@ -30,6 +30,15 @@ class Weight:
         data = matrices.detach() if matrices.ndim == 3 else matrices.detach()[None]
         return cls(data, data.shape[0], data.shape[1], data.shape[2])
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.data.dtype
+
+    @property
+    def kind(self) -> tuple:
+        """Weights of one kind and depth can share a product."""
+        return (self.dtype,)
+
 
 @dataclass(frozen=True, eq=False)
 class Pages:
@@ -125,7 +134,7 @@ class Lookup(Operation):
         return (*inputs[0].shape[1:], self.weight.depth)
 
     def output_dtype(self, *inputs: Tensor) -> torch.dtype:
-        return self.weight.data.dtype
+        return self.weight.dtype
 
 
 class TakeRows(Operation):

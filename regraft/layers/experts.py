@@ -1,12 +1,13 @@
 """Routed experts, with tokens grouped by expert. The router and the activation stay the model's own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from regraft.kernels.backend import Backend
-from regraft.kernels.operations import GroupedLinear
+from regraft.kernels.operations import GroupedLinear, Weight
 from regraft.layers.lora import LowRank
 from regraft.parallel_linear.packed_tensor import float_parameter, stand_in
 
@@ -26,10 +27,12 @@ class GroupedExperts:
     adapt_down: LowRank | None = None
 
     @classmethod
-    def pack(cls, module: Any, backend: Backend) -> "GroupedExperts":
+    def pack(cls, module: Any, backend: Backend, pack: Callable[[Any, str, bool], Weight]) -> "GroupedExperts":
+        """`pack` takes the module, a parameter's name, and whether that is transposed."""
+
         def packed(name: str) -> GroupedLinear:
-            matrices, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
-            return GroupedLinear(backend.pack(matrices.mT if module.is_transposed else matrices), float_parameter(bias))
+            bias = getattr(module, f"{name}_bias") if module.has_bias else None
+            return GroupedLinear(pack(module, name, module.is_transposed), float_parameter(bias))
 
         return cls(backend, *map(packed, weight_names(module)))
 

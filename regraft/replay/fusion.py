@@ -18,7 +18,7 @@ def fuse(graph: Graph) -> list[Stage]:
     for node in nodes:
         if isinstance(node, KernelNode) and isinstance(node.operation, ops.Linear):
             # A sibling's input is ready when the first one's is, so it may run that early.
-            key = int(node.operands[0][0]), node.operation.weight.depth, node.operation.weight.data.dtype
+            key = int(node.operands[0][0]), node.operation.weight.depth, node.operation.weight.kind
             if key not in siblings:
                 stages.append(siblings.setdefault(key, []))
             siblings[key].append(node)

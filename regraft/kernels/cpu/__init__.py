@@ -9,7 +9,9 @@ from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
 from regraft.kernels.cpu import encoding, levels
 from regraft.kernels.cpu.encoding import DTYPE_CODES, Opcode, Rows
+from regraft.kernels.cpu.panels import CodePanels
 from regraft.kernels.memory import Slabs
+from regraft.kernels.quantised import Codes, Format, QuantisedWeight
 
 PANEL = 16  # columns of a packed weight, and slots of a page, that are stored together
 
@@ -29,6 +31,7 @@ def _strided(tensor: Tensor) -> list[int]:
 class CpuBackend(Backend):
     name = "cpu"
     device = torch.device("cpu")
+    rounds_for_codes = True
 
     def __init__(self, level: str) -> None:
         module = levels.module(level)
@@ -64,9 +67,19 @@ class CpuBackend(Backend):
         self.run_program(array("q", encoding.instruction(Opcode.pack, *words)))
         return ops.Weight(data, groups, columns, depth, packed=True)
 
+    def quantise(self, matrices: Tensor, format: Format) -> QuantisedWeight:
+        source = ops.Weight.plain(matrices).data
+        weight = CodePanels.empty(self._slabs, source.shape[0], source.shape[1], source.shape[2], format)
+        words = [DTYPE_CODES[source.dtype], source.data_ptr(), *source.shape, *source.stride(), weight.data.data_ptr()]
+        self.run_program(array("q", encoding.with_weight(weight, Opcode.pack, *words)))
+        return weight
+
+    def pack_codes(self, codes: Codes) -> QuantisedWeight:
+        return CodePanels.of(codes, self._slabs)
+
     def unpack(self, weight: ops.Weight) -> Tensor:
-        if not weight.packed:
-            return weight.data
+        if not weight.packed or isinstance(weight, QuantisedWeight):
+            return super().unpack(weight)
         depth, run = _round_up(weight.depth, 2), 2 if weight.data.dtype == torch.bfloat16 else 1
         panels = weight.data.view(weight.groups, -1, depth // run, PANEL, run)
         return panels.transpose(2, 3).reshape(weight.groups, -1, depth)[:, : weight.columns, : weight.depth]

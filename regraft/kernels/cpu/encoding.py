@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from regraft.kernels import operations as ops
+from regraft.kernels.cpu.panels import CodePanels
+from regraft.kernels.quantised import QuantisedWeight
 
 Words = list[int]
 
@@ -32,6 +34,10 @@ class Opcode(IntEnum):
     selective_scan = 8
     matrix_scan = 9
     row_program = 10
+    quantised_pack = 11
+    quantised_linear = 12
+    quantised_grouped_linear = 13
+    quantised_lookup = 14
 
 
 class Rows(NamedTuple):
@@ -53,6 +59,17 @@ class Rows(NamedTuple):
 
 def instruction(opcode: Opcode, *words: int) -> Words:
     return [opcode, len(words) + 2, *words]
+
+
+def with_weight(weight: ops.Weight, opcode: Opcode, *words: int) -> Words:
+    """A quantised weight has an instruction of its own, which begins with its format."""
+    if not isinstance(weight, QuantisedWeight):
+        return instruction(opcode, *words)
+    if not isinstance(weight, CodePanels):
+        raise TypeError("a quantised weight must be packed by the backend that runs it")
+    format, order = weight.format, 0 if weight.order is None else weight.order.data_ptr()
+    head = [format.bits, format.group_size, DTYPE_CODES[format.scale_dtype], format.has_zeros, order]
+    return instruction(Opcode[f"quantised_{opcode.name}"], *head, *words)
 
 
 def floats(tensor: Tensor | None) -> int:
@@ -90,28 +107,28 @@ def _states(states: ops.States) -> Words:
 
 
 def linears(siblings: Sequence[ops.Linear], outs: Sequence[Rows], x: Rows) -> Words:
-    """One instruction for weights of one dtype that take the same input."""
+    """One instruction for weights of one kind that take the same input."""
     weight = siblings[0].weight
     _require_shape(x, weight.depth)
     matrices = [word for op, out in zip(siblings, outs, strict=True) for word in _matrix(op, out)]
-    head = [x.count, weight.depth, DTYPE_CODES[weight.data.dtype], *x.words, len(siblings)]
-    return instruction(Opcode.linear, *head, *matrices)
+    head = [x.count, weight.depth, DTYPE_CODES[weight.dtype], *x.words, len(siblings)]
+    return with_weight(weight, Opcode.linear, *head, *matrices)
 
 
 def _grouped_linear(op: ops.GroupedLinear, out: Rows, x: Rows, ids: Rows) -> Words:
     weight, (choices,), shared = op.weight, ids.shape, x.shape[0] == 1
     _require_shape(x, 1 if shared else choices, weight.depth)
-    head = [x.count, weight.depth, DTYPE_CODES[weight.data.dtype], *x.words, *ids.words, weight.groups, choices]
-    return instruction(Opcode.grouped_linear, *head, 0 if shared else weight.depth, *_matrix(op, out))
+    head = [x.count, weight.depth, DTYPE_CODES[weight.dtype], *x.words, *ids.words, weight.groups, choices]
+    return with_weight(weight, Opcode.grouped_linear, *head, 0 if shared else weight.depth, *_matrix(op, out))
 
 
 def _lookup(op: ops.Lookup, out: Rows, ids: Rows) -> Words:
     weight, data = op.weight, op.weight.data
     if not weight.packed and data.stride(2) != 1:
         raise TypeError("the rows of an embedding table must be contiguous")
-    table = [data.data_ptr(), DTYPE_CODES[data.dtype], weight.columns, weight.depth]
+    table = [data.data_ptr(), DTYPE_CODES[weight.dtype], weight.columns, weight.depth]
     head = [ids.count, *ids.words, *out.words, torch.Size(ids.shape).numel()]
-    return instruction(Opcode.lookup, *head, *table, 0 if weight.packed else data.stride(1))
+    return with_weight(weight, Opcode.lookup, *head, *table, 0 if weight.packed else data.stride(1))
 
 
 def _take_rows(op: ops.TakeRows, out: Rows, rows: Rows, x: Rows) -> Words:

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
-from regraft.kernels.reference import attention, linear, recurrent
+from regraft.kernels.quantised import has_quantised_weight
+from regraft.kernels.reference import attention, linear, quantised, recurrent
 
 _KERNELS: dict = {
     ops.Linear: linear.linear,
@@ -28,13 +29,11 @@ class ReferenceBackend(Backend):
         self.device = device
 
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
-        return _KERNELS[type(operation)](operation, *inputs).to(operation.output_dtype(*inputs))
+        kernels = quantised.KERNELS if has_quantised_weight(operation) else _KERNELS
+        return kernels[type(operation)](operation, *inputs).to(operation.output_dtype(*inputs))
 
     def pack(self, matrices: Tensor) -> ops.Weight:
         return ops.Weight.plain(matrices)
-
-    def unpack(self, weight: ops.Weight) -> Tensor:
-        return weight.data
 
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
         return page_size * heads * (key_dim + value_dim)

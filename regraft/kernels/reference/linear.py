@@ -1,26 +1,32 @@
 """Products with plain weights."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 from torch.nn import functional
 
 from regraft.kernels import operations as ops
 
 
-def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+def product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, matrix.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def linear(op: ops.Linear, x: Tensor) -> Tensor:
-    return _product(x, op.weight.data[0], op.bias)
+    return product(x, op.weight.data[0], op.bias)
 
 
 def grouped_linear(op: ops.GroupedLinear, x: Tensor, ids: Tensor) -> Tensor:
+    return by_group(op, x, ids, op.weight.data.__getitem__)
+
+
+def by_group(op: ops.GroupedLinear, x: Tensor, ids: Tensor, matrix: Callable[[int], Tensor]) -> Tensor:
     x = x.expand(*ids.shape, -1)
     out = x.new_zeros(*ids.shape, op.weight.columns)
     for group in ids.unique().tolist():
         if 0 <= group < op.weight.groups:
             chosen = ids == group
-            out[chosen] = _product(x[chosen], op.weight.data[group], None if op.bias is None else op.bias[group])
+            out[chosen] = product(x[chosen], matrix(group), None if op.bias is None else op.bias[group])
     return out
 
 

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
+from regraft.kernels.quantised import has_quantised_weight
 from regraft.kernels.reference import attention as torch_attention
 from regraft.kernels.reference import linear as torch_linear
 from regraft.kernels.triton import cache_write, convolution, experts, paged_attention, providers, rowwise, scans
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.common import INTERPRETED
 from regraft.kernels.triton.plain_attention import plain_attention
+from regraft.kernels.triton.quantised import KERNELS as _QUANTISED_KERNELS
 
 Kernel = Callable[..., Tensor]
 
@@ -66,15 +68,12 @@ class TritonBackend(Backend):
         return providers.load("mamba-ssm") if "mamba-ssm" in self._allowed else None
 
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
-        name, *own = _KERNELS[type(operation)]
+        name, *own = (_QUANTISED_KERNELS if has_quantised_weight(operation) else _KERNELS)[type(operation)]
         provider, kernel = self._provided(operation, inputs) or own
         return self._launch(name, provider, kernel, operation, *inputs)
 
     def pack(self, matrices: Tensor) -> ops.Weight:
         return ops.Weight.plain(matrices)
-
-    def unpack(self, weight: ops.Weight) -> Tensor:
-        return weight.data
 
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
         return page_size * heads * (key_dim + value_dim)

@@ -69,6 +69,42 @@ struct Product {
   i64 panel_cost() const { return std::max<i64>(rows, 3) + 1; }  // few rows wait for memory
 };
 
+inline void add_bias(const Product& product, i64 first_panel, i64 last_panel) {
+  if (!product.bias) return;
+  for (i64 row = 0, end = std::min(last_panel * PANEL, product.columns); row < product.rows; row++) {
+    for (i64 c = first_panel * PANEL; c < end; c++) product.outputs[row][c] += product.bias[c];
+  }
+}
+
+// Threads take runs of panels in rounds, each of which deals out half of the remaining cost, and the last all of it.
+// Long runs stage their rows once and keep memory streaming; short ones at the end even out the threads.
+template <typename Multiply>
+void deal_panels(const std::vector<Product>& products, i64 depth, const Worker& worker, Multiply multiply) {
+  i64 total = 0;
+  for (const Product& product : products) total += product.panel_count() * product.panel_cost();
+  i64 rounds = 1, threads = worker.threads;
+  while ((total * depth / threads >> rounds) >= LEAST_SHARE) rounds++;
+  auto cost_before = [&](i64 share) {
+    i64 round = share / threads, rest = total >> round, size = round + 1 < rounds ? rest - rest / 2 : rest;
+    return round == rounds ? total : total - rest + size * (share % threads) / threads;
+  };
+  worker.share(rounds * threads, [&](i64 share) {
+    i64 begin = cost_before(share), end = cost_before(share + 1), passed = 0;
+    for (size_t i = 0; i < products.size() && passed < end; i++) {
+      const Product& product = products[i];
+      auto panel_at = [&](i64 cost) {
+        return std::min(ceil_div(std::max<i64>(cost - passed, 0), product.panel_cost()), product.panel_count());
+      };
+      i64 first = panel_at(begin), last = panel_at(end);
+      passed += product.panel_count() * product.panel_cost();
+      const char* next = passed < end ? products[i + 1].panels : nullptr;
+      if (first >= last) continue;
+      multiply(product, first, last, next);
+      add_bias(product, first, last);
+    }
+  });
+}
+
 template <Dtype D>
 class Multiplier {
  public:
@@ -88,34 +124,12 @@ class Multiplier {
     }
   }
 
-  // Threads take runs of panels in rounds, each of which deals out half of the remaining cost, and the last all of it.
-  // Long runs stage their rows once and keep memory streaming; short ones at the end even out the threads.
   void run(const std::vector<Product>& products, const Worker& worker) {
-    i64 total = 0;
-    for (const Product& product : products) total += product.panel_count() * product.panel_cost();
-    i64 rounds = 1, threads = worker.threads;
-    while ((total * depth_ / threads >> rounds) >= LEAST_SHARE) rounds++;
-    auto cost_before = [&](i64 share) {
-      i64 round = share / threads, rest = total >> round, size = round + 1 < rounds ? rest - rest / 2 : rest;
-      return round == rounds ? total : total - rest + size * (share % threads) / threads;
-    };
-    worker.share(rounds * threads, [&](i64 share) {
-      i64 begin = cost_before(share), end = cost_before(share + 1), passed = 0;
-      for (size_t i = 0; i < products.size() && passed < end; i++) {
-        const Product& product = products[i];
-        auto panel_at = [&](i64 cost) {
-          return std::min(ceil_div(std::max<i64>(cost - passed, 0), product.panel_cost()), product.panel_count());
-        };
-        i64 first = panel_at(begin), last = panel_at(end);
-        passed += product.panel_count() * product.panel_cost();
-        const char* next = passed < end ? products[i + 1].panels : nullptr;
-        if (first >= last) continue;
-        if (LONG_STREAMS && fitting_panels(product.rows) > 1) {
-          stream(product, first, last);
-        } else {
-          multiply(product, first, last, reinterpret_cast<const Stored<D>*>(next));
-        }
-        add_bias(product, first, last);
+    deal_panels(products, depth_, worker, [&](const Product& product, i64 first, i64 last, const char* next) {
+      if (LONG_STREAMS && fitting_panels(product.rows) > 1) {
+        stream(product, first, last);
+      } else {
+        multiply(product, first, last, reinterpret_cast<const Stored<D>*>(next));
       }
     });
   }
@@ -171,13 +185,6 @@ class Multiplier {
     }
   }
 
-  static void add_bias(const Product& product, i64 first_panel, i64 last_panel) {
-    if (!product.bias) return;
-    for (i64 row = 0, end = std::min(last_panel * PANEL, product.columns); row < product.rows; row++) {
-      for (i64 c = first_panel * PANEL; c < end; c++) product.outputs[row][c] += product.bias[c];
-    }
-  }
-
   // One cache line more than the depth, so that rows fall into different sets of the cache.
   static i64 staged_stride(i64 depth) { return round_up(depth, 32) + 64 / sizeof(Left<D>); }
 
@@ -227,28 +234,31 @@ struct ProductPlan {
   }
 };
 
-inline void run(const Linear& op, const Worker& worker) {
+template <typename M>
+void run_products(const Linear& op, Rows input, M multiplier, const Worker& worker) {
   i64 rows = worker.count(op.rows);
   if (rows == 0) return;
   ProductPlan& plan = ProductPlan::of_this_thread(rows, rows * op.matrix_count);
   for (i64 row = 0; row < rows; row++) {
-    plan.inputs[row] = op.input[row];
+    plan.inputs[row] = input[row];
     for (i64 m = 0; m < op.matrix_count; m++) plan.outputs[m * rows + row] = op.matrices()[m].out[row];
   }
-  with_dtype(op.dtype, [&](auto dtype) {
-    Multiplier<dtype()> multiplier(op.depth);
-    multiplier.cut({nullptr, nullptr, 0, rows, plan.inputs.data(), plan.outputs.data()}, [&](Product block) {
-      for (i64 m = 0; m < op.matrix_count; m++) {
-        const Matrix& matrix = op.matrices()[m];
-        plan.products.push_back(
-            {matrix.panels, matrix.bias, matrix.columns, block.rows, block.inputs, block.outputs + m * rows});
-      }
-    });
-    multiplier.run(plan.products, worker);
+  multiplier.cut({nullptr, nullptr, 0, rows, plan.inputs.data(), plan.outputs.data()}, [&](Product block) {
+    for (i64 m = 0; m < op.matrix_count; m++) {
+      const Matrix& matrix = op.matrices()[m];
+      plan.products.push_back(
+          {matrix.panels, matrix.bias, matrix.columns, block.rows, block.inputs, block.outputs + m * rows});
+    }
   });
+  multiplier.run(plan.products, worker);
 }
 
-inline void run(const GroupedLinear& op, const Worker& worker) {
+inline void run(const Linear& op, const Worker& worker) {
+  with_dtype(op.dtype, [&](auto dtype) { run_products(op, op.input, Multiplier<dtype()>(op.depth), worker); });
+}
+
+template <typename M>
+void run_products(const GroupedLinear& op, M multiplier, const Worker& worker) {
   i64 rows = worker.count(op.rows);
   const Matrix& matrix = op.matrix;
   ProductPlan& plan = ProductPlan::of_this_thread(rows * op.choices, rows * op.choices);
@@ -271,17 +281,18 @@ inline void run(const GroupedLinear& op, const Worker& worker) {
     plan.inputs[ends[group]] = op.input[row] + choice * op.input_step;
     plan.outputs[ends[group]++] = out;
   });
-  with_dtype(op.dtype, [&](auto dtype) {
-    Multiplier<dtype()> multiplier(op.depth);
-    for (i64 group = 0, first = 0; group < op.groups; first = ends[group++]) {
-      if (first == ends[group]) continue;
-      multiplier.cut({matrix.panels + group * multiplier.weight_bytes(matrix.columns),
-                      matrix.bias ? matrix.bias + group * matrix.columns : nullptr, matrix.columns, ends[group] - first,
-                      &plan.inputs[first], &plan.outputs[first]},
-                     [&](Product block) { plan.products.push_back(block); });
-    }
-    multiplier.run(plan.products, worker);
-  });
+  for (i64 group = 0, first = 0; group < op.groups; first = ends[group++]) {
+    if (first == ends[group]) continue;
+    multiplier.cut({matrix.panels + group * multiplier.weight_bytes(matrix.columns),
+                    matrix.bias ? matrix.bias + group * matrix.columns : nullptr, matrix.columns, ends[group] - first,
+                    &plan.inputs[first], &plan.outputs[first]},
+                   [&](Product block) { plan.products.push_back(block); });
+  }
+  multiplier.run(plan.products, worker);
+}
+
+inline void run(const GroupedLinear& op, const Worker& worker) {
+  with_dtype(op.dtype, [&](auto dtype) { run_products(op, Multiplier<dtype()>(op.depth), worker); });
 }
 
 inline void run(const Lookup& op, const Worker& worker) {

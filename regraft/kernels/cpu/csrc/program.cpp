@@ -10,6 +10,7 @@
 #include "linear.h"
 #include "paged_attention.h"
 #include "plain_attention.h"
+#include "quantised.h"
 #include "recurrent.h"
 #include "row_program.h"
 
@@ -22,10 +23,21 @@ void run_as(const i64* arguments, const Worker& worker) {
 }
 
 // In the order of `Opcode` in encoding.py.
-constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {
-    run_as<Pack>,          run_as<Linear>,         run_as<GroupedLinear>,  run_as<Lookup>,
-    run_as<CacheWrite>,    run_as<PagedAttention>, run_as<PlainAttention>, run_as<Convolution>,
-    run_as<SelectiveScan>, run_as<MatrixScan>,     run_as<RowProgram>};
+constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
+                                                               run_as<Linear>,
+                                                               run_as<GroupedLinear>,
+                                                               run_as<Lookup>,
+                                                               run_as<CacheWrite>,
+                                                               run_as<PagedAttention>,
+                                                               run_as<PlainAttention>,
+                                                               run_as<Convolution>,
+                                                               run_as<SelectiveScan>,
+                                                               run_as<MatrixScan>,
+                                                               run_as<RowProgram>,
+                                                               run_as<Quantise>,
+                                                               run_as<Quantised<Linear>>,
+                                                               run_as<Quantised<GroupedLinear>>,
+                                                               run_as<Quantised<Lookup>>};
 
 void run_instructions(const i64* words, i64 length, const Worker& worker, double* seconds) {
   using Clock = std::chrono::steady_clock;

@@ -1,0 +1,118 @@
+"""Puts a quantised checkpoint's matrices into a model as codes, without ever holding them as floats.
+
+transformers' conversions rename, stack, join and split matrices. They are run on two numbers for each row, which show
+where it went, and the codes then follow.
+"""
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import core_model_loading as core
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
+
+from regraft.adapter.checkpoint import Reader
+from regraft.adapter.schemes import Scheme, unreadable
+from regraft.errors import CheckpointError, describe
+from regraft.kernels.quantised import Codes
+from regraft.kernels.reference import ReferenceBackend
+from regraft.parallel_linear import PackedTensor
+
+
+def load_codes(
+    checkpoint: str, scheme: Scheme, model: Any, readers: dict[str, Reader], device: torch.device
+) -> set[str]:
+    """Takes the quantised modules' tensors out of `readers`. Returns the names of the parameters that they filled."""
+    empty, transforms = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
+    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    sources: list[Codes] = []  # of the job that is running
+
+    def target_of(key: str) -> tuple[str, str | None]:
+        target, pattern = core.rename_source_key(key, renamings, converters, model.base_model_prefix, empty)
+        return (key, None) if target not in empty and key in empty else (target, pattern)
+
+    def read(module: str, parts: dict[str, Reader]) -> Tensor:
+        first = sum(source.columns for source in sources)
+        try:
+            sources.append(scheme.decode({part: reader().to(device) for part, reader in parts.items()}))
+        except KeyError as error:
+            raise CheckpointError(
+                f"{checkpoint!r} lacks {module}.{error.args[0]}. Download or save it again."
+            ) from None
+        except (ValueError, IndexError, ZeroDivisionError) as error:
+            raise CheckpointError(f"Cannot read {module} of {checkpoint!r}. {describe(error)}") from error
+        return torch.arange(2 * first, 2 * (first + sources[-1].columns), device=device).view(-1, 2)
+
+    jobs: dict[str, Any] = {}
+    modules = [key.removesuffix(f".{scheme.marker}") for key in readers if key.endswith(f".{scheme.marker}")]
+    for module in sorted(modules, key=core.dot_natural_key):
+        key, bias = f"{module}.weight", f"{module}.bias"
+        target, pattern = target_of(key)
+        if target not in empty:
+            continue
+        parts = {part: readers.pop(f"{module}.{part}") for part in scheme.parts if f"{module}.{part}" in readers}
+        if bias in readers and target_of(bias)[0] not in empty and not readers[bias]().any():
+            del readers[bias]  # some packers write one for every linear
+        if target not in jobs:
+            jobs[target] = copy.deepcopy(converter_of[pattern]) if pattern else core.WeightRenaming(key, target)
+        jobs[target].add_tensor(target, key, pattern or key, functools.partial(read, module, parts))
+
+    filled, backend = set(), ReferenceBackend(device)
+    for target, job in jobs.items():
+        sources.clear()
+        try:
+            converted = job.convert(target, model=model, config=model.config)
+        except (RuntimeError, ValueError, KeyError, IndexError) as error:
+            raise CheckpointError(f"Cannot put {target} of {checkpoint!r} together. {describe(error)}") from error
+        for name, marks in converted.items():
+            path, _, leaf = name.rpartition(".")
+            owner, like = model.get_submodule(path), empty[name]
+            codes, transposed = _follow(checkpoint, name, marks[0] if isinstance(marks, list) else marks, sources)
+            transposed ^= isinstance(owner, Conv1D)  # packers treat it as a linear
+            sizes = (codes.depth, codes.columns) if transposed else (codes.columns, codes.depth)
+            if (shape := [codes.groups, *sizes][codes.groups == 1 and like.ndim == 2 :]) != list(like.shape):
+                raise CheckpointError(
+                    f"Tensor {name} of {checkpoint!r} has shape {shape}, where the config needs {list(like.shape)}."
+                )
+            parameter: Any = PackedTensor(codes, backend, like, transposed)
+            parameter._is_hf_initialized = parameter._is_param = True
+            owner._parameters[leaf] = parameter
+            filled.add(name)
+    return filled
+
+
+def _follow(checkpoint: str, name: str, marks: Tensor, sources: list[Codes]) -> tuple[Codes, bool]:
+    """The rows that `marks` names, and whether the conversion transposed them."""
+    transposed = marks.ndim > 1 and marks.shape[-1] != 2
+    marks = marks.mT if transposed else marks
+    if marks.ndim not in (2, 3) or marks.shape[-1] != 2 or (marks % 2 != torch.arange(2, device=marks.device)).any():
+        raise unreadable(checkpoint, f"with {name} stored in a shape that transformers converts")
+    rows = marks[..., 0].reshape(-1, marks.shape[-2]) // 2  # [groups, columns]
+    if len({(each.depth, dataclasses.replace(each.format, has_zeros=False)) for each in sources}) > 1:
+        raise unreadable(checkpoint, f"with the parts of {name} in different formats")
+
+    def gathered(tensors: list[Tensor]) -> Tensor:
+        return (torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0])[0, rows]
+
+    zeros = order = None
+    if any(each.zeros is not None for each in sources):
+        zeros = gathered([torch.zeros_like(each.scales) if each.zeros is None else each.zeros for each in sources])
+    if any(each.order is not None for each in sources):
+        plain = torch.arange(sources[0].depth, dtype=torch.int32, device=rows.device)[None]
+        orders, which = torch.cat([plain if each.order is None else each.order for each in sources]).unique(
+            dim=0, return_inverse=True
+        )
+        which = gathered([index.expand(1, each.columns) for index, each in zip(which, sources, strict=True)])
+        if (which != which[:, :1]).any():
+            raise unreadable(checkpoint, f"with the parts of {name} in different activation orders")
+        order = orders[which[:, 0]]
+    data, scales = gathered([each.data for each in sources]), gathered([each.scales for each in sources])
+    format = dataclasses.replace(sources[0].format, has_zeros=zeros is not None)
+    sizes = rows.shape[0], rows.shape[1], sources[0].depth
+    return Codes(data, *sizes, format=format, order=order, scales=scales, zeros=zeros), transposed

@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from regraft.kernels import operations as ops
+from tests.kernels.codes import FORMS, every_form, random_codes
+from tests.kernels.triton.harness import DEVICE, REFERENCE, assert_near, noise, own_kernels
+
+
+def check(op, *inputs):
+    assert_near(own_kernels().run(op, *inputs), REFERENCE.run(op, *inputs))
+
+
+@every_form
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.bfloat16), (21, torch.float32), (150, torch.float16)])
+def test_linear(form, tokens, dtype):
+    codes, _ = random_codes(form, 1, 45, 203, DEVICE)
+    check(ops.Linear(codes, noise(45) if tokens > 1 else None), noise(tokens, 210, dtype=dtype)[:, :203])
+
+
+@every_form
+@pytest.mark.parametrize(("tokens", "shared"), [(1, True), (30, False)])
+def test_grouped_linear(form, tokens, shared):
+    codes, _ = random_codes(form, 3, 37, 141, DEVICE)
+    ids = noise(tokens, 4).topk(3).indices  # the last id names no group
+    check(ops.GroupedLinear(codes, noise(3, 37)), noise(tokens, 1 if shared else 3, 141), ids)
+
+
+def test_lookup():
+    codes, matrices = random_codes(FORMS[2], 1, 45, 203, DEVICE)
+    ids = torch.tensor([[44, 0, 7]], device=DEVICE)
+    assert torch.equal(own_kernels().run(ops.Lookup(codes), ids), matrices[0][ids])
