@@ -29,10 +29,10 @@ def generate(engine: Any, batch: list[Request]) -> list[list[int]]:
 
 
 @contextmanager
-def regraft(model: str, path: str) -> Iterator[Run]:
+def regraft(model: str, path: str, **options: Any) -> Iterator[Run]:
     from regraft import load
 
-    with load(path, dtype="bfloat16", device="cpu") as engine:
+    with load(path, dtype="bfloat16", device="cpu", **options) as engine:
         yield partial(generate, engine)
 
 
@@ -112,6 +112,8 @@ def llama_cpp(model: str, path: str, slots: int = 32) -> Iterator[Run]:
 
 ENGINES = {
     "regraft": regraft,
+    "regraft-int8": partial(regraft, quantization="int8"),
+    "regraft-int4": partial(regraft, quantization="int4"),
     "transformers": transformers,
     "transformers-float32": partial(transformers, dtype="float32"),
     "vllm": vllm,
