@@ -1,4 +1,4 @@
-"""Computes a step on the Triton backend: as a CUDA graph where it can, else by replay, else through the model's code."""
+"""Computes a step on the Triton backend: as a CUDA graph where it can, else by replay, else by the model's code."""
 
 import functools
 from collections.abc import Sequence
@@ -23,8 +23,9 @@ class CacheOutOfMemoryError(torch.OutOfMemoryError):
 
 
 class GpuExecutor(Executor):
-    _graphs: DecodeGraphs | None = None
-    _empty_logits: Tensor
+    def __init__(self, *args: Any) -> None:
+        self._graphs: dict[bool, DecodeGraphs] = {}  # with and without adapters
+        super().__init__(*args)
 
     @property
     def most_requests(self) -> int:
@@ -37,18 +38,15 @@ class GpuExecutor(Executor):
         except torch.OutOfMemoryError as error:
             raise CacheOutOfMemoryError(*error.args) from None
 
-    @property
-    def graphs(self) -> DecodeGraphs | None:
-        """None for a model whose decoding needs the host."""
-        program = cast(Any, self.program(True))
-        if self._graphs is None and isinstance(program, GpuProgram) and not program.on_host:
-            self._graphs = DecodeGraphs(program, self.storage, self._empty_logits)
-        return self._graphs
+    def has_graphs(self, adapters: bool) -> bool:
+        self.program(True, adapters)
+        return adapters in self._graphs
 
     def run(self, inputs: StepInputs, eager: bool) -> Tensor:
-        program = None if eager or inputs.embeddings is not None else cast(Any, self.program(inputs.head))
+        adapters = bool(inputs.adapters)
+        program: Any = None if eager or inputs.embeddings is not None else self.program(inputs.head, adapters)
         decoding = inputs.head and len(inputs.ids) == len(inputs.segments) == len(inputs.logit_rows)
-        if isinstance(program, GpuProgram) and decoding and self.graphs:
+        if program is not None and decoding and self.has_graphs(adapters):
             return self.decode(inputs)
         self.storage.batch.fill(inputs.segments, inputs.pages)
         out = program.run(*self._tensors(inputs)) if isinstance(program, GpuProgram) else self._forward(inputs)
@@ -56,15 +54,14 @@ class GpuExecutor(Executor):
 
     def decode(self, inputs: StepInputs, ids: Tensor | None = None) -> Tensor:
         """A step of one token for each request. `ids` on the device take the place of those in `inputs`."""
-        graphs = self.graphs
-        assert graphs is not None
+        graphs = self._graphs[bool(inputs.adapters)]
         logits = graphs.run(inputs.segments, inputs.pages, inputs.numbers, ids)
         cast(TritonBackend, self._model.backend).served["decode steps"] = {graphs.description}
         return logits
 
     def release(self) -> None:
         """Recordings and graphs hold the cache's addresses, so they go with it."""
-        self._graphs, self._storage, self._programs = None, None, {}
+        self._graphs, self._storage, self._programs = {}, None, {}
         torch.cuda.empty_cache()
 
     def _tensors(self, inputs: StepInputs) -> list[Tensor]:
@@ -72,21 +69,19 @@ class GpuExecutor(Executor):
         joined = to_device([number for column in columns for number in column], self._model.backend.device)
         return list(joined.split(list(map(len, columns))))
 
-    def _record(self, head: bool) -> Any:
-        model = self._model
-
+    def _record(self, head: bool, adapters: bool) -> Any:
         def examples(tokens: int, rows: int) -> Sequence[Tensor]:
-            return self._tensors(self._rehearsal(head, tokens, list(range(rows))))
+            return self._tensors(self._rehearsal(head, tokens, list(range(rows)), adapters))
 
-        forward, tokens = (
-            functools.partial(model.forward, self.storage, head=head),
-            min(self._max_tokens, LARGEST_TRACE),
-        )
-        program = GpuProgram(forward, examples, model.backend, (tokens, self._limits.logit_rows if head else tokens))
+        model, tokens = self._model, min(self._max_tokens, LARGEST_TRACE)
+        largest = tokens, self._limits.logit_rows if head else tokens
+        program = GpuProgram(functools.partial(self._step, head, False), examples, model.backend, largest)
 
-        other = self._rehearsal(head, 5, [1, 2, 4])
+        other = self._rehearsal(head, 5, [1, 2, 4], adapters)
         expected, actual = self._forward(other), program.run(*self._tensors(other))
         require_same_outputs("the replayed step", actual, expected, rounded=model.dtype != torch.float32)
-        if head:
-            self._empty_logits = actual.new_empty(0, actual.shape[1])
+        if head and program.on_host:
+            cast(TritonBackend, model.backend).served["decode steps"] = {f"replay, for {program.on_host}"}
+        elif head:
+            self._graphs[adapters] = DecodeGraphs(program, self.storage, actual)
         return program

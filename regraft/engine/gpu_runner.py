@@ -76,13 +76,12 @@ class GpuRunner(PagedRunner):
             return False
         if self._horizons.original or self.adapted.hooks.active or self._proposer:
             return False
-        if any(request.adapter is not None for request in running):
-            return False
         decoding = (
             isinstance(each, Generating) and each.lease.prompt_length <= each.lease.computed == each.first_wanted
             for each in running
         )
-        return all(decoding) and self.executor.graphs is not None
+        adapters = {False, any(each.adapter is not None for each in running)}
+        return all(decoding) and all(map(self.executor.has_graphs, adapters))
 
     def _may_admit(self, running: int) -> bool:
         return bool(self.scheduler.waiting) and running < self._most_requests

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from regraft.kernels import backend as backends
 from regraft.kernels import operations as ops
+from regraft.parallel_linear import PackedTensor
 from regraft.replay.graph import UnrecordableError
 
 aten = torch.ops.aten
@@ -96,7 +98,7 @@ def tensors_in(item: Any) -> list[Tensor]:
 
 
 def _storage(tensor: Tensor) -> Any:
-    return tensor.untyped_storage()
+    return tensor if isinstance(tensor, PackedTensor) else tensor.untyped_storage()
 
 
 class _Escapes(TorchFunctionMode):
@@ -155,8 +157,11 @@ class _Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.paused:
             return func(*args, **kwargs)
-        given, in_place = tensors_in([args, kwargs]), func._schema.is_mutable
-        if any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in given):
+        in_place = func._schema.is_mutable
+        if not in_place:
+            args, kwargs = tree_map_only(PackedTensor, PackedTensor.unpacked, (args, kwargs))
+        given = tensors_in([args, kwargs])
+        if any(type(tensor) not in (Tensor, torch.nn.Parameter, PackedTensor) for tensor in given):
             self.fail("it computes with a subclass of Tensor")
         if torch.Tag.nondeterministic_seeded in func.tags:
             self.fail(f"it draws random numbers in {func}")
