@@ -9,6 +9,7 @@ import torch
 
 from regraft.engine.host_draws import inverse_temperature
 from regraft.engine.settings import Settings
+from regraft.kernels.transfers import to_device
 
 _ONE = 2.0**40  # the best token's mass; a vocabulary of 2**22 tokens still sums within int64
 _DIGIT_BITS = 10
@@ -52,7 +53,7 @@ def draw(scores: torch.Tensor, settings: Sequence[Settings], uniforms: Sequence[
         (inverse_temperature(each), top_k, each.top_p, each.min_p, uniform)
         for each, top_k, uniform in zip(settings, top_ks, uniforms, strict=True)
     ]
-    scale, top_k, top_p, min_p, uniform = torch.tensor(table, dtype=torch.float64, device=scores.device).split(1, 1)
+    scale, top_k, top_p, min_p, uniform = to_device(table, scores.device, torch.float64).split(1, 1)
 
     weights = ((scores - scores.amax(1, keepdim=True)) * scale.float()).exp()
     masses = _masses(weights)

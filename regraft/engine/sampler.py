@@ -1,7 +1,7 @@
 """Chooses each request's next token from a step's logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from regraft.engine import device_draws, host_draws
 from regraft.engine.generation import Choice, Generation
 from regraft.engine.processors import repairs_logits
+from regraft.kernels.transfers import download, to_device
 
 # Bounds the temporaries on an accelerator, which are several times the size of the logits.
 _DEVICE_ROWS = 64
@@ -58,8 +59,13 @@ def _choose_on_host(logits: torch.Tensor, generation: Generation) -> Choice:
     return _for_stock(choice, generation, logits, scores) if settings.stopping_criteria or settings.observer else choice
 
 
-def choose_on_device(logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
-    """`choose` in torch operations, with one copy of a few numbers per row to the host."""
+def choose_on_device(
+    logits: torch.Tensor, generations: Sequence[Generation], meanwhile: Callable[[torch.Tensor], None] | None = None
+) -> list[Choice | Exception]:
+    """`choose` in torch operations, with one copy of a few numbers per row to the host.
+
+    `meanwhile` gets the chosen ids on the device. The host does not wait for the work that it launches.
+    """
     if not generations:
         return []
     raw = scores = logits.detach().float()
@@ -73,7 +79,11 @@ def choose_on_device(logits: torch.Tensor, generations: Sequence[Generation]) ->
                 failures[row] = error
     top_count = min(max(generation.settings.top_logprobs for generation in generations), raw.shape[1])
     parts = [slice(start, start + _DEVICE_ROWS) for start in range(0, len(generations), _DEVICE_ROWS)]
-    table = torch.cat([_summaries(raw[part], scores[part], generations[part], top_count) for part in parts]).tolist()
+    summaries = torch.cat([_summaries(raw[part], scores[part], generations[part], top_count) for part in parts])
+    arrival = download(summaries)
+    if meanwhile is not None:
+        meanwhile(summaries[:, 0].long())
+    table = arrival().tolist()
 
     results: list[Choice | Exception] = []
     for row, (generation, (token, raw_peak, peak, logprob, *top)) in enumerate(zip(generations, table, strict=True)):
@@ -97,7 +107,7 @@ def _summaries(
     """float64 [rows, 4 + 2 * top_count]: token, largest logit, largest score, log-probability, top ids, their own."""
     peaks, tokens = scores.max(1, keepdim=True)
     if sampled := [row for row, generation in enumerate(generations) if generation.settings.do_sample]:
-        rows = torch.tensor(sampled, device=scores.device)
+        rows = to_device(sampled, scores.device)
         settings = [generations[row].settings for row in sampled]
         drawn = device_draws.draw(scores[rows], settings, [generations[row].uniform() for row in sampled])
         tokens[rows] = torch.where(peaks[rows].isfinite(), drawn[:, None], tokens[rows])
