@@ -72,7 +72,10 @@ def adapters(path: str) -> dict[str, float]:
 
 
 def speculation(path: str) -> dict[str, float]:
-    """One greedy request for 192 tokens: going on with the second copy of a passage, and answering a question."""
+    """One greedy request for 192 tokens.
+
+    After two copies of a passage and the start of a third, the model repeats it. After one, it often strays.
+    """
     engines = [
         regraft.load(path, dtype="bfloat16", speculation=choice, prefix_cache=False) for choice in (None, "ngram")
     ]
@@ -80,18 +83,21 @@ def speculation(path: str) -> dict[str, float]:
     questions = [[{"role": "user", "content": question}] for question in QUESTIONS]
     templated = engines[0].tokenizer.apply_chat_template(questions, add_generation_prompt=True, return_dict=False)
     figures = {}
-    for name, prompts in (("repeating", [each + each[:32] for each in passages]), ("new", templated)):
-        whole, decoding = [], []
+    texts = {
+        "repeating": [each[:112] * 2 + each[:32] for each in passages],
+        "partly repeating": [each + each[:32] for each in passages],
+        "new": templated,
+    }
+    for name, prompts in texts.items():
+        ratios = []
         for prompt in prompts:
-            reading = timed(engines[0].generate, prompt, max_new_tokens=1)[0]
             (plain, expected), (fast, actual) = (
                 timed(engine.generate, prompt, max_new_tokens=192, ignore_eos=True) for engine in engines
             )
             if actual.token_ids != expected.token_ids:
                 raise RuntimeError("speculation changed the output")
-            whole.append(plain / fast)
-            decoding.append((plain - reading) / (fast - reading))
-        figures |= {f"{name} text, speed-up": median(whole), f"{name} text, after the prompt": median(decoding)}
+            ratios.append(plain / fast)
+        figures[f"{name} text, speed-up"] = median(ratios)
     return figures
 
 
