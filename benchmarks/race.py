@@ -7,7 +7,7 @@ import math
 import os
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from statistics import median
 
@@ -58,12 +58,19 @@ SUITES = {
 }
 
 
+@dataclass(frozen=True)
+class Effort:
+    runs: int
+    give_up: float  # times regraft's time
+    once_over: float  # seconds
+
+
 class Heat:
     """One engine's runs on one model. Its worker is kept from one workload to the next where it can be."""
 
-    def __init__(self, results: Results, suite: str, model: str, engine: str, runs: int, give_up: float) -> None:
+    def __init__(self, results: Results, suite: str, model: str, engine: str, effort: Effort) -> None:
         self.results, self.suite, self.model, self.engine = results, suite, model, engine
-        self.runs, self.give_up, self.path = runs, give_up, model_path(model)
+        self.effort, self.path = effort, model_path(model)
         self._worker: Worker | None = None
         self._starts: list[float] = []
 
@@ -92,10 +99,10 @@ class Heat:
     def _time(self, workload: str) -> Row:
         cut_off, worth_repeating = self._thresholds(workload, self._warm_worker(workload).start_seconds)
         runs = []
-        for seed in range(self.runs):  # fresh text each run, so no cache carries over
+        for seed in range(self.effort.runs):  # fresh text each run, so no cache carries over
             batch = requests(workload, self.path, seed)
             runs.append(self._warm_worker(workload).time(batch, cut_off))
-            if runs[0] >= worth_repeating:
+            if runs[0] >= min(worth_repeating, self.effort.once_over):
                 break
         return {"seconds": median(runs), "runs": runs, "cut_off": median(runs) >= cut_off}
 
@@ -106,14 +113,14 @@ class Heat:
         if self.engine == "regraft":
             return math.inf, math.inf
         yardstick = others.get("regraft") or others.get("limit")  # so that a failure of regraft does not cost hours
-        allowed = self.give_up * yardstick["seconds"] if yardstick else math.inf
+        allowed = self.effort.give_up * yardstick["seconds"] if yardstick else math.inf
         cut_off = max(allowed, SHORTEST_CUT_OFF, start_seconds)  # a stop can cost a new start
         best = fastest_peer(others)
         return cut_off, min(REPEAT_WITHIN * best["seconds"], cut_off) if best else cut_off
 
     def _time_start(self) -> Row:
         # vLLM takes minutes to start.
-        while len(self._starts) < (1 if self.engine in VLLM else self.runs):
+        while len(self._starts) < (1 if self.engine in VLLM else self.effort.runs):
             self._start(self._variant(START))
         return {"seconds": median(self._starts), "runs": self._starts, "cut_off": False}
 
@@ -168,9 +175,13 @@ def main() -> None:
         metavar="K",
         help=f"stop a peer at K times regraft's time, {SHORTEST_CUT_OFF} s or its own time to start, whichever is most",
     )
+    parser.add_argument(
+        "--once-over", type=float, default=math.inf, metavar="S", help="do not repeat a run that took over S seconds"
+    )
     args = parser.parse_args()
-    if args.runs < 1 or not args.give_up > 0:
-        parser.error("--runs and --give-up must be positive")
+    effort = Effort(args.runs, args.give_up, args.once_over)
+    if not all(value > 0 for value in astuple(effort)):
+        parser.error("--runs, --give-up and --once-over must be positive")
 
     def chosen(part: str) -> list[str]:
         offered = getattr(SUITES[args.suite], part)
@@ -189,7 +200,7 @@ def main() -> None:
             if due and (reason := _missing(engine, model)):
                 print(f"Skipping {engine} on {model}: {reason}. See benchmarks/README.md.", file=sys.stderr)
             elif due:
-                Heat(args.results, args.suite, model, engine, args.runs, args.give_up).run(due)
+                Heat(args.results, args.suite, model, engine, effort).run(due)
 
 
 if __name__ == "__main__":
