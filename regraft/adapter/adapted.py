@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from regraft.adapter import lengths
-from regraft.adapter.changes import HookBridge, WeightWatch
+from regraft.adapter.changes import HookBridge, WeightWatch, is_hooked
 from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.lora import add_adapters
 from regraft.adapter.lora_files import LoraFile
@@ -69,8 +69,12 @@ class Adapted:
             add_adapters(model := twin(model), list(adapters.values()), self.backend, self.dtype)
         self.reason: str | None = None
         self.model: PagedModel | FallbackModel
+        self._absorbed: dict[str, torch.nn.Module] = {}
         try:
             self.model = self._paged(model)
+            self._absorbed = {name: each for name, each in source.named_modules() if name in self.model.absorbed}
+            if hooked := self._hooked():
+                raise UnsupportedModelError(f"{hooked[0]} has a hook, and a kernel would take that module's place")
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the model's code may fail in any way on a packed row
@@ -82,7 +86,13 @@ class Adapted:
                 ) from error
             self.model = FallbackModel(model, source, device)
         self.hooks = HookBridge(source, self.model.module)
-        self.watch = WeightWatch(source)
+        self.watch, self._hooked_before = WeightWatch(source), self._hooked()
+
+    def is_stale(self) -> bool:
+        return self.watch.changed() or self._hooked() != self._hooked_before
+
+    def _hooked(self) -> list[str]:
+        return [name for name, module in self._absorbed.items() if is_hooked(module)]
 
     def _paged(self, model: Any) -> PagedModel:
         if self.rewrite is None:

@@ -1,8 +1,9 @@
 """Follows what the user does to a live model between calls: new weights, new modules and hooks."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -84,6 +85,20 @@ def _call_as(owner: nn.Module, hook: Callable, module: nn.Module, *args: Any) ->
 def _is_users(hook: Callable) -> bool:
     """transformers leaves hooks behind after `output_hidden_states=True`, which do nothing in other calls."""
     return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return any(_is_users(hook) for name in _HOOKS for hook in vars(module)[name].values())
+
+
+@contextlib.contextmanager
+def noting_calls(model: nn.Module) -> Iterator[set[str]]:
+    """The names of the modules that are called."""
+    called: set[str] = set()
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(lambda *args, name=name: called.add(name)))
+        yield called
 
 
 class HookBridge:

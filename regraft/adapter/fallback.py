@@ -1,6 +1,7 @@
 """Runs one sequence at a time on the model's own forward pass and cache."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from transformers import GenerationConfig
 
 from regraft.adapter.paged_model import body_of, outputs_of
 from regraft.adapter.twin import twin
+from regraft.errors import UnsupportedModelError
 
 
 @contextlib.contextmanager
@@ -32,10 +34,16 @@ def _prepared(model: Any, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, dic
     return input_ids, {name: value for name, value in kwargs.items() if name not in loop_only}
 
 
+def _holds_past(outputs: Any, cache: Any) -> bool:
+    """Custom code may ignore the cache that it is given, and must then see the whole sequence in every pass."""
+    return outputs.get("cache") is not None or (cache is not None and cache.get_seq_length() > 0)
+
+
 class FallbackModel:
     def __init__(self, model: Any, source: Any, device: torch.device) -> None:
         self.module, self.device = twin(model), device
         self.positions = range(0)  # of the rows in the forward pass that is running
+        self.all_logits = False  # so that a hook on the head sees those rows too
         self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
         # A forward that was set on an instance, as accelerate's is, leads back to the user's own modules.
         self._shared = list(source.modules()) if any("forward" in vars(each) for each in source.modules()) else []
@@ -55,9 +63,11 @@ class FallbackModel:
         with _evaluating(self._shared):
             if self.is_encoder_decoder:
                 labels = torch.tensor([continuation], device=self.device)
-                return self.module(**self.inputs(prompt), labels=labels, use_cache=False).logits[0]
+                encoded = self.module.get_encoder()(**self.inputs(prompt))
+                self.positions = range(len(continuation))
+                return self.module(encoder_outputs=encoded, labels=labels, use_cache=False).logits[0]
             inputs: dict[str, Any] = self.inputs(prompt + continuation)
-            if "logits_to_keep" in inspect.signature(self.module.forward).parameters:
+            if not self.all_logits and "logits_to_keep" in inspect.signature(self.module.forward).parameters:
                 inputs["logits_to_keep"] = len(continuation) + 1
             return outputs_of(self.module, True, **inputs)[-len(continuation) - 1 : -1]
 
@@ -70,17 +80,28 @@ class FallbackModel:
         """Yields logits [1, vocabulary]. The caller appends a token to `new_tokens` before it asks for more."""
         model, inputs = self.module, self.inputs(prompt)
         mask = torch.ones(1, len(prompt), dtype=torch.long, device=self.device)
+        prepare = functools.partial(model.generate, attention_mask=mask, max_new_tokens=1, custom_generate=_prepared)
         with _evaluating(self._shared):
-            ids, state = model.generate(**inputs, attention_mask=mask, max_new_tokens=1, custom_generate=_prepared)
+            try:
+                ids, state = prepare(**inputs)
+            except AttributeError:  # the config of custom code may lack what a cache is built from
+                ids, state = prepare(**inputs, use_cache=False)
+        if self.all_logits:
+            state.pop("logits_to_keep", None)
+        first = 1 if self.is_encoder_decoder else len(prompt)  # rows in the first pass
         for fed in itertools.count():
+            if fed and isinstance(prompt, Tensor) and not state.get("use_cache", True):
+                raise UnsupportedModelError(f"{type(model).__name__} keeps no cache. Give token ids, not embeddings.")
             cached = fed > 0 and state.get("use_cache", True)
-            self.positions = range(len(prompt) + fed - 1 if cached else 0, len(prompt) + fed)
+            self.positions = range(first + fed - 1 if cached else 0, first + fed)
             inputs = model.prepare_inputs_for_generation(
                 ids, next_sequence_length=1 if cached else None, is_first_iteration=fed == 0, **state
             )
             with _evaluating(self._shared):
                 outputs = model(**inputs, return_dict=True)
             state = model._update_model_kwargs_for_generation(outputs, state, self.is_encoder_decoder)
+            if fed == 0 and not _holds_past(outputs, state.get("cache")):
+                state = {name: value for name, value in state.items() if name != "cache"} | {"use_cache": False}
             if fed == len(new_tokens):  # after an interruption, the tokens so far are fed again first
                 yield outputs.logits[:, -1]
             ids = torch.cat([ids, ids.new_tensor([[new_tokens[fed]]])], 1)

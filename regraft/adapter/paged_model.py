@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from regraft.adapter import attention, lengths, verify
 from regraft.adapter.attention import ModelStep
+from regraft.adapter.changes import noting_calls
 from regraft.adapter.mixers import adapt_mixers
 from regraft.adapter.probe import Probe
 from regraft.adapter.quantising import count_quantised
@@ -58,7 +60,8 @@ class PagedModel:
         self.rounded = backend.rounds_inputs(dtype) or (backend.rounds_for_codes and bool(count_quantised(model)))
         probe = Probe.of(model, backend)
         ids = self._probe_ids(vocabulary, seed=0)
-        expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
+        with noting_calls(probe.model) as stock_calls:
+            expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
         self.causal = all(seen.reach.causal for seen in probe.attention)
         if self.has_head and not self.causal:
             raise UnsupportedModelError("its attention sees later tokens, so nothing can be cached")
@@ -78,7 +81,9 @@ class PagedModel:
         errors = list(verify.check_attention(probe.attention, calls, backend, self.rounded))
         errors += [verify.check_function(seen, backend) for seen in probe.functions.values()]
         self._calls: list[AttentionCall] = calls
-        specs = self._check_whole(probe, ids, expected, vocabulary, errors)
+        with noting_calls(self.wide_module) as paged_calls:
+            specs = self._check_whole(probe, ids, expected, vocabulary, errors)
+        self.absorbed = stock_calls - paged_calls  # modules whose work a kernel does, so that their hooks cannot fire
         self.error = max(errors)
         self.specs = CacheSpecs([dataclasses.replace(spec, dtype=dtype) for spec in specs.paged], specs.states)
         self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
@@ -112,6 +117,14 @@ class PagedModel:
             raise UnsupportedModelError(f"Medusa needs a linear head, and the model's is a {type(head).__name__}.")
         self.head_input_width = head.in_features
         return self.head_input_width
+
+    def positions(self, tokens: list[int], start: int, end: int) -> Sequence[int]:
+        """A model that counts from its padding row gives that row to pad tokens, and does not count them."""
+        padding = self._offset - 1
+        if not self._offset or padding not in tokens:
+            return range(start, end)
+        counts = itertools.accumulate(token != padding for token in tokens[:end])
+        return [-1 if token == padding else count - 1 for token, count in zip(tokens, counts, strict=False)][start:]
 
     def _probe_ids(self, vocabulary: int, seed: int) -> Tensor:
         """Special tokens, which some models treat apart, are at either end of a vocabulary."""

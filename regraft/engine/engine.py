@@ -108,8 +108,12 @@ class Engine:
     ) -> Any:
         """`generate` for asyncio. Cancelling it frees its requests."""
         requests, single = self._generating(prompts, sampling, add_special_tokens, fields)
-        async for _ in Call(self._loop, requests, progress):
-            pass
+        try:
+            async for _ in Call(self._loop, requests, progress):
+                pass
+        except BaseException:
+            self._abandon(requests, _result)
+            raise
         return requests[0].result() if single else [request.result() for request in requests]
 
     def chat(
@@ -298,9 +302,12 @@ class Engine:
                 pass
             return [result(request) for request in requests]
         except BaseException:
-            self._loop.withdraw(requests)
-            self.partial_results = [result(request) for request in requests if request.complete and not request.error]
+            self._abandon(requests, result)
             raise
+
+    def _abandon(self, requests: Sequence[Request], result: Callable[[Request], Any]) -> None:
+        self._loop.withdraw(requests)
+        self.partial_results = [result(request) for request in requests if request.complete and not request.error]
 
 
 def _as_chat_piece(tokenizer: Any, tools: Any, item: Piece | Generating) -> Piece:

@@ -31,6 +31,7 @@ class FallbackRunner(Runner):
         self._queue = deque(request for request in self._queue if not request.withdrawn)
 
     def restart(self, give_back_memory: bool = False) -> None:
+        self._model.all_logits = self.adapted.hooks.active
         self._queue: deque[Request] = deque()
         self._decoding: Iterator[Tensor] | None = None  # holds the first request's cache
 

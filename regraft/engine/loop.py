@@ -5,9 +5,11 @@ again from the tokens that it has. So nothing below the loop needs to be safe ag
 """
 
 import contextvars
+import gc
 import threading
 import time
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -60,7 +62,7 @@ class Loop:
         """Before a call: take up what has changed in the model."""
         self._refuse_nesting()
         adapted = self.runner.adapted
-        stale, hooks_differ = force or adapted.watch.changed(), adapted.hooks.differ()
+        stale, hooks_differ = force or adapted.is_stale(), adapted.hooks.differ()
         del adapted  # its packed weights must be gone before new ones are made
 
         def update() -> None:
@@ -134,7 +136,10 @@ class Loop:
 
         self._refuse_nesting()
         self.model = None  # other callers stop at their next step
+        runner = self._runner and weakref.ref(self._runner)
         self._exclusively(drop)
+        if runner and runner():  # a failed request and the frames in its error's traceback hold one another
+            gc.collect()
         if self._background:
             self._background[0].shutdown(wait=False)
             self._background = None

@@ -10,6 +10,8 @@ from regraft.engine.speculation.choices import Draft, Medusa
 from regraft.kernels.quantised import FORMATS
 
 _COUNTS = ("page_size", "cache_tokens", "max_batch_tokens", "max_requests", "max_length")
+_LARGEST = {"page_size": 1 << 12, "max_batch_tokens": 1 << 20, "max_requests": 1 << 16}  # each sizes a buffer
+_LOAD_ONLY = ("dtype", "device", "revision", "token", "trust_remote_code", "config_overrides")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,8 @@ class Options:
         names = [field.name for field in dataclasses.fields(cls)]
         given = {}
         for name, value in keywords.items():
+            if name in _LOAD_ONLY:
+                raise TypeError(f"{name} is an option of regraft.load. For a live model, give it to from_pretrained.")
             if name not in names:
                 close = difflib.get_close_matches(name, names, 1)
                 hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(names)}."
@@ -41,6 +45,8 @@ class Options:
                 if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
                     raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
                 value = int(value)
+                if value > _LARGEST.get(name, value):
+                    raise ValueError(f"{name} can be at most {_LARGEST[name]}, not {value}; lower it")
             elif isinstance(getattr(cls, name), bool) and not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}")
             elif name == "quantization" and value not in list(FORMATS):

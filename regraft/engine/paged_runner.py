@@ -165,7 +165,7 @@ class PagedRunner(Runner):
             inputs.ids += lease.tokens[start:end] + request.draft[: count - 1]
             if adapted:
                 inputs.adapters += [len(self.adapted.adapters) if request.adapter is None else request.adapter] * count
-            inputs.positions += range(start, end)
+            inputs.positions += self._model.positions(request.prompt.token_ids and lease.tokens, start, end)
             inputs.logit_rows += range(row + count - wanted, row + count)
             if self._horizons.original:
                 inputs.horizons += self._horizons.of_tokens(range(start, end), *request.lengths())
