@@ -1,0 +1,183 @@
+"""A wrapped model stays the user's: it can be trained, edited and hooked between calls."""
+
+import collections
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import regraft
+from tests.conform import TOLERANCE, deviation
+from tests.engine.harness import (
+    GREEDY,
+    assert_feature_matters,
+    assert_idle,
+    assert_matches,
+    assert_scores_match,
+    either_mode,
+    gap,
+    ids,
+    paged,
+    shared_model,
+)
+from tests.zoo import tiny_model
+
+TEXT = torch.tensor([ids(20)])
+
+
+@pytest.mark.parametrize("model_type", ["jamba", "bloom"])
+def test_the_model_is_left_as_it_was(model_type):
+    model = tiny_model(model_type, attention_dropout=0.5)
+    logits, state, config = model(TEXT).logits, copy.deepcopy(model.state_dict()), model.config.to_dict()
+    classes = [type(module) for module in model.modules()]
+    engine = either_mode(model.train())
+    for _ in range(2):
+        assert_matches(engine, shared_model(model_type))  # with no dropout
+    assert all(module.training for module in model.modules())
+    assert [type(module) for module in model.modules()] == classes
+    assert (model.config.to_dict(), model.config._attn_implementation) == (config, "eager")
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    outputs = model.eval()(TEXT, labels=TEXT)
+    assert torch.equal(outputs.logits, logits)
+    outputs.loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def fused_step(model):
+    model(TEXT, labels=TEXT).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.01, fused=True).step()
+
+
+def replace_parameter(model):
+    model.lm_head.weight = nn.Parameter(-model.lm_head.weight.detach())
+
+
+def replace_module(model):
+    model.model.layers[0].mlp = nn.Identity()
+
+
+@torch.no_grad()
+def write_in_place(model):
+    model.model.layers[0].self_attn.k_proj.weight.mul_(2)
+
+
+CHANGES = {
+    "a fused step": fused_step,
+    "load_state_dict": lambda model: model.load_state_dict(tiny_model("llama", seed=1).state_dict()),
+    "a round trip through bfloat16": lambda model: model.model.layers[0].self_attn.q_proj.bfloat16().float(),
+    "a replaced parameter": replace_parameter,
+    "a replaced module": replace_module,
+    "a write in place": write_in_place,
+    "a setting": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+    "a larger vocabulary": lambda model: model.resize_token_embeddings(600),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_next_call_matches_the_changed_model(change):
+    engine = paged(model := tiny_model("llama"), page_size=4)
+    stale = assert_matches(engine, model)[1]
+    CHANGES[change](model)
+    assert deviation(model, ids(29), stale) > 2e-4
+    assert assert_matches(engine, model, tolerance=1e-4)[1].cached_tokens == 0
+
+
+def test_another_dtype():
+    engine = paged(model := tiny_model("llama"))
+    before = engine.score(ids(20)).logprobs
+    model.to(torch.bfloat16)
+    assert engine.score(ids(20)).logprobs == paged(model).score(ids(20)).logprobs != before
+
+
+def test_refresh_takes_up_a_write_through_data():
+    engine = paged(model := tiny_model("llama"))
+    model.model.layers[0].mlp.up_proj.weight.data.neg_()
+    engine.refresh()
+    assert_matches(engine, model)
+
+
+def test_using_the_model_is_no_change():
+    engine = paged(model := tiny_model("llama"), page_size=4)
+    assert_matches(engine, model)
+    model.train()(TEXT, labels=TEXT).loss.backward()
+    model.eval().generate(TEXT, max_new_tokens=2)
+    fused_step(tiny_model("llama"))
+    assert assert_matches(engine, model)[1].cached_tokens == 28
+
+
+@pytest.mark.parametrize("model_type", ["llama", "jamba", "bloom"])
+def test_hooks_apply_from_the_next_call_until_they_are_removed(model_type):
+    engine = either_mode(model := tiny_model(model_type), page_size=4, max_batch_tokens=11)
+    replayed = engine.report.replayed
+    assert_matches(engine, model)
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    with (
+        linears[0].register_forward_hook(lambda module, args, out: out + module.weight[0, 0].sign()),
+        linears[-2].register_forward_pre_hook(lambda module, args, kwargs: ((2 * args[0],), kwargs), with_kwargs=True),
+    ):
+        assert_feature_matters(model, shared_model(model_type))
+        for _ in range(2):
+            assert assert_matches(engine, model)[1].cached_tokens == 0
+        assert not engine.report.replayed
+    assert_matches(engine, model)
+    assert engine.report.replayed == replayed
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+def test_a_hook_knows_whose_rows_it_sees_and_never_sees_a_probe(model_type):
+    model, prompts = tiny_model(model_type), [ids(30), ids(4)]
+    seen = collections.defaultdict(dict)
+
+    def keep(module, args, out):
+        for row, values in zip(engine.rows, out[0], strict=True):
+            seen[module][row] = values
+
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    with embedding.register_forward_hook(keep), head.register_forward_hook(keep):
+        engine = either_mode(model, max_batch_tokens=11)
+        engine.refresh()
+        assert not seen
+        completions = engine.generate(prompts, max_new_tokens=3, **GREEDY)
+    assert engine.rows == []
+    assert len(seen[embedding]) == 30 + 4 + 2 * 2
+    for index, completion in enumerate(completions):
+        tokens = torch.tensor(prompts[index] + completion.token_ids[:-1])
+        assert gap(torch.stack([seen[embedding][index, at] for at in range(len(tokens))]), embedding(tokens)) == 0
+        logits = model(tokens[None]).logits[0]
+        assert (
+            max(gap(values, logits[row.position]) for row, values in seen[head].items() if row[0] == index) < TOLERANCE
+        )
+
+
+def test_a_hook_on_a_module_that_a_kernel_absorbs_is_obeyed():
+    model_type, name = "deepseek_v3", "model.layers.1.self_attn.kv_b_proj"
+    engine, strict = regraft.wrap(model := tiny_model(model_type)), paged(model)
+    with model.get_submodule(name).register_forward_hook(lambda module, args, out: out.tanh()):
+        assert_feature_matters(model, shared_model(model_type))
+        with pytest.warns(UserWarning, match=f"{name} has a hook"):
+            assert_scores_match(engine, model, ids(20))
+        with pytest.raises(regraft.UnsupportedModelError, match=f"{name} has a hook"):
+            strict.generate([5])
+    for each in (engine, strict):
+        assert_matches(each, model)
+        assert each.report.mode == "paged"
+
+
+def test_hooks_of_every_module_fire():
+    engine, calls = paged(model := shared_model("llama")), []
+    with nn.modules.module.register_module_forward_hook(lambda module, args, out: calls.append(engine.rows)):
+        engine.generate(ids(2), max_new_tokens=1)
+    assert calls[0] == [(0, 0), (0, 1)]
+    assert_matches(engine, model)
+
+
+def test_a_hook_that_raises_or_calls_the_engine_leaves_it_usable():
+    engine = paged(model := tiny_model("jamba"))
+    with (
+        model.model.layers[2].register_forward_hook(lambda *args: engine.generate([1])),
+        pytest.raises(RuntimeError, match="Use a second engine"),
+    ):
+        engine.generate(ids(5))
+    assert_idle(engine)
+    assert_matches(engine, model)
