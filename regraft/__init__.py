@@ -9,7 +9,8 @@ from regraft.engine.report import Report, Stats
 from regraft.engine.results import Completion, Piece, Score
 from regraft.engine.sampling import Sampling
 from regraft.engine.speculation.choices import Draft, Medusa
-from regraft.errors import CheckpointError, RequestError, UnsupportedModelError
+from regraft.errors import CheckpointError, RankError, RequestError, UnsupportedModelError
+from regraft.patching import patch, unpatch
 
 __all__ = [
     "CheckpointError",
@@ -18,6 +19,7 @@ __all__ = [
     "Engine",
     "Medusa",
     "Piece",
+    "RankError",
     "Report",
     "RequestError",
     "Sampling",
@@ -25,6 +27,8 @@ __all__ = [
     "Stats",
     "UnsupportedModelError",
     "load",
+    "patch",
+    "unpatch",
     "wrap",
 ]
 __version__ = _metadata.version("regraft")

@@ -58,18 +58,19 @@ class FallbackModel:
             return {"inputs_embeds": prompt[None].to(self.device, self.module.dtype)}
         return {"input_ids": torch.tensor([prompt], device=self.device)}
 
-    def logits(self, prompt: Any, continuation: list[int]) -> Tensor:
-        """[continuation, vocabulary]: the logits that predict each of its tokens."""
+    def logits(self, prompt: Any, continuation: list[int], length: int | None = None) -> Tensor:
+        """[continuation, vocabulary]: the logits that predict each of its tokens. `length` may leave the last unfed."""
         with _evaluating(self._shared):
             if self.is_encoder_decoder:
                 labels = torch.tensor([continuation], device=self.device)
                 encoded = self.module.get_encoder()(**self.inputs(prompt))
                 self.positions = range(len(continuation))
                 return self.module(encoder_outputs=encoded, labels=labels, use_cache=False).logits[0]
-            inputs: dict[str, Any] = self.inputs(prompt + continuation)
+            fed = (prompt + continuation)[:length]
+            inputs: dict[str, Any] = self.inputs(fed)
             if not self.all_logits and "logits_to_keep" in inspect.signature(self.module.forward).parameters:
                 inputs["logits_to_keep"] = len(continuation) + 1
-            return outputs_of(self.module, True, **inputs)[-len(continuation) - 1 : -1]
+            return outputs_of(self.module, True, **inputs)[len(prompt) - 1 - len(fed) :][: len(continuation)]
 
     def hidden_states(self, prompt: list[int] | Tensor) -> Tensor:
         with _evaluating(self._shared):

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from regraft.cli import bench, chat, check, generate
+from regraft.cli import bench, chat, check, evaluate, generate
 from regraft.cli.messages import explain, note
 from regraft.cli.options import with_groups
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 for _command in (generate.generate, chat.chat, check.check, bench.bench):
     app.command()(with_groups(_command))
+app.command("eval", context_settings=evaluate.SETTINGS)(evaluate.evaluate)
 
 
 @app.callback(invoke_without_command=True)

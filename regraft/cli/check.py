@@ -41,7 +41,10 @@ def check(model: Model, *, loading: Loading) -> int:
 
     mean, greatest = errors(actual)
     _row("compared with", f"transformers in {name_of(exact)}, on {len(expected):,} values")
-    _row(f"error in {name_of(stock.dtype)}", f"mean {mean:.1e}, greatest {greatest:.1e} {unit}")
+    _row(f"error in {loading.quantization or name_of(stock.dtype)}", f"mean {mean:.1e}, greatest {greatest:.1e} {unit}")
+    if loading.quantization:
+        _row("verdict", f"none: this is the cost of {loading.quantization}")
+        return 0
     if stock.dtype == torch.float32:
         measured, allowed = greatest, _EXACT
     elif exact == torch.float32:

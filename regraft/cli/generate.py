@@ -39,7 +39,7 @@ def generate(
     chat = chat or system is not None
     if source is not None:
         name = os.path.realpath(model) if os.path.isdir(model) else model
-        identity = [name, loading.revision, loading.dtype, loading.max_length]
+        identity = [name, loading.revision, loading.dtype, loading.quantization, loading.max_length]
         return Job(sampling, chat, system, identity).run(source, layout, output, lambda: loading.engine(model))
 
     if output or samples or logprobs or layout != "auto":

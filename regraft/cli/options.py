@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -29,6 +29,8 @@ class Loading:
     max_length: Annotated[int | None, Option(min=1, help="The most tokens of prompt and output together.")] = None
     max_requests: Annotated[int | None, Option(min=1, help="The most requests that run at once.")] = None
     cache_tokens: Annotated[int | None, Option(min=1, help="The size of the cache.")] = None
+    quantization: Annotated[str | None, Option(help="int8 or int4.")] = None
+    speculation: Annotated[Literal["ngram"] | None, Option(help="Guess tokens from the text so far.")] = None
 
     def engine(self, model: str) -> Engine:
         return load(model, **vars(self))

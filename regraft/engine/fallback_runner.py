@@ -59,6 +59,6 @@ class FallbackRunner(Runner):
             request.accept(*choose(next(self._decoding), [request.generation]))
             self.counters.generated_tokens += 1
         elif isinstance(request, Scoring):
-            request.take(self._model.logits(prompt, request.targets))
+            request.take(self._model.logits(prompt, request.targets, request.lengths()[1]))
         elif isinstance(request, Embedding):
             request.take(self._model.hidden_states(prompt)[request.first_wanted :])

@@ -1,0 +1,157 @@
+"""One call of a patched `generate`.
+
+The engine runs each row as a request, without its padding and at its own pace. The caller's thread follows behind and
+puts the tokens together a column at a time, so streamers and stopping criteria see what transformers shows them.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from regraft.engine.engine import Engine
+from regraft.engine.generation import Generation
+from regraft.engine.intake import Intake
+from regraft.engine.paged_runner import DEFAULT_REQUESTS
+from regraft.engine.prompts import Prompt
+from regraft.engine.requests import Generating
+from regraft.engine.settings import Settings
+from regraft.patching.limits import NotServedError, padding, require_no_other_inputs, require_row_by_row
+
+# A generation's raw logits and processed scores at a position.
+Observed = dict[tuple[Generation, int], tuple[Tensor, Tensor]]
+
+
+def _observe(observed: Observed, generation: Generation, token: int, logits: Tensor, scores: Tensor) -> None:
+    observed[generation, len(generation.token_ids) - 1] = logits, scores
+
+
+def _read_prompts(intake: Intake, inputs: Tensor, pads: list[int], new_tokens: int) -> list[Prompt]:
+    prompts, _ = intake.reader.read([row[count:] for row, count in zip(inputs, pads, strict=True)])
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            raise NotServedError(f"in a row of its input, {prompt}")
+        if intake.fault(prompt, new_tokens):
+            raise NotServedError("its output could run past engine.max_length; lower max_new_tokens")
+    return prompts  # type: ignore[return-value]
+
+
+class Batch:
+    """Takes what `generate` hands to its decoding loop. Raises NotServedError, with no effect, if it is not served."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        input_ids: Tensor,
+        *,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        streamer: Any = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **model_inputs: Any,
+    ) -> None:
+        require_no_other_inputs(model_inputs)
+        require_row_by_row(logits_processor, len(input_ids))
+        inputs = input_ids if inputs_embeds is None else inputs_embeds
+        if input_ids.ndim != 2 or not len(input_ids) or input_ids.shape[1] not in (0, inputs.shape[1]):
+            raise NotServedError("its input_ids are not a batch of sequences, as long as any inputs_embeds")
+        pads = padding(inputs, attention_mask, position_ids)
+        intake, self._loop = engine._intake(), engine._loop
+        if reason := self._loop.runner.adapted.reason:  # transformers would at least run the rows together
+            raise NotServedError(f"the engine is in fallback mode, because {reason}")
+
+        self._input_ids, self._criteria, self._streamer = input_ids, stopping_criteria, streamer
+        self._config = config = generation_config
+        # With no EOS criterion, transformers lets a row that has stopped run on until all have.
+        self._pads_stopped_rows = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+        if self._pads_stopped_rows and config._pad_token_tensor is None:
+            raise NotServedError("it has an EOS criterion but no pad_token_id")
+        lengths = [each.max_length for each in stopping_criteria if type(each) is MaxLengthCriteria]
+        new_tokens = max(min(lengths, default=config.max_length) - input_ids.shape[1], 1)
+        samples = config.num_return_sequences  # `generate` has repeated each row this many times
+        prompts = _read_prompts(intake, inputs[::samples], pads[::samples], new_tokens)
+
+        wants_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
+        self._observed: Observed | None = {} if wants_scores else None
+        settings = self._settings(logits_processor, new_tokens)
+        self._requests: list[Generating] = []
+        for index, (prompt, row) in enumerate(zip(prompts, input_ids[::samples].tolist(), strict=True)):
+            self._requests += intake.samples(index, prompt, settings, samples, shared_seed=True, context=row)
+
+    def _settings(self, processors: Any, new_tokens: int) -> Settings:
+        eos = [each.eos_token_id.view(-1).tolist() for each in self._criteria if type(each) is EosTokenCriteria]
+        # If rows must wait for others to end, no column is complete until they do. The engine has to stop those.
+        queues = len(self._input_ids) > (self._loop.options.max_requests or DEFAULT_REQUESTS)
+        stop_strings = [each for each in self._criteria if type(each) is StopStringCriteria]
+        return Settings.stock(
+            logits_processor=processors,
+            stopping_criteria=stop_strings if queues and self._pads_stopped_rows else None,
+            do_sample=self._config.do_sample,
+            max_new_tokens=new_tokens,
+            eos_token_id=[token for tokens in eos for token in tokens if token >= 0],
+            seed=int(torch.randint(1 << 62, (), device="cpu")) if self._config.do_sample else None,
+            observer=None if self._observed is None else functools.partial(_observe, self._observed),
+            samples_per_prompt=self._config.num_return_sequences,
+        )
+
+    def run(self) -> Any:
+        try:
+            self._loop.submit(self._requests)
+            return self._assemble()
+        finally:
+            self._loop.withdraw(self._requests)
+
+    def _assemble(self) -> Any:
+        config, sequences, requests = self._config, self._input_ids, self._requests
+        as_dict, device = config.return_dict_in_generate, sequences.device
+        scores: Any = () if as_dict and config.output_scores else None
+        logits: Any = () if as_dict and config.output_logits else None
+        pad = int(config._pad_token_tensor) if self._pads_stopped_rows else 0
+        stopped = torch.zeros(len(requests), dtype=torch.bool, device=device)
+        running = dict(enumerate(requests))
+        while not stopped.all():
+            position = sequences.shape[1] - self._input_ids.shape[1]
+            column = [pad] * len(requests)
+            for row, request in running.items():
+                column[row] = self._token(request, position)
+            if self._observed is not None:
+                found = {row: self._observed.pop((each.generation, position)) for row, each in running.items()}
+                logits = None if logits is None else (*logits, self._stacked(found, 0))
+                scores = None if scores is None else (*scores, self._stacked(found, 1))
+            tokens = torch.tensor(column, device="cpu")
+            sequences = torch.cat([sequences, tokens.to(device)[:, None]], 1)
+            stopped = stopped | self._criteria(sequences, scores)
+            if self._streamer is not None:
+                self._streamer.put(tokens)
+            if self._pads_stopped_rows and stopped.any():
+                self._loop.withdraw([running.pop(row) for row in stopped.nonzero()[:, 0].tolist() if row in running])
+        if self._streamer is not None:
+            self._streamer.end()
+        return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits) if as_dict else sequences
+
+    def _token(self, request: Generating, position: int) -> int:
+        """Runs the engine until the token is there. An error counts only if it comes before that token."""
+        generation, observed = request.generation, self._observed
+
+        def has_token() -> bool:
+            return len(generation.token_ids) > position if observed is None else (generation, position) in observed
+
+        while not has_token():
+            if request.error is not None and not has_token():
+                raise request.error
+            if request.complete and len(generation.token_ids) <= position:
+                raise RuntimeError("The stopping criteria changed while generate ran. Use regraft.unpatch(model).")
+            self._loop.advance(lambda: has_token() or request.error is not None)
+        return generation.token_ids[position]
+
+    def _stacked(self, found: dict[int, tuple[Tensor, Tensor]], part: int) -> Tensor:
+        """[rows, vocabulary]. A row that has stopped is not computed, and gets zeros."""
+        zeros = torch.zeros_like(next(iter(found.values()))[part])
+        rows = [found[row][part] if row in found else zeros for row in range(len(self._requests))]
+        return torch.stack(rows).to(self._input_ids.device)

@@ -1,0 +1,95 @@
+"""Which calls of `generate` the engine serves. Whatever is not known to give the same result is not."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.generation import logits_process as hf
+
+_CACHES = ("cache", "past_key_values", "cache_params")
+# `generate` adds these itself, and none of them changes its result.
+_BOOKKEEPING = ("cache", "logits_to_keep", "tokenizer", "use_cache")
+
+# They treat each row by itself, or the engine knows how to take one row's part.
+_ROW_BY_ROW = (
+    hf.EpsilonLogitsWarper, hf.EtaLogitsWarper, hf.ExponentialDecayLengthPenalty, hf.ForcedBOSTokenLogitsProcessor,
+    hf.ForcedEOSTokenLogitsProcessor, hf.InfNanRemoveLogitsProcessor, hf.LogitNormalization,
+    hf.MinLengthLogitsProcessor, hf.MinNewTokensLengthLogitsProcessor, hf.MinPLogitsWarper,
+    hf.NoBadWordsLogitsProcessor, hf.NoRepeatNGramLogitsProcessor, hf.PrefixConstrainedLogitsProcessor,
+    hf.RepetitionPenaltyLogitsProcessor, hf.SequenceBiasLogitsProcessor, hf.SuppressTokensAtBeginLogitsProcessor,
+    hf.SuppressTokensLogitsProcessor, hf.TemperatureLogitsWarper, hf.TopHLogitsWarper, hf.TopKLogitsWarper,
+    hf.TopPLogitsWarper, hf.TypicalLogitsWarper, hf.WatermarkLogitsProcessor,
+)  # fmt: skip
+# They hold a second sequence for each row.
+_PAIRED = (
+    hf.EncoderNoRepeatNGramLogitsProcessor,
+    hf.EncoderRepetitionPenaltyLogitsProcessor,
+    hf.UnbatchedClassifierFreeGuidanceLogitsProcessor,
+)
+
+
+class NotServedError(Exception):
+    """Its message is the reason. Nothing has been done that transformers' code cannot go on from."""
+
+
+def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """What can be told before `generate` has prepared the call."""
+    is_stock = getattr(stock, "__func__", None) is GenerationMixin.generate
+    if not is_stock or type(model)._sample is not GenerationMixin._sample:
+        raise NotServedError("the model has a generate of its own")
+    if model.config.is_encoder_decoder:
+        raise NotServedError("it is an encoder-decoder model")
+    if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
+        raise NotServedError("the model's prepare_inputs_for_generation has been replaced")
+    # PEFT hands this argument to its layers through hooks, which expect one row of the batch for each name.
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
+        raise NotServedError("it sets adapter_names")
+
+    named = inspect.signature(stock).bind(*args, **kwargs).arguments
+    others = named.get("kwargs", {})
+    if named.get("custom_generate") is not None or others.get("cache_implementation") == "paged":
+        raise NotServedError("it asks for another decoding loop")
+    if any(others.get(name) is not None for name in _CACHES):
+        raise NotServedError("it was given a cache")
+    config, _ = model._prepare_generation_config(named.get("generation_config"), **others)
+    if (mode := config.get_generation_mode(named.get("assistant_model"))) not in ("greedy_search", "sample"):
+        raise NotServedError(f"it asks for {mode.value.replace('_', ' ')}")
+    if config.cache_implementation == "quantized":
+        raise NotServedError("it asks for a quantised cache")
+
+
+def require_no_other_inputs(model_inputs: Mapping[str, Any]) -> None:
+    for name, value in model_inputs.items():
+        is_unset = value is None or value is False or (isinstance(value, Mapping) and not value)
+        if name not in _BOOKKEEPING and not is_unset:
+            raise NotServedError(f"it sets {name}")
+
+
+def require_row_by_row(processors: Sequence[Any], rows: int) -> None:
+    """Rows advance apart from each other, so no processor sees the whole batch unless that is one row."""
+    for processor in processors:
+        name = getattr(processor, "__name__", type(processor).__name__)
+        # The engine gives each row a copy of SynthID's processor, where the caller's own would keep its state.
+        if isinstance(processor, (*_PAIRED, hf.SynthIDTextWatermarkLogitsProcessor)):
+            raise NotServedError(f"it uses {name}")
+        if rows > 1 and type(processor) not in _ROW_BY_ROW:
+            raise NotServedError(f"the logits processor {name} may need the whole batch at once")
+
+
+def padding(inputs: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[int]:
+    """How many places at the left of each row of `inputs` [rows, width, ...] are padding."""
+    rows, width = inputs.shape[:2]
+    if mask is not None and mask.shape != (rows, width):
+        raise NotServedError("its attention_mask has another shape than its input")
+    kept = torch.ones(rows, width, dtype=torch.bool) if mask is None else mask.cpu() != 0
+    counts = width - kept.sum(1, keepdim=True)
+    own_positions = torch.arange(width) - counts
+    if not torch.equal(kept, own_positions >= 0):
+        raise NotServedError("its padding is not all on the left; set the tokenizer's padding_side to 'left'")
+    if positions is not None and (positions.shape[-1] != width or ((positions.cpu() != own_positions) & kept).any()):
+        raise NotServedError("it sets position_ids")
+    return counts[:, 0].tolist()

@@ -1,0 +1,273 @@
+"""A patched `generate` against the stock one, on the same arguments."""
+
+import copy
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+import regraft
+from tests.engine.toy_tokenizers import byte_level
+from tests.zoo import tiny_model
+
+TOKENIZER = byte_level()
+TOKENIZER.padding_side = "left"
+TEXTS = ["the cat sat on the mat, and the dog didn't.", "Stop!", "中文 the dog"]
+BATCH = dict(TOKENIZER(TEXTS, padding=True, return_tensors="pt"))
+SINGLE = dict(TOKENIZER(TEXTS[:1], return_tensors="pt"))
+WIDTH = BATCH["input_ids"].shape[1]
+PAD = TOKENIZER.pad_token_id
+
+
+class Pair:
+    def __init__(self, model_type, **options):
+        self.stock = tiny_model(model_type, vocab_size=len(TOKENIZER))
+        self.stock.generation_config = GenerationConfig(max_new_tokens=10, pad_token_id=PAD)
+        self.patched = copy.deepcopy(self.stock)
+        self.engine = regraft.patch(self.patched, **options)
+        self.greedy = self.stock.generate(**BATCH)[:, WIDTH:].tolist()
+
+    def run(self, *args, served=True, **options):
+        before = self.engine.stats.generated_tokens
+        result = self.patched.generate(*args, **options)
+        assert (self.engine.stats.generated_tokens > before) == served
+        assert self.engine.stats.pages_in_use == 0
+        return result
+
+    def same(self, *args, served=True, **options):
+        actual, expected = self.run(*args, served=served, **options), self.stock.generate(*args, **options)
+        assert type(actual) is type(expected)
+        torch.testing.assert_close(getattr(actual, "sequences", actual), getattr(expected, "sequences", expected))
+        return actual, expected
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return Pair("llama")
+
+
+class Recorder:
+    """A streamer, and a criterion that holds state for the whole batch."""
+
+    def __init__(self, lengths=()):
+        self.lengths, self.seen = torch.tensor(lengths), []
+
+    def put(self, tokens):
+        self.seen.append(tokens.tolist())
+
+    def end(self):
+        self.seen.append("end")
+
+    def __call__(self, input_ids, scores):
+        self.seen.append((input_ids.tolist(), scores and len(scores)))
+        return self.lengths == input_ids.shape[1] - WIDTH
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_new_tokens": None},
+        {"max_new_tokens": None, "max_length": WIDTH + 3},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+        {"eos_token_id": list(range(150)), "min_new_tokens": 4},
+        {"eos_token_id": -1},
+        {"forced_eos_token_id": 7, "suppress_tokens": list(range(100, 200)), "renormalize_logits": True},
+        {"prefix_allowed_tokens_fn": lambda row, ids: list(range(50 * row, 50 * row + len(ids)))},
+        {"do_sample": True, "top_k": 1, "num_return_sequences": 2, "repetition_penalty": 1.5},
+        {"generation_config": GenerationConfig(max_new_tokens=3)},
+        {"use_cache": False, "output_hidden_states": False, "token_type_ids": None},
+        {"cache_implementation": "static"},
+        {"max_time": 0.0},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_a_padded_batch(pair, options):
+    pair.same(**BATCH, **options)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "jamba"])
+def test_other_architectures(model_type):
+    pair = Pair(model_type)
+    pair.same(**BATCH, eos_token_id=pair.greedy[1][3])
+
+
+def test_ways_to_give_the_input(pair):
+    pair.same(SINGLE["input_ids"])
+    pair.same(SINGLE["input_ids"].int(), GenerationConfig(max_new_tokens=2))
+    pair.same(BATCH["input_ids"])  # the mask is inferred from the pad token
+    pair.same(bos_token_id=1)
+    embeddings = pair.stock.get_input_embeddings()(BATCH["input_ids"])
+    assert pair.same(inputs_embeds=embeddings, attention_mask=BATCH["attention_mask"])[0].shape == (3, 10)
+    pair.same(inputs_embeds=embeddings.flip(2), **BATCH, repetition_penalty=1.5)
+
+
+def test_scores_and_logits(pair):
+    options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    actual, expected = pair.same(**BATCH, **options, do_sample=True, top_k=1, temperature=0.5)
+    torch.testing.assert_close((actual.scores, actual.logits), (expected.scores, expected.logits), atol=1e-3, rtol=0)
+    assert list(pair.same(**BATCH, return_dict_in_generate=True)[0]) == ["sequences"]
+
+    actual, expected = pair.same(**BATCH, **options, eos_token_id=pair.greedy[1][3])
+    actual, expected = (
+        pair.stock.compute_transition_scores(each.sequences, each.scores, normalize_logits=True)
+        for each in (actual, expected)
+    )
+    torch.testing.assert_close(actual[:, :4], expected[:, :4], atol=1e-3, rtol=0)
+    assert actual.isfinite().all()
+
+
+@pytest.mark.parametrize("eos", [None, 0])
+@pytest.mark.parametrize("scores", [False, True])
+def test_streamers_and_criteria_see_the_same(pair, eos, scores):
+    def seen(generate):
+        recorder = Recorder([2, 7, 5])
+        options = {"streamer": recorder, "stopping_criteria": StoppingCriteriaList([recorder]), "eos_token_id": eos}
+        generate(**BATCH, **options, return_dict_in_generate=True, output_scores=scores)
+        return recorder.seen
+
+    assert seen(pair.run) == seen(pair.stock.generate)
+
+
+def test_a_stopped_row_costs_nothing_more(pair):
+    before = pair.engine.stats.generated_tokens
+    pair.run(**BATCH, stopping_criteria=[Recorder([2, 7, 5])], eos_token_id=0, max_new_tokens=50)
+    assert pair.engine.stats.generated_tokens - before == 2 + 7 + 5
+
+
+@pytest.mark.parametrize("max_requests", [None, 2])
+def test_stop_strings(max_requests):
+    pair = Pair("llama", max_requests=max_requests)
+    letters = [token for token in range(3, 285) if TOKENIZER.decode(token) in "abcdefghij"]
+    options = {"prefix_allowed_tokens_fn": lambda *_: letters, "eos_token_id": 0, "max_new_tokens": 30}
+    stop = TOKENIZER.decode(pair.stock.generate(**BATCH, **options)[0, WIDTH + 2 : WIDTH + 4])
+    actual, _ = pair.same(**BATCH, **options, stop_strings=stop, tokenizer=TOKENIZER)
+    assert (actual[0, WIDTH + 4 :] == PAD).all()
+    assert pair.engine.stats.generated_tokens == (actual[:, WIDTH:] != PAD).sum()
+
+
+def test_with_speculation():
+    pair = Pair("llama", speculation="ngram")
+    streamers = Recorder(), Recorder()
+    options = BATCH | {"prefix_allowed_tokens_fn": lambda *_: [5, 6], "max_new_tokens": 30}
+    actual = pair.run(**options, streamer=streamers[0], return_dict_in_generate=True, output_logits=True)
+    expected = pair.stock.generate(**options, streamer=streamers[1], return_dict_in_generate=True, output_logits=True)
+    assert streamers[0].seen == streamers[1].seen
+    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=0)
+
+
+def test_a_text_streamer_on_another_thread(pair):
+    streamer = transformers.TextIteratorStreamer(TOKENIZER, skip_prompt=True, timeout=60)
+    with ThreadPoolExecutor(4) as pool:
+        streamed = pool.submit(pair.patched.generate, **SINGLE, streamer=streamer)
+        others = [pool.submit(pair.patched.generate, **BATCH) for _ in range(3)]
+        assert "".join(streamer) == TOKENIZER.decode(streamed.result()[0, WIDTH:])
+    assert [each.result()[:, WIDTH:].tolist() for each in others] == [pair.greedy] * 3
+
+
+def test_set_seed_repeats_samples_and_greedy_draws_nothing(pair):
+    def sample():
+        return pair.run(**BATCH, do_sample=True, num_return_sequences=3).tolist()
+
+    transformers.set_seed(0)
+    first, second = sample(), sample()
+    transformers.set_seed(0)
+    pair.run(**BATCH)
+    assert sample() == first != second
+    assert len(set(map(tuple, first))) == 9
+    assert [row[:WIDTH] for row in first] == BATCH["input_ids"].repeat_interleave(3, 0).tolist()
+
+
+def test_sampling_has_transformers_default_top_k(pair):
+    torch.manual_seed(0)
+    tokens = pair.run(**SINGLE, do_sample=True, temperature=100.0, max_new_tokens=1, num_return_sequences=600)[:, -1]
+    assert set(tokens.tolist()) == set(pair.stock(**SINGLE).logits[0, -1].topk(50).indices.tolist())
+
+
+def by_row(input_ids, scores):
+    return scores.roll(1, 0) + input_ids.shape[1] * torch.arange(scores.shape[1]).sin()
+
+
+def test_a_users_processor_is_served_on_one_row(pair):
+    pair.same(**SINGLE, logits_processor=LogitsProcessorList([by_row]))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("argument", ["logits_processor", "stopping_criteria"])
+def test_an_error_in_a_users_code_leaves_nothing_in_use(pair, error, argument):
+    def fail(input_ids, scores):
+        raise error
+
+    with pytest.raises(error):
+        pair.patched.generate(**SINGLE, **{argument: [fail]})
+    pair.same(**BATCH)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (BATCH | {"num_beams": 2}, "beam search"),
+        (SINGLE | {"guidance_scale": 1.5}, "Guidance"),
+        (SINGLE | {"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        (BATCH | {"logits_processor": [by_row]}, "by_row may need the whole batch"),
+        (BATCH | {"encoder_repetition_penalty": 1.5}, "EncoderRepetitionPenalty"),
+        (BATCH | {"return_dict_in_generate": True, "output_hidden_states": True}, "output_hidden_states"),
+        ({name: value.flip(1) for name, value in BATCH.items()}, "padding_side"),
+        (SINGLE | {"position_ids": 3 * torch.arange(WIDTH)[None]}, "position_ids"),
+        (SINGLE | {"max_new_tokens": 10**6, "max_time": 0.0}, "lower max_new_tokens"),
+        (SINGLE | {"custom_generate": lambda model, ids, **_: ids + 1}, "another decoding loop"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_served_goes_to_transformers_with_one_line(pair, caplog, options, reason):
+    with caplog.at_level(logging.WARNING, "regraft"):
+        pair.same(**options, served=False)
+        pair.run(**options, served=False)
+    (line,) = [record.getMessage() for record in caplog.records if record.name == "regraft"]
+    assert reason in line
+
+
+def test_a_callers_cache_is_filled(pair):
+    cache = transformers.DynamicCache()
+    pair.run(**SINGLE, cache=cache, served=False)
+    assert cache.get_seq_length() == WIDTH + 9
+
+
+def test_a_streamer_gets_the_prompt_once_from_a_call_that_is_not_served(pair):
+    streamers = Recorder(), Recorder()
+    pair.run(**BATCH, logits_processor=[by_row], streamer=streamers[0], served=False)
+    pair.stock.generate(**BATCH, logits_processor=[by_row], streamer=streamers[1])
+    assert streamers[0].seen == streamers[1].seen
+
+
+def test_bad_arguments_get_transformers_errors(pair):
+    with pytest.raises(ValueError, match="temprature"):
+        pair.patched.generate(**SINGLE, temprature=1.0)
+    with pytest.raises(IndexError):
+        pair.patched.generate(torch.tensor([[10_000]]))
+
+
+def compare_pipelines(model, tokenizer, texts, **options):
+    pipeline = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer)
+    expected = pipeline(texts, do_sample=False, batch_size=len(texts), **options)
+    with regraft.patch(model) as engine:
+        for batch_size in (1, len(texts)):
+            before = engine.stats.generated_tokens
+            assert pipeline(texts, do_sample=False, batch_size=batch_size, **options) == expected
+            assert engine.stats.generated_tokens > before
+
+
+def test_a_pipeline(pair):
+    compare_pipelines(copy.deepcopy(pair.stock), TOKENIZER, TEXTS, max_new_tokens=8)
+
+
+@pytest.mark.checkpoint
+def test_a_pipeline_on_smollm2():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    questions = ["Hi!", "What is the capital of France?", "Explain in a few words why gardeners graft apple trees."]
+    compare_pipelines(model, tokenizer, [[{"role": "user", "content": each}] for each in questions], max_new_tokens=16)
