@@ -1,5 +1,7 @@
 """The shapes on which GPU figures are taken. Their weights are random, so nothing is downloaded."""
 
+from typing import Any
+
 _LLAMA = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -46,3 +48,19 @@ CONFIGS: dict[str, dict] = {
         "max_position_embeddings": 262144,
     },
 }
+
+_TINY = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def config_of(name: str, tiny: bool = False) -> Any:
+    """With no end token, so that every engine generates the lengths that it is asked for."""
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(**CONFIGS[name] | (_TINY if tiny else {}), eos_token_id=None, pad_token_id=0)

@@ -79,7 +79,7 @@ class GpuExecutor(Executor):
 
         other = self._rehearsal(head, 5, [1, 2, 4], adapters)
         expected, actual = self._forward(other), program.run(*self._tensors(other))
-        require_same_outputs("the replayed step", actual, expected, rounded=model.dtype != torch.float32)
+        require_same_outputs("the replayed step", actual, expected, model.rounded or model.dtype != torch.float32)
         if head and program.on_host:
             cast(TritonBackend, model.backend).served["decode steps"] = {f"replay, for {program.on_host}"}
         elif head:

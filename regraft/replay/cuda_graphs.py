@@ -45,9 +45,13 @@ class Capturer:
     def capture(self, work: Work) -> Work:
         """Does not do the work."""
         graph = torch.cuda.CUDAGraph()
-        # Other threads of the user's may go on using the GPU meanwhile.
-        with self._aside(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            work()
+        try:
+            # Other threads of the user's may go on using the GPU meanwhile.
+            with self._aside(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                work()
+        except BaseException:
+            self._pool = torch.cuda.graph_pool_handle()  # a pool dies with its last graph, which this may be
+            raise
         return graph.replay
 
     @contextlib.contextmanager

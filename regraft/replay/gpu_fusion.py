@@ -17,7 +17,7 @@ from torch import Tensor
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import FLOAT_DTYPES, Backend
 from regraft.kernels.triton import fused_operations as fused
-from regraft.replay.gpu_tape import SMALL_SIZES, Call, Form, Size, Tape, Value, mapped, tensors_in
+from regraft.replay.gpu_tape import SMALL_SIZES, Call, Form, Size, Tape, Value, leaves, mapped, tensors_in
 
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div", "neg", "pow", "_to_copy"])
 _NORM = _ARITHMETIC | {"mean", "sum", "rsqrt", "sqrt", "reciprocal"}
@@ -74,6 +74,11 @@ class _Fusion:
         form = self._form(values[0])
         return len(forms) == 1 and form.dtype in FLOAT_DTYPES and len(form.shape) - 1 not in (-1, *form.growing)
 
+    def _may_join(self, call: Call, names: frozenset[str]) -> bool:
+        """Noise of one shape cannot show that a result depends on the size of the step."""
+        by_size = call.name in _ARITHMETIC and any(isinstance(item, Size) for item in leaves([call.args, call.kwargs]))
+        return call.name in names and not by_size and all(self._form(out).dtype in FLOAT_DTYPES for out in call.outs)
+
     def _replace(self, kind: str, index: int, part: Sequence[int], call: Call) -> None:
         """The fused call runs at `index`. A write to a tensor within its span could change what it reads."""
         span = [*part, index]
@@ -110,11 +115,7 @@ class _Fusion:
         while sources and len(part) < _MOST_CALLS:
             index = max(self._made_at.get(value, -1) for value in sources)
             call = self._tape.calls[index]
-            if (
-                index < 0
-                or call.name not in names
-                or not all(self._form(out).dtype in FLOAT_DTYPES for out in call.outs)
-            ):
+            if index < 0 or not self._may_join(call, names):
                 return
             part.append(index)
             sources = sources - set(call.outs) | set(call.reads)
@@ -127,7 +128,7 @@ class _Fusion:
             known.update(value for index in part for value in self._tape.calls[index].outs)
             for index in range(reduction + 1, min(reduction + _MOST_CALLS, len(self._tape.calls))):
                 call = self._tape.calls[index]
-                if call.name in _NORM and not after.isdisjoint(call.reads) and known.issuperset(call.reads):
+                if self._may_join(call, _NORM) and not after.isdisjoint(call.reads) and known.issuperset(call.reads):
                     part = [*part, index]
                     known.update(call.outs)
                     after.update(call.outs)
@@ -159,17 +160,15 @@ class _Fusion:
     def _replace_norm(self, operation: fused.RMSNorm, part: list[int], x: Value, out: Value) -> None:
         strides = self._form(x).strides
         order = [*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1]
-        function = functools.partial(
-            _normalise, self._backend.execute, operation, None if order == sorted(order) else order
-        )
+        moved = None if order == sorted(order) else order
+        function = functools.partial(_normalise, self._backend.execute, operation, moved)
         index = self._made_at.get(x, -1)
         source = self._tape.calls[index]
-        if index >= 0 and source.name == "add" and source.args == source.reads and not source.kwargs:
-            if self._alike(x, *source.reads) and index not in self._replaced:
-                return self._replace(
-                    "add with RMSNorm", index, part, Call(function, source.args, {}, [x, out], operation)
-                )
-        self._replace("RMSNorm", self._made_at[out], part, Call(function, [x], {}, [out], operation))
+        added = index >= 0 and source.name == "add" and len(source.reads) == 2 and not source.kwargs
+        if added and self._alike(x, *source.reads):
+            self._replace("add with RMSNorm", index, part, Call(function, source.reads, {}, [x, out], operation))
+        if out not in self._taken_over:
+            self._replace("RMSNorm", self._made_at[out], part, Call(function, [x], {}, [out], operation))
 
     def _gated_activation(self, index: int) -> None:
         product = self._tape.calls[index]

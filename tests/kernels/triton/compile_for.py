@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Batch, Segment
+from regraft.kernels.quantised import FORMATS, Codes
 from regraft.kernels.triton import TritonBackend
 from regraft.kernels.triton import fused_operations as fused
 
@@ -83,6 +84,10 @@ def other_kernels(batch, rows):
     scan = ops.MatrixScan(ops.States(full(9, 32 * 128 * 128), batch))
     BACKEND.run(scan, full(rows, 32, 64), half(rows, 1, 128), half(rows, 1, 128), full(rows, 32, 1))
     BACKEND.run(scan, *[full(rows, 32, 128)] * 3, full(rows, 32, 1), half(rows, 32))
+    for format, count in zip(FORMATS.values(), (1, rows), strict=True):
+        codes = torch.empty(1, 4096, 4096 * format.bits // 8, dtype=torch.uint8, device="meta")
+        weight = Codes(codes, 1, 4096, 4096, format=format, scales=half(1, 4096, format.runs(4096)))
+        BACKEND.run(ops.Linear(weight), half(count, 4096))
     mask = torch.empty(2, 1, 300, 300, dtype=torch.bool, device="meta")
     BACKEND.plain_attention(half(2, 8, 300, 64), *[half(2, 2, 300, 64)] * 2, mask, ops.Scoring(0.1, 50, full(8)), False)
 

@@ -1,0 +1,159 @@
+import copy
+
+import pytest
+import torch
+
+import regraft
+from regraft import Sampling
+from regraft.engine import sampler
+from tests.conform import TOLERANCE, deviation
+from tests.engine.harness import GREEDY, assert_idle, assert_matches, ids, paged
+from tests.gpu.harness import ON_GPU, executor_of, on_triton, reference, shared_engine
+from tests.kernels.triton.harness import DEVICE
+from tests.zoo import tiny_model
+
+gpu_runner = pytest.importorskip("regraft.engine.gpu_runner")
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+def test_each_decode_step_is_launched_before_the_last_one_is_waited_for(monkeypatch):
+    engine, events, download = shared_engine("llama"), [], sampler.download
+    decode = executor_of(engine).decode
+
+    def watched_download(source):
+        arrival = download(source)
+        events.append(tuple(source.shape))
+        return lambda: events.append("wait") or arrival()
+
+    monkeypatch.setattr(sampler, "download", watched_download)
+    monkeypatch.setattr(executor_of(engine), "decode", lambda *args: events.append("launch") or decode(*args))
+    assert_matches(engine, reference("llama"), [ids(2)], new_tokens=4)
+    copy_back = (1, 4)  # one row of four numbers
+    decoding = ["launch", copy_back, "launch", "wait", copy_back, "launch", "wait", copy_back, "wait"]
+    assert events[events.index("launch") :] == decoding
+
+
+def test_requests_that_end_or_wait_beside_a_step_in_flight():
+    """One ends at an EOS that the host sees a step late, and a fifth takes its place. Pages run out on the way."""
+    model, prompts = reference("llama"), [ids(3, seed) for seed in range(5)]
+    settings = {"max_new_tokens": 7, "logprobs": True, "repetition_penalty": 1.3, "temperature": 0.8, "top_p": 0.9}
+    sampling = [Sampling(seed=seed, **settings) for seed in range(5)]
+    with paged(model, backend="torch") as plain:
+        third = plain.generate(prompts[1], sampling[1]).token_ids[2]
+        sampling[1] = Sampling(seed=1, eos_token_id=third, **settings)
+        expected = plain.generate(prompts, sampling, progress=False)
+    engine = on_triton(model, cache_tokens=20)
+    actual = engine.generate(prompts, sampling, progress=False)
+    assert [each.token_ids for each in actual] == [each.token_ids for each in expected]
+    assert actual[1].finish_reason == "eos"
+    assert engine.stats.preemptions
+    assert engine.stats.generated_tokens == sum(len(each.token_ids) for each in actual)
+    assert max(deviation(model, *pair, greedy=False) for pair in zip(prompts, actual, strict=True)) < TOLERANCE
+    assert_idle(engine)
+
+
+def test_a_stream_that_is_dropped_with_a_step_in_flight():
+    engine = shared_engine("llama")
+    pieces = engine.stream(ids(2), max_new_tokens=9, temperature=0)
+    next(pieces), next(pieces)
+    assert engine._loop.runner._launched is not None
+    pieces.close()
+    assert_matches(engine, reference("llama"), [ids(3)], new_tokens=2)
+
+
+def test_hooks_scores_and_a_release_between_calls():
+    engine, model, seen = shared_engine("llama"), reference("llama"), []
+    with engine.model.model.norm.register_forward_hook(lambda module, args, out: seen.append(out.shape[1])):
+        assert_matches(engine, model, [ids(3)], new_tokens=3)
+    assert seen == [3, 1, 1]
+    engine.release()
+    assert executor_of(engine)._storage is None
+    completion = assert_matches(engine, model, [ids(3)], new_tokens=3)[0]
+    assert engine.score(ids(3), completion.token_ids).logprobs == pytest.approx(completion.logprobs, abs=TOLERANCE)
+
+
+def test_adapters_reach_the_graphs(tmp_path):
+    from tests.adapter.test_lora import trained
+
+    model, prompts = reference("llama"), [ids(2), ids(3)]
+    tuned, engine = trained(model, tmp_path, target_modules=["v_proj"]), on_triton(model)
+    engine.load_adapter(tmp_path, "tuned")
+    sampling = [
+        Sampling(adapter=name, max_new_tokens=n, temperature=0, logprobs=True) for name, n in (("tuned", 3), (None, 4))
+    ]
+    for each in zip((tuned, model), prompts, engine.generate(prompts, sampling, progress=False), strict=True):
+        assert deviation(*each) < TOLERANCE
+    assert executor_of(engine)._graphs[True]._graphs
+
+
+def test_wrap_shares_the_weights():
+    engine = shared_engine("jamba")
+    shared = {parameter.data_ptr() for parameter in engine.model.parameters()}
+    modules = list(engine._loop.runner.adapted.model.module.modules())
+    products = [module.operation for module in modules if hasattr(module, "operation")]
+    products += [
+        each for module in modules if hasattr(module, "grouped") for each in (module.grouped.up, module.grouped.down)
+    ]
+    assert len(products) > 10
+    assert {product.weight.data.data_ptr() for product in products} <= shared
+
+
+def out_of_memory(*args, **kwargs):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+@pytest.mark.parametrize(
+    ("failing", "advice"),
+    [("decode", r"a step.*max_batch_tokens \(now 16\)"), ("_allocate", "its cache.*cache_tokens")],
+)
+def test_running_out_of_memory_names_the_option_and_leaves_the_engine_usable(failing, advice, monkeypatch):
+    engine = shared_engine("llama")
+    if failing == "_allocate":
+        engine.release()
+    with monkeypatch.context() as patch:
+        patch.setattr(executor_of(engine), failing, out_of_memory)
+        with pytest.raises(torch.OutOfMemoryError, match=advice):
+            engine.generate(ids(2), max_new_tokens=3, **GREEDY)
+    assert_matches(engine, reference("llama"), [ids(2)], new_tokens=2)
+    assert engine.report.replayed
+
+
+def test_the_largest_step_has_all_tokens_and_logit_rows(monkeypatch):
+    model, shapes = shared_engine("jamba")._loop.runner.adapted.model, []
+    execute = model.backend.execute
+    monkeypatch.setattr(model.backend, "execute", lambda op, *x: shapes.append(x[0].shape[0]) or execute(op, *x))
+    with torch.no_grad():
+        gpu_runner.run_largest_step(model, 5, 3)
+    assert (shapes[0], shapes[-1]) == (5, 3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "gemma2", "gpt_oss", "granitemoe", "jamba", "granitemoehybrid", "qwen3_next", "deepseek_v3", "gpt2"]
+)
+def test_architectures_on_the_gpu(model_type, dtype):
+    model = tiny_model(model_type).to(dtype)
+    with regraft.wrap(copy.deepcopy(model).to(DEVICE), strict=True, max_batch_tokens=24, cache_tokens=4096) as engine:
+        prompts = [ids(length) for length in (2, 7, 21, 73, 300)]
+        completions = engine.generate(prompts, max_new_tokens=12, **GREEDY)
+        gaps = sorted(deviation(model.float(), *pair) for pair in zip(prompts, completions, strict=True))
+        # In 16 bits a router may choose otherwise at a near tie, so there the median prompt is judged.
+        assert gaps[-1] < TOLERANCE if dtype == torch.float32 else gaps[2] < 0.5
+        assert "decode steps: CUDA graphs" in engine.report.kernels
+
+
+@needs_gpu
+def test_a_step_that_does_not_fit_on_the_gpu():
+    model = tiny_model("llama", num_hidden_layers=1, intermediate_size=8192).to(DEVICE)
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + (400 << 20)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="max_batch_tokens"):
+            regraft.wrap(model, max_batch_tokens=1 << 14, cache_tokens=128)
+        with regraft.wrap(model, max_batch_tokens=64, cache_tokens=128) as engine:
+            assert_matches(engine, copy.deepcopy(model).cpu())
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
