@@ -11,6 +11,7 @@ from regraft.adapter.loading import load_model, load_tokenizer
 from regraft.adapter.lora import base_of
 from regraft.engine.engine import Engine
 from regraft.engine.options import Options
+from regraft.engine.parallel.loop import choosing_part, own_device
 from regraft.kernels import choose_backend
 
 
@@ -36,15 +37,14 @@ def load(
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"load takes a Hub id or a folder, not a {type(model).__name__}. For a live model, use wrap.")
     settings = Options.of(options)
-    place = _device(device, settings.backend)
+    place = _device(device if settings.ranks == 1 else own_device(device, settings.backend), settings.backend)
     # PyTorch emulates bfloat16 slowly on a CPU without the instructions; the native kernels do not.
     on_torch = choose_backend(settings.backend, place).name == "torch"
     emulated = on_torch and place.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
     access: dict[str, Any] = {"revision": revision, "token": token, "trust_remote_code": trust_remote_code}
-    with torch.inference_mode(False):
-        module = load_model(
-            model, dtype=dtype, device=place, config_overrides=config_overrides, auto_float32=emulated, **access
-        )
+    with torch.inference_mode(False), choosing_part(settings, place) as choose_part:
+        how = {"config_overrides": config_overrides, "auto_float32": emulated, "choose_part": choose_part}
+        module = load_model(model, dtype=dtype, device=place, **access | how)
     return Engine(module, load_tokenizer(model, **access), settings, owned=True)
 
 
@@ -63,6 +63,10 @@ def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
             prefix_cache: Whether requests reuse the work of earlier ones that began alike.
             quantization: "int8" or "int4", to hold and multiply the weights as integers.
             speculation: "ngram", `Draft(model)` or `Medusa(path)`. The output stays the same.
+            tensor_parallel: Split each layer over this many ranks, started by `torchrun` or `accelerate launch`.
+            pipeline_parallel: Split the layers into this many stages, each of `tensor_parallel` ranks.
+            expert_parallel: Deal whole experts out to a stage's ranks, rather than a slice of each.
+            rank_timeout: The seconds for which a rank waits for another before it raises RankError.
     """
     settings = Options.of(options)
     model = getattr(model, "_orig_mod", model)  # from torch.compile

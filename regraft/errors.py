@@ -19,6 +19,10 @@ class CheckpointError(OSError):
     """A checkpoint is missing, damaged or incomplete. The message names the id, file or tensor."""
 
 
+class RankError(RuntimeError):
+    """Ranks that run one model together have lost each other, or were not given the same calls."""
+
+
 def describe(error: BaseException) -> str:
     """One line about an error that other code raised, for use inside a message."""
     text = " ".join(str(error).split())

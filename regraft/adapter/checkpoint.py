@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,7 +25,7 @@ from transformers.utils import hub
 
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
-Reader = Callable[[], Tensor]
+Reader = Callable[..., Tensor]  # with `mapped=True` it may return a view of the file, which is read only where used
 
 _FLOAT_CODES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _CAN_READ_IN_PLACE = hasattr(os, "preadv") and sys.byteorder == "little"
@@ -172,10 +173,17 @@ def _safetensors_readers(path: Path, stack: ExitStack) -> dict[str, Reader]:
     data_start = raw.tell()
     threads = stack.enter_context(ThreadPoolExecutor(torch.get_num_threads()))
 
-    def read(name: str) -> Tensor:
+    mappings: weakref.WeakValueDictionary[Path, mmap.mmap] = weakref.WeakValueDictionary()  # gone with its last view
+
+    def read(name: str, mapped: bool = False) -> Tensor:
         begin, end = header[name]["data_offsets"]
         dtype = _FLOAT_CODES.get(header[name]["dtype"])
         with reading(path):
+            if mapped and dtype is not None and end > begin and _CAN_READ_IN_PLACE:
+                memory = mappings.get(path) or mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_COPY)
+                mappings[path], count = memory, (end - begin) // dtype.itemsize
+                stored = torch.frombuffer(memory, dtype=dtype, count=count, offset=data_start + begin)
+                return stored.view(header[name]["shape"])
             if dtype is None or end - begin < _LARGE or not _CAN_READ_IN_PLACE:
                 return file.get_tensor(name)
             # Page faults are most of a read, and safetensors takes them on one thread and in small pages.
@@ -210,8 +218,12 @@ def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 def _unpickle(path: Path) -> dict[str, Reader]:
     tensors = dict(torch.load(path, map_location="cpu", weights_only=True))
-    # Tensors in a pickle can share memory, hence the copy. Popping frees the original as soon as it is made.
-    return {name: functools.partial(lambda name: tensors.pop(name).detach().clone(), name) for name in tensors}
+
+    def take(name: str, mapped: bool = False) -> Tensor:
+        # Tensors in a pickle can share memory, hence the copy. Popping frees the original as soon as it is made.
+        return tensors.pop(name).detach().clone()
+
+    return {name: functools.partial(take, name) for name in tensors}
 
 
 def override_config(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -42,10 +42,12 @@ def load_model(
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
     auto_float32: bool = False,
+    choose_part: Callable[[Any], Any] | None = None,
 ) -> PreTrainedModel:
     """A model in eval mode, in which each parameter owns its memory and none is random.
 
-    `dtype="auto"` is the checkpoint's own, or float32 with `auto_float32`.
+    `dtype="auto"` is the checkpoint's own, or float32 with `auto_float32`. `choose_part` makes one rank's
+    `parallel.Part` from the empty model; only that is read, and the model keeps it as `loaded_part`.
     """
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype != "auto" and dtype not in _DTYPES.values():
@@ -64,11 +66,15 @@ def load_model(
     accelerators = [] if device.type == "cpu" else [device]
     with checkpoint.open_tensors(config) as readers, torch.random.fork_rng(accelerators, device_type=device.type):
         model = _build_empty(model_class, config, dtype if dtype in _DTYPES.values() else torch.float32)
-        filled = load_codes(checkpoint.name, scheme, model, readers, device) if scheme else set()
-        info = _stream(checkpoint, model, readers, device)
+        part = choose_part(model) if choose_part else None
+        filled = load_codes(checkpoint.name, scheme, model, readers, device, part) if scheme else set()
+        info = _stream(checkpoint, model, readers, device, part)
         info.missing_keys -= filled
         _drop_absent_pooler(model, info)
         _finish(checkpoint, model, info, device)
+    if part:
+        part.shrink(model, device)
+        model.loaded_part = part
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint, config_overrides or {})
     return model.eval()
@@ -187,7 +193,7 @@ def _build_empty(model_class: type[PreTrainedModel], config: PreTrainedConfig, d
 
 
 def _stream(
-    checkpoint: Checkpoint, model: PreTrainedModel, readers: dict[str, Reader], device: torch.device
+    checkpoint: Checkpoint, model: PreTrainedModel, readers: dict[str, Reader], device: torch.device, part: Any
 ) -> LoadStateDictInfo:
     """Fill the model, holding only the sources of one parameter beside it.
 
@@ -202,7 +208,10 @@ def _stream(
     plan = model._get_dtype_plan(model.config.dtype)
 
     def read(key: str, target: str) -> Tensor:
-        tensor, dtype = readers[key](), empty[target].dtype
+        return cast(readers[key](), key, target)
+
+    def cast(tensor: Tensor, key: str, target: str) -> Tensor:
+        dtype = empty[target].dtype
         if dtype.is_floating_point and tensor.ndim > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             raise unreadable(checkpoint.name, f"{key} is {tensor.dtype}")
         dtype = next((plan[part] for part in plan if re.search(part.replace("*", ".*"), target)), dtype)
@@ -223,14 +232,20 @@ def _stream(
     for target, job in jobs.items():
         sources, count = job.layer_targets[target], sum(empty[target].shape[:1])
         try:
-            tensors = job.convert(target, model=model, config=model.config)
+            if (own := part.read(target, job, readers, empty[target]) if part else None) is not None:
+                tensors = {target: cast(own, min(sources), target)}
+            else:
+                tensors = job.convert(target, model=model, config=model.config)
         except (RuntimeError, ValueError, KeyError, IndexError) as error:
             raise _misfit(checkpoint, target, sources, count, f"cannot be put together ({describe(error)})") from error
         for name, tensor in tensors.items():
             tensor = tensor[0] if isinstance(tensor, list) else tensor
-            if name in empty and tensor.shape != empty[name].shape:
+            if own is None and name in empty and tensor.shape != empty[name].shape:
                 problem = f"has shape {list(tensor.shape)}, where the config needs {list(empty[name].shape)}"
                 raise _misfit(checkpoint, name, sources, count, problem)
+            if part and name in empty:
+                tensor = part.keep(name, tensor).to(device) if own is None else tensor
+                part.make_room(model, name, tensor)
             if tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous():
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             core.set_param_for_module(model, name, tensor, info, None)

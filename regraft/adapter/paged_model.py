@@ -32,9 +32,16 @@ def body_of(model: Any) -> nn.Module:
     return getattr(model, "model", model) if body is model and model.can_generate() else body
 
 
+class StageEnd(Exception):
+    """Leaves the forward pass after the last layer of a pipeline's stage, with its output [tokens, width]."""
+
+
 def outputs_of(model: Any, head: bool, **inputs: Any) -> Tensor:
     """[tokens, width]: logits, or without the head the last hidden states."""
-    return model(**inputs, use_cache=False).logits[0] if head else body_of(model)(**inputs, use_cache=False)[0][0]
+    try:
+        return model(**inputs, use_cache=False).logits[0] if head else body_of(model)(**inputs, use_cache=False)[0][0]
+    except StageEnd as end:
+        return end.args[0]
 
 
 def _on_logit_rows(original: Callable) -> Callable:
@@ -137,7 +144,7 @@ class PagedModel:
         forward = functools.partial(self.forward, head=self.has_head, wide=True)
         # A near tie in a router can fail a right model once, so other tokens get a second try.
         attempts = [(seed, offset) for seed in (0, 1) for offset in reversed(lengths.position_offsets(self.module))]
-        for seed, self._offset in attempts:  # noqa: B020
+        for seed, self._offset in attempts:
             if seed:
                 ids = self._probe_ids(vocabulary, seed)
                 expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))

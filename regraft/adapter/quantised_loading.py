@@ -24,7 +24,7 @@ from regraft.parallel_linear import PackedTensor
 
 
 def load_codes(
-    checkpoint: str, scheme: Scheme, model: Any, readers: dict[str, Reader], device: torch.device
+    checkpoint: str, scheme: Scheme, model: Any, readers: dict[str, Reader], device: torch.device, part: Any = None
 ) -> set[str]:
     """Takes the quantised modules' tensors out of `readers`. Returns the names of the parameters that they filled."""
     empty, transforms = model.state_dict(), get_model_conversion_mapping(model)
@@ -81,6 +81,7 @@ def load_codes(
                     f"Tensor {name} of {checkpoint!r} has shape {shape}, where the config needs {list(like.shape)}."
                 )
             parameter: Any = PackedTensor(codes, backend, like, transposed)
+            parameter = parameter if part is None else part.keep(name, parameter)
             parameter._is_hf_initialized = parameter._is_param = True
             owner._parameters[leaf] = parameter
             filled.add(name)

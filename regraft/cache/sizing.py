@@ -48,10 +48,15 @@ def free_memory(device: torch.device) -> int:
 
 
 def plan_capacity(
-    layout: Layout, cache_tokens: int | None, max_requests: int | None, default_requests: int, max_length: int
+    layout: Layout,
+    cache_tokens: int | None,
+    max_requests: int | None,
+    default_requests: int,
+    max_length: int,
+    free: int | None = None,
 ) -> tuple[Capacity, int]:
     """The pools' sizes, and how many requests may run at once."""
-    free = free_memory(layout.backend.device)
+    free = free_memory(layout.backend.device) if free is None else free
     budget, slot_bytes, page_size = int(free * SHARE_OF_FREE_MEMORY), layout.slot.stride, layout.page_size
     requests, slots, idle_slots = max_requests or default_requests, 0, 0
     if slot_bytes:

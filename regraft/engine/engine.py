@@ -17,6 +17,7 @@ from regraft.engine.call import Call
 from regraft.engine.intake import Intake
 from regraft.engine.loop import Loop
 from regraft.engine.options import Options
+from regraft.engine.parallel.loop import RanksLoop
 from regraft.engine.prompts import Prompt
 from regraft.engine.report import Report, Stats, html_table, report_on
 from regraft.engine.requests import Generating, Request
@@ -55,7 +56,7 @@ class Engine:
         self._name = model.name_or_path or type(model).__name__
         self._defaults: tuple[Any, Any, Defaults] | None = None
         self._model = model
-        self._loop = Loop(base_of(model), options, owned)
+        self._loop = (Loop if options.ranks == 1 else RanksLoop)(base_of(model), options, owned)
 
     @property
     def model(self) -> Any:

@@ -1,5 +1,6 @@
 """Gives each request its rows of a step's output."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -19,7 +20,7 @@ class Outcome:
     tokens: int = 0
 
 
-def hand_out(shares: list[Share], outputs: Tensor) -> Outcome:
+def hand_out(shares: list[Share], outputs: Tensor, choose: Callable[..., list] = choose) -> Outcome:
     outcome, row = Outcome(), 0
     sampling: list[tuple[Generating, int, list[int]]] = []  # each with its row, and the proposals in the rows after it
     for request, _, wanted in shares:

@@ -167,11 +167,17 @@ class Loop:
                 self._lock.release()
             raise
 
+    def _adapt(self, *arguments: Any) -> Adapted:
+        return Adapted(*arguments)
+
+    def _runner_class(self, backend: str) -> Callable[..., Runner]:
+        return _paged_runner(backend)
+
     def _build(self, owned: bool = False) -> None:
         options = self.options
-        adapted = Adapted(self.model, options.backend, options.strict, owned, self._adapters, options.quantization)
+        adapted = self._adapt(self.model, options.backend, options.strict, owned, self._adapters, options.quantization)
         if isinstance(adapted.model, PagedModel):
-            self._runner = _paged_runner(adapted.backend.name)(adapted, adapted.model, options, self.counters)
+            self._runner = self._runner_class(adapted.backend.name)(adapted, adapted.model, options, self.counters)
         else:
             self._runner = FallbackRunner(adapted, adapted.model, options, self.counters)
         return_freed_memory()

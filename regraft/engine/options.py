@@ -9,7 +9,7 @@ from typing import Any
 from regraft.engine.speculation.choices import Draft, Medusa
 from regraft.kernels.quantised import FORMATS
 
-_COUNTS = ("page_size", "cache_tokens", "max_batch_tokens", "max_requests", "max_length")
+_COUNTS = ("page_size", "cache_tokens", "max_batch_tokens", "max_requests", "max_length", "tensor_parallel", "pipeline_parallel")
 _LARGEST = {"page_size": 1 << 12, "max_batch_tokens": 1 << 20, "max_requests": 1 << 16}  # each sizes a buffer
 _LOAD_ONLY = ("dtype", "device", "revision", "token", "trust_remote_code", "config_overrides")
 
@@ -26,6 +26,23 @@ class Options:
     prefix_cache: bool = True
     quantization: str | None = None
     speculation: str | Draft | Medusa | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    expert_parallel: bool = False
+    rank_timeout: float = 600
+
+    def __post_init__(self) -> None:
+        timeout = self.rank_timeout
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+            raise ValueError(f"rank_timeout must be a positive number of seconds, not {timeout!r}")
+        if self.expert_parallel and self.tensor_parallel == 1:
+            raise ValueError("expert_parallel deals experts out to the ranks of tensor_parallel; set that to 2 or more")
+        if self.speculation is not None and self.pipeline_parallel > 1:
+            raise ValueError("speculation does not work with pipeline_parallel; leave it out, or use tensor_parallel")
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Options":

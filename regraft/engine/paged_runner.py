@@ -1,20 +1,23 @@
 """Runs the scheduler's steps on the paged model."""
 
 import time
+from collections.abc import Sequence
 
 import torch
 
 from regraft.adapter.adapted import Adapted
 from regraft.adapter.attention import ModelStep
 from regraft.adapter.paged_model import PagedModel
-from regraft.cache.manager import CacheManager
+from regraft.cache.manager import CacheManager, Capacity
 from regraft.cache.sizing import plan_capacity
 from regraft.cache.storage import Layout
 from regraft.engine.executor import Executor, StepInputs
+from regraft.engine.generation import Choice, Generation
 from regraft.engine.hand_out import Outcome, hand_out
 from regraft.engine.options import Options
 from regraft.engine.requests import Generating, Request
 from regraft.engine.runner import Counters, Row, Runner
+from regraft.engine.sampler import choose
 from regraft.engine.scheduler import Limits, Scheduler, Share, kind_of
 from regraft.engine.speculation.setup import make_proposer
 from regraft.kernels.batch import Segment
@@ -29,10 +32,7 @@ class PagedRunner(Runner):
 
     def __init__(self, adapted: Adapted, model: PagedModel, options: Options, counters: Counters) -> None:
         super().__init__(adapted, options, counters)
-        layout = Layout(model.specs, options.page_size, model.backend)
-        capacity, requests = plan_capacity(
-            layout, options.cache_tokens, options.max_requests, self.default_requests, self.max_length
-        )
+        layout, capacity, requests = self._plan_cache(model)
         longest = capacity.longest(self.max_length)
         if longest < (options.max_length or 0):
             remedy = "raise cache_tokens" if options.cache_tokens else "free some memory"
@@ -99,7 +99,7 @@ class PagedRunner(Runner):
         outputs = self.executor.run(inputs, eager=self.adapted.hooks.active)
         self._shares = []
         extra = self._model.head_input_width if inputs.head else 0
-        outcome = hand_out(shares, outputs[:, :-extra] if extra else outputs)
+        outcome = hand_out(shares, outputs[:, :-extra] if extra else outputs, self._choose)
         followers = outcome.followers
         if self._proposer and extra:
             for sampled_by, row in outcome.last_rows.items():
@@ -122,6 +122,14 @@ class PagedRunner(Runner):
         self.counters.preemptions += self.scheduler.preemptions - preemptions
         self.counters.scheduling_seconds += planned - started + time.perf_counter() - sampled
         return ended + [follower for _, follower in followers if follower.done]
+
+    def _plan_cache(self, model: PagedModel) -> tuple[Layout, Capacity, int]:
+        options, layout = self.options, Layout(model.specs, self.options.page_size, model.backend)
+        sizes = options.cache_tokens, options.max_requests, self.default_requests, self.max_length
+        return layout, *plan_capacity(layout, *sizes)
+
+    def _choose(self, logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
+        return choose(logits, generations)
 
     def _propose(self) -> list[Generating]:
         """Returns the requests that may have been given a draft. A hook is to see no token that is thrown away."""

@@ -137,11 +137,20 @@ class Scoring(Reading):
         return len(self.prompt) - 1 + len(self._scores)
 
     def take(self, outputs: Tensor) -> None:
+        self.take_scores(self.scores_of(outputs))
+
+    def scores_of(self, outputs: Tensor) -> list[tuple[float, bool]] | Exception:
         try:
             scores = token_scores(outputs, self.targets[len(self._scores) : len(self._scores) + len(outputs)])
-            self._scores += list(zip(*scores, strict=True))
+            return list(zip(*scores, strict=True))
         except FloatingPointError as error:
-            self.error = error
+            return error
+
+    def take_scores(self, scores: list[tuple[float, bool]] | Exception) -> None:
+        if isinstance(scores, Exception):
+            self.error = scores
+        else:
+            self._scores += scores
 
     def result(self) -> Score:
         return Score(self.targets, [logprob for logprob, _ in self._scores], all(best for _, best in self._scores))

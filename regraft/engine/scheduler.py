@@ -39,6 +39,7 @@ class Scheduler:
     def __init__(self, cache: CacheManager, limits: Limits, horizons: Horizons) -> None:
         self.cache, self._limits, self._horizons = cache, limits, horizons
         self.preemptions = 0
+        self.most_shares = limits.requests  # in a step
         self.restart(share_prefixes=True)
 
     def restart(self, share_prefixes: bool) -> None:
@@ -46,6 +47,7 @@ class Scheduler:
         self._share_prefixes = share_prefixes and not self._limits.whole_prompts
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
+        self.busy: set[Request] = set()  # running, with outputs that are still on their way through a pipeline
         self._last_kind: Kind | None = None
 
     def add(self, request: Request, first: bool = False) -> None:
@@ -72,14 +74,14 @@ class Scheduler:
             self.waiting = deque(request for request in self.waiting if not request.withdrawn)
 
     def plan(self) -> list[Share]:
-        """The cache has room for the returned shares. They are empty only if there is no request."""
+        """The cache has room for the returned shares. They are empty only if there is no request, or some are busy."""
         if self._horizons.original:
             for request in self.running[::-1]:
                 if self._horizons.of_cache(*request.lengths()) != request.horizon:
                     self._requeue(request)
         shares = self._plan(admit=True)
         # Requests with no room wait while others finish. Only when nobody can move does the youngest make way.
-        while not shares and len(self.running) > 1:
+        while not shares and not self.busy and len(self.running) > 1:
             self._requeue(self.running[-1])
             self.preemptions += 1
             shares = self._plan(admit=False)
@@ -107,8 +109,9 @@ class Scheduler:
         kind, shares = self._next_kind(), list[Share]()
         tokens, rows = self._limits.tokens, self._limits.logit_rows
         # Decoding comes first, so that a long prompt does not stall it.
-        queue = deque(sorted(self.running, key=lambda each: len(each.lease.tokens) - each.lease.computed > 1))
-        while tokens > 0 and rows > 0 and (queue or admit):
+        ready = [each for each in self.running if each not in self.busy] if self.busy else self.running
+        queue = deque(sorted(ready, key=lambda each: len(each.lease.tokens) - each.lease.computed > 1))
+        while tokens > 0 and rows > 0 and (queue or admit) and len(shares) < self.most_shares:
             request = queue.popleft() if queue else self._admit()
             if request is None:
                 break

@@ -1,0 +1,95 @@
+"""`Adapted` for one rank's part. It has no fallback, since the model's own cache knows nothing of ranks."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regraft.adapter import verify
+from regraft.adapter.adapted import Adapted
+from regraft.adapter.changes import HookBridge, WeightWatch
+from regraft.adapter.comparison import EXACT
+from regraft.adapter.lora_files import LoraFile
+from regraft.adapter.paged_model import PagedModel, outputs_of
+from regraft.adapter.parallel.adapters import slice_adapter
+from regraft.adapter.parallel.check import check_blocks
+from regraft.adapter.parallel.part import Part
+from regraft.adapter.parallel.ranks import Ranks
+from regraft.adapter.twin import is_plain, twin
+from regraft.errors import RankError, UnsupportedModelError, describe
+from regraft.parallel_linear.shards import Wire
+
+_SAMPLES = 16  # of each tensor, for telling models apart
+_ROUNDED_BLOCK = 0.1  # when products round their inputs; a wrong slice gives errors of about 1
+
+
+def weights_digest(model: Any, skipped: Iterable[str] = ()) -> bytes:
+    digest, skipped = hashlib.blake2b(type(model).__name__.encode(), digest_size=8), set(skipped)
+    for name, tensor in model.named_parameters():
+        if is_plain(tensor) and name not in skipped:
+            sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLES + 1]
+            digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.digest()
+
+
+class SplitAdapted(Adapted):
+    """`loaded` is given if the loader has read `source` as a part. Otherwise the part is taken from a twin of it."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        loaded: Part | None,
+        source: Any,
+        backend: str,
+        strict: bool,
+        owned: bool,
+        adapters: Mapping[str, LoraFile],
+        *others: Any,
+    ) -> None:
+        self.part = part = loaded or Part(ranks, source)
+        local = source if owned else twin(source)
+        if loaded is None:
+            part.shrink(local, source.device)
+        own_adapters = {name: slice_adapter(part, adapter) for name, adapter in adapters.items()}
+        try:
+            super().__init__(local, backend, True, True, own_adapters, *others)
+        except UnsupportedModelError as error:
+            if isinstance(error.__cause__, RankError):
+                raise error.__cause__ from None
+            if not hasattr(self, "reason"):
+                raise
+            message = f"{type(source).__name__} cannot be split over ranks: {self.reason}. Run it on one rank."
+            raise UnsupportedModelError(message) from error.__cause__
+        self.parameters = part.parameters
+        self.hooks, self.watch = HookBridge(source, self.model.module), WeightWatch(source)
+
+    def _paged(self, model: Any) -> PagedModel:
+        part, rewrite = self.part, self.rewrite
+        if rewrite is None:
+            return super()._paged(model)
+        self.vocabulary, self.logit_width = part.vocabulary, part.logit_width
+        model = part.connect(model, self.backend)
+        ids = torch.arange(verify.TOKENS, device=self.backend.device)[None] * 37 % (self.vocabulary // 3 + 1)
+        run = functools.partial(self._run, ids + self.vocabulary // 8)
+        if part.stage:
+            try:
+                part.stage.check(model, run, self.backend)
+            except (KeyError, IndexError, AttributeError, ValueError) as error:
+                raise UnsupportedModelError(f"a stage does not run without the others ({describe(error)})") from error
+        if part.ranks.slices > 1:
+            rounded = self.backend.rounds_inputs(self.dtype) or any("weights" in kind for kind in rewrite.replaced)
+            wire = Wire(self.backend, part.ranks.tensor)
+            error = check_blocks(part.plan, model, run, wire, _ROUNDED_BLOCK if rounded else EXACT)
+            rewrite.error = max(rewrite.error, error)
+            rewrite.left |= {name: f"it is whole on every rank, as {why}" for name, why in part.plan.left.items()}
+        return super()._paged(model)
+
+    def _run(self, ids: Tensor, model: Any) -> Tensor:
+        out = outputs_of(model, model.can_generate(), input_ids=ids)
+        has_logits = model.can_generate() and (self.part.stage is None or self.part.stage.is_last)
+        if has_logits and out.shape[1] in self.part.head_widths:
+            raise UnsupportedModelError("it reads the head's weight without calling the head")
+        return out

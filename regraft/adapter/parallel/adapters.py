@@ -1,0 +1,61 @@
+"""One rank's part of a LoRA adapter. A low-rank product is sliced as its weight is, and shares its collective."""
+
+import dataclasses
+
+from regraft.adapter import lora_files
+from regraft.adapter.lora_files import LoraFile
+from regraft.adapter.parallel.part import Part
+from regraft.errors import UnsupportedModelError
+from regraft.layers.parallel import on_own_tokens
+from regraft.parallel_linear.shards import Cut
+
+Factors = dict[str, lora_files.Part]
+
+
+def slice_adapter(part: Part, adapter: LoraFile) -> LoraFile:
+    cuts = part.plan.cuts
+    routed = tuple(f"{name}." for name, wraps in part.plan.wraps.items() if on_own_tokens in wraps)
+    for name in (*adapter.saved, *(name for name, _ in adapter.factors)):
+        if f"{name}.".startswith(routed):
+            raise _refusal(adapter, f"changes {name}, which expert_parallel deals out", "Leave expert_parallel out")
+    saved = {
+        name: {leaf: _take(adapter, each, cuts.get(f"{name}.{leaf}")) for leaf, each in tensors.items()}
+        for name, tensors in adapter.saved.items()
+        if part.holds(name)
+    }
+    factors = {key: _slice(part, adapter, key[0], each) for key, each in adapter.factors.items() if part.holds(key[0])}
+    return dataclasses.replace(adapter, saved=saved, factors=factors)
+
+
+def _refusal(adapter: LoraFile, cause: str, remedy: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"The adapter {adapter.source!r} {cause}. {remedy}, or merge it with PEFT first.")
+
+
+def _take(adapter: LoraFile, stored: lora_files.Part, cut: Cut | None) -> lora_files.Part:
+    if cut is None:
+        return stored
+    if stored.tensor.ndim <= cut.dim or stored.tensor.shape[cut.dim] != cut.size:
+        raise adapter.misfit(stored, f"has the shape {list(stored.tensor.shape)}, and the model needs {cut.size} there")
+    return lora_files.Part(stored.key, cut.take(stored.tensor))
+
+
+def _slice(part: Part, adapter: LoraFile, name: str, factors: Factors) -> Factors:
+    """The change is `up @ down`: [columns, rank] and [rank, depth]."""
+    cuts = part.plan.cuts
+    if cut := cuts.get(f"{name}.weight"):
+        by_outputs = (cut.dim == 0) != ("lora_embedding" in factors["down"].key)  # a table is stored transposed
+    elif down := cuts.get(f"{name}.down_proj"):
+        by_outputs = factors["down"].tensor.shape[-1] == part.hidden_size
+        gate = cuts.get(f"{name}.gate_up_proj") or cuts[f"{name}.up_proj"]
+        by_outputs = by_outputs and len(factors["up"].tensor) == gate.size
+        cut = gate if by_outputs else down
+    else:
+        return factors
+    if by_outputs:
+        return {role: _take(adapter, each, None if role == "down" else cut.along(0)) for role, each in factors.items()}
+    if "magnitude" in factors:
+        raise _refusal(adapter, f"uses DoRA on {name}, whose rows are split over ranks", "Use pipeline_parallel")
+    sliced = factors | {"down": _take(adapter, factors["down"], cut.along(1))}
+    if (shift := factors.get("shift")) and cut.rank:  # a bias is added once
+        sliced["shift"] = lora_files.Part(shift.key, shift.tensor * 0)
+    return sliced

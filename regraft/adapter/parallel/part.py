@@ -1,0 +1,100 @@
+"""One rank's part of a model: planned on the whole, taken from it or from a checkpoint, and connected to the others."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regraft.adapter.checkpoint import Reader
+from regraft.adapter.parallel.plan import put, tensors_of
+from regraft.adapter.parallel.planner import plan_slices
+from regraft.adapter.parallel.ranks import Ranks
+from regraft.adapter.parallel.reading import read_slice, slice_codes
+from regraft.adapter.parallel.stages import Stage
+from regraft.adapter.twin import override, twin
+from regraft.errors import UnsupportedModelError
+from regraft.kernels.backend import Backend
+from regraft.parallel_linear import PackedTensor
+from regraft.parallel_linear.shards import Cut, Wire
+
+
+def _only_when_connected(original: Callable) -> Callable:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if "wire" not in vars(self):
+            raise RuntimeError("This model holds only one rank's part of the weights. Use the engine's methods.")
+        return original(self, *args, **kwargs)
+
+    return forward
+
+
+class Part:
+    """`model` is whole, and may be on the meta device. The sizes here are those of the whole."""
+
+    def __init__(self, ranks: Ranks, model: Any) -> None:
+        if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+            raise UnsupportedModelError(f"{type(model).__name__} cannot use the paged engine, and so cannot be split.")
+        self.ranks, self.parameters = ranks, sum(each.numel() for each in model.parameters())
+        self.vocabulary, self.hidden_size = model.get_input_embeddings().weight.shape
+        self.logit_width = getattr(model.get_output_embeddings(), "out_features", self.vocabulary)
+        self.stage = Stage(model, ranks.stage, ranks.stages) if ranks.stages > 1 else None
+        self.plan = plan_slices(model, ranks.slices, ranks.slice, ranks.whole_experts, self.holds)
+        cuts = self.plan.cuts.values()
+        self.head_widths = {width for cut in cuts if cut.size == self.logit_width for width in cut.widths}
+        self.head_widths.discard(self.logit_width)
+        ties = getattr(model, "all_tied_weights_keys", None) or {}
+        self._borrowed = {name for tie in ties.items() if any(map(self.holds, tie)) for name in tie}
+
+    def holds(self, name: str) -> bool:
+        return self.stage is None or self.stage.holds(name)
+
+    def read(self, name: str, job: Any, readers: Mapping[str, Reader], like: Tensor) -> Tensor | None:
+        """What the loader is to put in place of a parameter, or None if it must read it whole and ask `keep`."""
+        if not self._needs(name) and len(job.target_patterns) == 1:
+            return self.keep(name, torch.empty(like.shape, dtype=like.dtype, device="meta"))
+        cut = self.plan.cuts.get(name)
+        return None if cut is None or cut.added_once else read_slice(job, readers, cut, like.shape)
+
+    def keep(self, name: str, whole: Tensor) -> Tensor:
+        if not self._needs(name):
+            return torch.zeros((0, *whole.shape[1:]) if whole.ndim else (), dtype=whole.dtype, device="cpu")
+        if (cut := self.plan.cuts.get(name)) is None:
+            return whole
+        return slice_codes(name, whole, cut) if isinstance(whole, PackedTensor) else cut.take(whole)
+
+    def make_room(self, model: Any, name: str, own: Tensor) -> None:
+        """transformers fills a parameter only with a tensor of its shape."""
+        put(model, name, torch.empty_like(own, device="meta"))
+
+    def shrink(self, model: Any, device: torch.device) -> None:
+        """In place, for a twin or a model that the loader has filled. Slices are ordinary tensors of their own."""
+        if self.stage:
+            self.stage.drop_others(model, device)
+        taken: dict[tuple[int, Cut], Tensor] = {}  # so that tied weights stay tied
+        for name, tensor in tensors_of(model).items():
+            if (cut := self.plan.cuts.get(name)) and self.holds(name) and tensor.shape[cut.dim] == cut.size:
+                if (id(tensor), cut) not in taken:
+                    taken[id(tensor), cut] = torch.nn.Parameter(cut.take(tensor.detach()), False)
+                put(model, name, taken[id(tensor), cut])
+        for name, settings in self.plan.settings.items():
+            if self.holds(name):
+                vars(model.get_submodule(name)).update(settings)
+        override(model, "forward", _only_when_connected)
+
+    def connect(self, model: Any, backend: Backend) -> Any:
+        """A twin of the rewritten part, with collectives around its modules, and so around their adapters too."""
+        model, ranks = twin(model), self.ranks
+        vars(model)["wire"] = None
+        connected = set[int]()  # a module may have several names
+        for name, wraps in self.plan.wraps.items():
+            if wraps and self.holds(name) and id(module := model.get_submodule(name)) not in connected:
+                connected.add(id(module))
+                vars(module).update(wire=Wire(backend, ranks.tensor), cut=self.plan.settings.get(name, {}).get("cut"))
+                for wrap in wraps:
+                    override(module, "forward", wrap)
+        if self.stage:
+            self.stage.connect(model, Wire(backend, ranks.pipe))
+        return model
+
+    def _needs(self, name: str) -> bool:
+        return self.holds(name) or name in self._borrowed

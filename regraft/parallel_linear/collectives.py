@@ -1,0 +1,168 @@
+"""What ranks say to each other, on torch.distributed."""
+
+import contextlib
+import pickle
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.nn import functional
+
+from regraft.errors import RankError, describe
+
+_LENGTH = 8  # bytes in front of a message
+_UNUSED_TAG = 1
+
+
+class Group:
+    """Some ranks, in a process group of their own. Once a collective has failed, all later ones raise at once.
+
+    No collective changes its input: in a replay that is a buffer, which may be read again.
+    """
+
+    def __init__(self, partition: Sequence[Sequence[int]], device: torch.device, timeout: float) -> None:
+        """Every rank passes the same partition of all ranks, and joins its own part."""
+        self.members = list(next(part for part in partition if dist.get_rank() in part))
+        self.rank, self.size = self.members.index(dist.get_rank()), len(self.members)
+        self.device, self._timeout = device, timeout
+        self._failure: str | None = None
+        self._sending: deque[tuple[Any, Tensor]] = deque()
+        self._group: Any = None
+        with self.talking():
+            backend, limit = dist.get_default_backend_for_device(device), timedelta(seconds=timeout)
+            self._group, _ = dist.new_subgroups_by_enumeration([list(part) for part in partition], limit, backend)
+
+    @contextlib.contextmanager
+    def talking(self) -> Iterator[Any]:
+        if self._failure:
+            raise RankError(self._failure)
+        try:
+            yield self._group
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self.close(
+                f"Rank {self.members[self.rank]} has lost another rank, which has died, raised an error, or not made "
+                f"the same call within rank_timeout={self._timeout:g} seconds. Look at the other ranks' output, and "
+                f"start all of them again. ({describe(error)})"
+            )
+            raise RankError(self._failure) from None
+
+    def close(self, reason: str) -> None:
+        """Hangs up, so that ranks which wait for this one fail at once. `reason` is what later uses raise."""
+        group, self._group, self._failure = self._group, None, self._failure or reason
+        if group is None:
+            return
+        with contextlib.suppress(RuntimeError):
+            if self.device.type == "cpu":  # Gloo has no abort, but it drops all connections when a wait times out
+                group.recv([torch.empty(1)], (self.rank + 1) % self.size, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            else:
+                group.abort()
+        self._sending.clear()
+        with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # the user has destroyed all groups
+            dist.destroy_process_group(group)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The same bits on every rank."""
+        if self._is_gloo_pair:
+            return self._swap(x).add_(x)
+        total = x.clone(memory_format=torch.contiguous_format)
+        with self.talking() as group:
+            group.allreduce([total]).wait()
+        return total
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Every rank's tensor. They have one shape."""
+        if self._is_gloo_pair:
+            return [self._swap(x), x] if self.rank else [x, self._swap(x)]
+        parts = list(x.new_empty(self.size, *x.shape))
+        with self.talking() as group:
+            group.allgather([parts], [x.contiguous()]).wait()
+        return parts
+
+    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """[..., widths[rank]] -> [..., sum(widths)]"""
+        missing = max(widths) - x.shape[-1]
+        parts = self.gather(functional.pad(x, (0, missing)) if missing else x)
+        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
+
+    def deal(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """All to all: the lists say how many rows go to each rank, and how many come from it."""
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        with self.talking() as group:
+            group.alltoall_base(out, rows.contiguous(), received, sent).wait()
+        return out
+
+    def send_on(self, x: Tensor) -> None:
+        """To the next rank. Waits only if that one is a whole pipeline behind. `x` must not change afterwards."""
+        with self.talking() as group:
+            self._sending.append((group.send([x], self.rank + 1, 0), x))
+            if len(self._sending) > self.size:
+                self._sending.popleft()[0].wait()
+
+    def receive(self, into: Tensor) -> Tensor:
+        """From the rank before."""
+        with self.talking() as group:
+            group.recv([into], self.rank - 1, 0).wait()
+        return into
+
+    def post(self, message: Any, room: int, speaker: int | None = None) -> "Mail":
+        """Starts to share a picklable message from every rank, or the `speaker`'s alone. Only for a group on CPUs.
+
+        All ranks give the same `room`, in bytes. A longer message takes a second collective when it is read.
+        """
+        data = pickle.dumps(message) if speaker in (None, self.rank) else b""
+        work, parts = self._spread(len(data).to_bytes(_LENGTH, "little") + data[:room], _LENGTH + room, speaker)
+        return Mail(self, data[room:], speaker, work, parts)
+
+    def _spread(self, data: bytes, size: int, speaker: int | None) -> tuple[Any, list[Tensor]]:
+        mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+        with self.talking() as group:
+            if speaker is not None:
+                return group.broadcast(mine, speaker), [mine]
+            parts = list(mine.new_empty(self.size, size))
+            return group.allgather([parts], [mine]), parts
+
+    @property
+    def _is_gloo_pair(self) -> bool:
+        return self.size == 2 and self.device.type == "cpu"
+
+    def _swap(self, x: Tensor) -> Tensor:
+        """One exchange on the caller's thread, where Gloo's collectives take two, and a hand-over to a worker."""
+        x = x.contiguous()
+        other = torch.empty_like(x)
+        with self.talking() as group:
+            for work in (group.recv([other], 1 - self.rank, 0), group.send([x], 1 - self.rank, 0)):
+                work.wait()
+        return other
+
+
+@dataclass
+class Mail:
+    """Messages on their way. All ranks read their mail in the same order."""
+
+    group: Group
+    rest: bytes  # of this rank's message
+    speaker: int | None
+    work: Any
+    parts: list[Tensor]
+
+    def wait(self, seconds: float = 0) -> None:
+        """0 is the group's time-out."""
+        with self.group.talking():
+            self.work.wait(timedelta(seconds=seconds))
+
+    def read(self) -> list[Any]:
+        self.wait()
+        heads = [part.numpy().tobytes() for part in self.parts]
+        excess = max(_LENGTH + int.from_bytes(head[:_LENGTH], "little") - len(head) for head in heads)
+        if excess > 0:
+            self.work, tails = self.group._spread(self.rest, excess, self.speaker)
+            self.wait()
+            heads = [head + tail.numpy().tobytes() for head, tail in zip(heads, tails, strict=True)]
+        return [pickle.loads(head[_LENGTH:]) for head in heads]
