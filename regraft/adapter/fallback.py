@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from regraft.adapter.paged_model import body_of, outputs_of
 from regraft.adapter.twin import twin
@@ -36,7 +37,8 @@ def _prepared(model: Any, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, dic
 
 def _holds_past(outputs: Any, cache: Any) -> bool:
     """Custom code may ignore the cache that it is given, and must then see the whole sequence in every pass."""
-    return outputs.get("cache") is not None or (cache is not None and cache.get_seq_length() > 0)
+    returned = any(outputs.get(name) is not None for name in ALL_CACHE_NAMES)  # RWKV's is called "state"
+    return returned or (cache is not None and cache.get_seq_length() > 0)
 
 
 class FallbackModel:
