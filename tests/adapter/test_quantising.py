@@ -98,5 +98,5 @@ def test_an_unknown_format_is_refused(value):
 
 def test_a_model_with_nothing_to_quantise_is_refused():
     model = tiny_model("llama").double()
-    with pytest.raises(UnsupportedModelError, match="None of the weights of LlamaForCausalLM .*not plain float32"):
+    with pytest.raises(UnsupportedModelError, match=r"None of the weights of LlamaForCausalLM .*not plain float32"):
         regraft.wrap(model, quantization="int8")
