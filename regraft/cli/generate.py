@@ -13,7 +13,7 @@ from regraft.cli.options import Decoding, Loading, Model
 
 def generate(
     model: Model,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The text to continue.")] = None,
+    prompt: Annotated[str | None, Argument(metavar="PROMPT", help="The text to continue.")] = None,
     *,
     source: Annotated[
         str | None, Option("--input", "-i", metavar="FILE", help="Prompts, one on each line; - for standard input.")

@@ -43,7 +43,9 @@ class Decoding:
     max_new_tokens: Annotated[int | None, Option("--max-new-tokens", "-n", min=1, help="The longest output.")] = None
     min_new_tokens: Annotated[int | None, Option(min=0, help="No EOS before this many tokens.")] = None
     do_sample: Annotated[bool | None, Option("--do-sample/--greedy", help="Overrule the checkpoint.")] = None
-    temperature: Annotated[float | None, Option("--temperature", "-t", help="0 is greedy; more samples.")] = None
+    temperature: Annotated[float | None, Option("--temperature", "-t", help="0 is greedy. Above that, it samples.")] = (
+        None
+    )
     top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None
     top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None
     min_p: Annotated[float | None, Option(help="Leave out tokens below this share of the likeliest.")] = None
