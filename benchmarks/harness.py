@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import datasets
 from lm_eval import simple_evaluate
 from lm_eval.api.registry import get_model
 from lm_eval.tasks import TaskManager
@@ -68,6 +69,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8, help="for hf")
     args = parser.parse_args()
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call home, on the clock
     rows = {task: [task] for task in TASKS}
     times: dict[str, list[float]] = {task: [] for task in TASKS}
     with tempfile.TemporaryDirectory() as folder:

@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--model", default="dense", choices=CHECKPOINTS)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"], choices=["bfloat16", "float32"])
     parser.add_argument("--prompts", type=int, default=32, help="they run as one batch")
-    parser.add_argument("--longest", type=int, default=64, help="tokens; lengths are uniform from 8 to this")
+    parser.add_argument("--longest", type=int, default=48, help="tokens; lengths are uniform from 8 to this")
     parser.add_argument("--new-tokens", type=int, default=16)
     args = parser.parse_args()
 

@@ -55,7 +55,8 @@ class Decoding:
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
 
     def sampling(self, **more: Any) -> Sampling:
-        return Sampling(**vars(self) | {"stop_strings": self.stop_strings or None} | more)
+        fields: dict[str, Any] = vars(self) | {"stop_strings": self.stop_strings or None}
+        return Sampling(**fields, **more)
 
 
 def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:

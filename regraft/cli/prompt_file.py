@@ -39,7 +39,7 @@ class PromptFile:
         self.name, self._start = name, data.tell()
         encoding = _encoding(data.read(4096))
         errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"  # so that the line is known
-        self._text = io.TextIOWrapper(data, encoding, errors)  # type: ignore[type-var]
+        self._text = io.TextIOWrapper(data, encoding, errors)
         self._is_json = layout == "jsonl" or (layout == "auto" and self._looks_like_json())
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -87,13 +87,12 @@ class RegraftLM(TemplateLM):
         if self._adapter:
             self.engine.load_adapter(self._adapter, self._adapter)
         model = self.engine.model
+        access: dict[str, Any] = {}
         if tokenizer is None and (self.engine.tokenizer is None or add_bos_token is not None):
             tokenizer = model.name_or_path
             if not tokenizer:
                 raise TypeError("This model was not loaded from a checkpoint. Pass its tokenizer too.")
             access = {name: options[name] for name in ("revision", "token") if name in options}
-        else:
-            access = {}
         if isinstance(tokenizer, str):
             access |= {} if add_bos_token is None else {"add_bos_token": add_bos_token}
             trusted = options.get("trust_remote_code", False)
@@ -119,7 +118,7 @@ class RegraftLM(TemplateLM):
         return self.tokenizer.eos_token_id
 
     @property
-    def prefix_token_id(self) -> int | None:
+    def prefix_token_id(self) -> Any:
         return self._prefix
 
     @property

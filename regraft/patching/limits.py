@@ -42,7 +42,8 @@ def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapp
         raise NotServedError("the model has a generate of its own")
     if model.config.is_encoder_decoder:
         raise NotServedError("it is an encoder-decoder model")
-    if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
+    preparer = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    if preparer is None or preparer is not model:
         raise NotServedError("the model's prepare_inputs_for_generation has been replaced")
     # PEFT hands this argument to its layers through hooks, which expect one row of the batch for each name.
     hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())

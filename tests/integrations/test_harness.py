@@ -23,6 +23,11 @@ from tests.saved import save_checkpoint
 LONG = "the cat sat on the mat, and the dog didn't. Stop! " * 4
 
 
+@pytest.fixture(autouse=True)
+def _offline_datasets(monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=2, max_position_embeddings=1024)
