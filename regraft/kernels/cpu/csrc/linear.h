@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "pack.h"
 #include "team.h"
@@ -64,6 +65,7 @@ struct Product {
   i64 columns, rows;
   const float* const* inputs;
   float* const* outputs;
+  i64 input_stride = 0;  // if the inputs are evenly spaced
 
   i64 panel_count() const { return ceil_div(columns, PANEL); }
   i64 panel_cost() const { return std::max<i64>(rows, 3) + 1; }  // few rows wait for memory
@@ -120,7 +122,7 @@ class Multiplier {
     i64 height = round_up(ceil_div(whole.rows, blocks), TILE_ROWS);
     for (i64 first = 0; first < whole.rows; first += height) {
       each(Product{whole.panels, whole.bias, whole.columns, std::min(height, whole.rows - first), whole.inputs + first,
-                   whole.outputs + first});
+                   whole.outputs + first, whole.input_stride});
     }
   }
 
@@ -140,9 +142,9 @@ class Multiplier {
   // Few rows wait for memory. A core reads it fastest as several long streams, which its own prefetcher follows, so
   // the panels are cut into equal runs, and a tile takes one panel from each.
   void stream(const Product& product, i64 first_panel, i64 last_panel) {
-    i64 count = std::min(last_panel, product.columns / PANEL) - first_panel, stride = staged_stride(depth_);
+    i64 count = std::min(last_panel, product.columns / PANEL) - first_panel;
     i64 length = ceil_div(count, fitting_panels(product.rows));
-    const Left<D>* left = stage(product, 0, depth_, stride);
+    auto [left, stride] = stage(product, 0, depth_);
     for (i64 i = 0; i < length; i++) {
       const auto* first = reinterpret_cast<const Stored<D>*>(product.panels) + (first_panel + i) * panel_size_;
       Strip<D> strip{first,
@@ -164,8 +166,8 @@ class Multiplier {
     // A single tile uses each weight once, so nothing is gained by blocking, and whole panels are one stream.
     i64 block = tiles.count == 1 ? depth_ : round_up(ceil_div(depth_, ceil_div(depth_, DEPTH_BLOCK)), 2);
     for (i64 start = 0; start < depth_; start += block) {
-      i64 depth = std::min(block, depth_ - start), stride = staged_stride(depth);
-      const Left<D>* left = stage(product, start, depth, stride);
+      i64 depth = std::min(block, depth_ - start);
+      auto [left, stride] = stage(product, start, depth);
       for (i64 panel = first_panel; panel < last_panel; panel += STRIP) {
         const Stored<D>*piece = weight + panel * panel_size_ + start * PANEL, *ahead = piece + STRIP * panel_size_;
         if (panel + STRIP >= last_panel) {
@@ -185,17 +187,19 @@ class Multiplier {
     }
   }
 
-  // One cache line more than the depth, so that rows fall into different sets of the cache.
-  static i64 staged_stride(i64 depth) { return round_up(depth, 32) + 64 / sizeof(Left<D>); }
-
-  const Left<D>* stage(const Product& product, i64 start, i64 depth, i64 stride) {
+  // Part of the depth of all rows in the form that tiles read, and the stride of the rows.
+  std::pair<const Left<D>*, i64> stage(const Product& product, i64 start, i64 depth) {
+    if constexpr (LEFT<D> == Dtype::f32) {
+      if (product.input_stride && depth % 2 == 0) return {product.inputs[0] + start, product.input_stride};
+    }
+    i64 stride = round_up(depth, 32) + 64 / sizeof(Left<D>);  // the extra line spreads rows over the cache's sets
     static thread_local Scratch scratch;
     Left<D>* left = scratch.get<Left<D>>(product.rows * stride);
-    if (staged_inputs_ == product.inputs && staged_start_ == start) return left;
+    if (staged_inputs_ == product.inputs && staged_start_ == start) return {left, stride};
     for (i64 row = 0; row < product.rows; row++) stage_left<D>(left + row * stride, product.inputs[row] + start, depth);
     staged_inputs_ = product.inputs;
     staged_start_ = start;
-    return left;
+    return {left, stride};
   }
 
   // The last panel of a weight may be wider than the output, so that strip goes through a buffer.
@@ -246,8 +250,8 @@ void run_products(const Linear& op, Rows input, M multiplier, const Worker& work
   multiplier.cut({nullptr, nullptr, 0, rows, plan.inputs.data(), plan.outputs.data()}, [&](Product block) {
     for (i64 m = 0; m < op.matrix_count; m++) {
       const Matrix& matrix = op.matrices()[m];
-      plan.products.push_back(
-          {matrix.panels, matrix.bias, matrix.columns, block.rows, block.inputs, block.outputs + m * rows});
+      plan.products.push_back({matrix.panels, matrix.bias, matrix.columns, block.rows, block.inputs,
+                               block.outputs + m * rows, input.stride});
     }
   });
   multiplier.run(plan.products, worker);

@@ -151,7 +151,9 @@ class PagedAttender {
     static thread_local AttentionPlan plan;
     plan.runs.clear(), plan.decoders.clear(), plan.visits.clear(), plan.meets.clear();
     i64 parts = 0, part_size = heads_.query_heads * heads_.result_size();
-    i64 run_tokens = std::max<i64>(RUN_QUERIES / heads_.group(), 1);
+    i64 queries = 0;
+    for (i64 s = 0; s < worker_.segments; s++) queries += pages_.segments[s].length * heads_.query_heads;
+    i64 run_tokens = std::max<i64>(worker_.task_size(queries, RUN_QUERIES / 4, RUN_QUERIES) / heads_.group(), 1);
     for (i64 s = 0; s < worker_.segments; s++) {
       const Segment& segment = pages_.segments[s];
       auto [begin, end] = visible_slots(segment, 0);
@@ -220,7 +222,7 @@ class PagedAttender {
     float* result = list.results.get<float>(count * heads_.result_size());
     for (i64 token = run.first_token; token < run.first_token + run.tokens; token++) {
       auto [begin, end] = visible_slots(segment, token);
-      fetch_floats(op_.queries[segment.first_row + token] + key_head * group * heads_.key_dim, group * heads_.key_dim);
+      fetch_ahead(op_.queries[segment.first_row + token] + key_head * group * heads_.key_dim, group * heads_.key_dim);
       for (i64 head = key_head * group; head < (key_head + 1) * group; head++, result += heads_.result_size()) {
         list.queries.push_back(
             {op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, {}, result});
@@ -230,7 +232,7 @@ class PagedAttender {
     spans_.stage(list.queries.data(), count);
     float* out = op_.out[segment.first_row + run.first_token] + key_head * group * heads_.value_dim;
     for (i64 token = 0; token < run.tokens; token++)
-      fetch_floats(out + token * op_.out.stride, group * heads_.value_dim);
+      fetch_ahead(out + token * op_.out.stride, group * heads_.value_dim);
     i64 begin = list.queries.front().begin, end = list.queries.back().end;
     Span<D> next = span_of(run.segment, key_head, begin / SPAN, begin, end);
     for (i64 index = begin / SPAN; index * SPAN < end; index++) {

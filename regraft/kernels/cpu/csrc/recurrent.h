@@ -67,21 +67,21 @@ INLINE void convolve(const Convolution& op, const float* const* sources, float* 
 }
 
 inline void run(const Convolution& op, const Worker& worker) {
-  constexpr i64 WIDTH = 256;
-  i64 pieces = ceil_div(op.channels, WIDTH), padded = round_up(op.channels, STATE_ALIGNMENT), kept = op.taps - 1;
+  i64 width = worker.task_size(worker.segments * op.channels, STATE_ALIGNMENT, 1024);
+  i64 pieces = ceil_div(op.channels, width), padded = round_up(op.channels, STATE_ALIGNMENT), kept = op.taps - 1;
   static thread_local Scratch scratch;
   const float** sources = scratch.get<const float*>(op.taps);
   worker.share(worker.segments * pieces, [&](i64 task) {
     const Segment& segment = op.states.segments[task / pieces];
-    i64 first = task % pieces * WIDTH, count = std::min(WIDTH, op.channels - first);
-    for (i64 j = 0; j < kept; j++) fetch_floats(op.states.resume(segment, j * padded + first, count), count);
+    i64 first = task % pieces * width, count = std::min(width, op.channels - first);
+    for (i64 j = 0; j < kept; j++) fetch_ahead(op.states.resume(segment, j * padded + first, count), count);
     float* state = op.states.slots[segment.target_slot] + first;
     auto input_at = [&](i64 t) {
       return t < 0 ? state + (kept + t) * padded : op.input[segment.first_row + t] + first;
     };
     for (i64 t = 0; t < segment.length; t++) {
       float* out = op.out[segment.first_row + t] + first;
-      if (t + 2 < segment.length) fetch_floats(input_at(t + 2), count), fetch_floats(out + 2 * op.out.stride, count);
+      if (t + 2 < segment.length) fetch_ahead(input_at(t + 2), count), fetch_ahead(out + 2 * op.out.stride, count);
       if (op.taps == 4) {
         const float* four[] = {input_at(t - 3), input_at(t - 2), input_at(t - 1), input_at(t)};
         convolve<4>(op, four, out, first, count);
@@ -94,11 +94,10 @@ inline void run(const Convolution& op, const Worker& worker) {
   });
 }
 
-// One token's step on N rows of the state of one vector of channels. Returns `sum` plus their part of the output.
+// One token's step on N rows of the state of one vector of channels. Returns their part of the output.
 template <int N>
-INLINE vec advance_rows(float* state, const float* rates, const float* write, const float* read, vec step, vec input,
-                        vec sum) {
-  vec decays[N];
+INLINE vec advance_rows(float* state, const float* rates, const float* write, const float* read, vec step, vec input) {
+  vec decays[N], sum = {};
   UNROLL for (int n = 0; n < N; n++) decays[n] = step * load(rates + n * LANES);
   exp2_together(decays);
   UNROLL for (int n = 0; n < N; n++) {
@@ -109,15 +108,35 @@ INLINE vec advance_rows(float* state, const float* rates, const float* write, co
   return sum;
 }
 
+// One token's step on `count` channels from `first` on. `rates` is laid out like the state.
+NOINLINE inline void advance_channels(const SelectiveScan& op, i64 row, i64 first, i64 count, float* state,
+                                      const float* rates) {
+  const float *steps = op.step[row] + first, *inputs = op.input[row] + first;
+  const float *write = op.write[row], *read = op.read[row];
+  float* out = op.out[row] + first;
+  for (i64 c = 0, size = op.state_size; c < count; c += LANES) {
+    vec step = load_first(steps + c, count - c), input = step * load_first(inputs + c, count - c), sum = {};
+    step *= LOG2_E;
+    i64 n = 0;
+    for (; n + 4 <= size; n += 4, state += 4 * LANES, rates += 4 * LANES) {
+      sum += advance_rows<4>(state, rates, write + n, read + n, step, input);
+    }
+    for (; n < size; n++, state += LANES, rates += LANES) {
+      sum += advance_rows<1>(state, rates, write + n, read + n, step, input);
+    }
+    store_first(out + c, sum, count - c);
+  }
+}
+
 inline void run(const SelectiveScan& op, const Worker& worker) {
-  constexpr i64 WIDTH = 128;
-  i64 pieces = ceil_div(op.channels, WIDTH), size = op.state_size;
+  i64 width = worker.task_size(worker.segments * op.channels, STATE_ALIGNMENT, 512);
+  i64 pieces = ceil_div(op.channels, width), size = op.state_size;
   static thread_local Scratch scratch;
-  float* rates = scratch.get<float>(WIDTH * size);
+  float* rates = scratch.get<float>(width * size);
   i64 staged = -1;
   worker.share(worker.segments * pieces, [&](i64 task) {
     const Segment& segment = op.states.segments[task % worker.segments];
-    i64 first = task / worker.segments * WIDTH, count = std::min(WIDTH, op.channels - first);
+    i64 first = task / worker.segments * width, count = std::min(width, op.channels - first);
     for (i64 c = 0; staged != first && c < count; c += LANES) {
       for (i64 n = 0; n < size; n++) {
         store(rates + c * size + n * LANES, load_first(op.rate + n * op.channels + first + c, count - c));
@@ -125,25 +144,7 @@ inline void run(const SelectiveScan& op, const Worker& worker) {
     }
     staged = first;
     float* state = op.states.resume(segment, first * size, round_up(count, LANES) * size);
-    for (i64 row = segment.first_row, end = row + segment.length; row < end; row++) {
-      const float *write = op.write[row], *read = op.read[row];
-      for (i64 c = 0; c < count; c += LANES) {
-        if (row + 1 < end) {
-          for (const Rows* rows : {&op.step, &op.input, &op.out}) __builtin_prefetch((*rows)[row + 1] + first + c);
-        }
-        vec step = load_first(op.step[row] + first + c, count - c), sum = {};
-        vec input = step * load_first(op.input[row] + first + c, count - c);
-        step *= LOG2_E;
-        i64 n = 0, at = c * size;
-        for (; n + 4 <= size; n += 4, at += 4 * LANES) {
-          sum = advance_rows<4>(state + at, rates + at, write + n, read + n, step, input, sum);
-        }
-        for (; n < size; n++, at += LANES) {
-          sum = advance_rows<1>(state + at, rates + at, write + n, read + n, step, input, sum);
-        }
-        store_first(op.out[row] + first + c, sum, count - c);
-      }
-    }
+    for (i64 t = 0; t < segment.length; t++) advance_channels(op, segment.first_row + t, first, count, state, rates);
   });
 }
 
@@ -179,18 +180,19 @@ INLINE void advance_columns(const MatrixScan& op, i64 row, i64 head, i64 column,
 }
 
 inline void run(const MatrixScan& op, const Worker& worker) {
-  i64 head_size = op.key_dim * round_up(op.value_dim, STATE_ALIGNMENT);
-  worker.share(worker.segments * op.heads, [&](i64 task) {
-    const Segment& segment = op.states.segments[task / op.heads];
-    i64 head = task % op.heads, column = 0, end = segment.first_row + segment.length;
-    float* state = op.states.resume(segment, head * head_size, head_size);
-    for (; column + 4 * LANES <= op.value_dim; column += 4 * LANES) {
-      for (i64 row = segment.first_row; row < end; row++)
-        advance_columns<4>(op, row, head, column, state + column * op.key_dim);
+  constexpr i64 RUN = 4 * LANES;
+  i64 width = round_up(op.value_dim, STATE_ALIGNMENT), runs = ceil_div(op.value_dim, RUN);
+  worker.share(worker.segments * op.heads * runs, [&](i64 task) {
+    const Segment& segment = op.states.segments[task / runs / op.heads];
+    i64 head = task / runs % op.heads, first = task % runs * RUN, end = segment.first_row + segment.length;
+    float* state =
+        op.states.resume(segment, (head * width + first) * op.key_dim, std::min(RUN, width - first) * op.key_dim);
+    if (first + RUN <= op.value_dim) {
+      for (i64 row = segment.first_row; row < end; row++) advance_columns<4>(op, row, head, first, state);
+      return;
     }
-    for (; column < op.value_dim; column += LANES) {
-      for (i64 row = segment.first_row; row < end; row++)
-        advance_columns<1>(op, row, head, column, state + column * op.key_dim);
+    for (i64 column = first; column < op.value_dim; column += LANES, state += LANES * op.key_dim) {
+      for (i64 row = segment.first_row; row < end; row++) advance_columns<1>(op, row, head, column, state);
     }
   });
 }

@@ -45,6 +45,26 @@ class RowRunner {
  public:
   RowRunner(float* scratch, i64 token) : scratch_(reinterpret_cast<i64>(scratch)), token_(token) {}
 
+  // Weights have pushed a program's tables and constants out of the cache since it last ran. Asking for the start of
+  // each at once spares waiting for them one after another.
+  void fetch(const RowProgram& op) const {
+    constexpr i64 START = 64;
+    auto each_operand = [&](auto visit) {
+      for (const RowStep* s = op.steps(); s < op.steps() + op.step_count; s++) {
+        for (const Operand& operand : s->operands) {
+          if (operand.places) visit(*s, operand);
+        }
+      }
+    };
+    each_operand([](const RowStep& s, const Operand& operand) { fetch_ahead(operand.places, s.blocks); });
+    each_operand([&](const RowStep& s, const Operand& operand) {
+      for (const Place* place = operand.places; place < operand.places + s.blocks; place++) {
+        if (place->stride >= 0) fetch_ahead(at(*place), std::min(s.length, START));
+      }
+      if (s.out.stride >= 0) fetch_ahead(at(s.out), std::min(s.blocks * s.length, START));
+    });
+  }
+
   void run(const RowStep& s) const {
     using C = RowCode;
     constexpr auto truth = [](ivec mask) { return select(mask, splat(1), vec{}); };
@@ -216,7 +236,9 @@ inline void run(const RowProgram& op, const Worker& worker) {
   static thread_local Scratch memory;
   float* scratch = memory.get<float>(op.scratch_floats);
   i64 rows = worker.count(op.rows);
-  for (i64 token = rows * worker.index / worker.threads; token < rows * (worker.index + 1) / worker.threads; token++) {
+  i64 first = rows * worker.index / worker.threads, last = rows * (worker.index + 1) / worker.threads;
+  if (first < last) RowRunner(scratch, first).fetch(op);
+  for (i64 token = first; token < last; token++) {
     RowRunner runner(scratch, token);
     for (i64 i = 0; i < op.step_count; i++) runner.run(op.steps()[i]);
   }

@@ -16,9 +16,10 @@ struct Rows {
   float* operator[](i64 row) const { return data + row * stride; }
 };
 
-// Rows of activations lie too far apart for the processor to foresee the next.
-INLINE void fetch_floats(const float* address, i64 count) {
-  for (i64 i = 0; i < count; i += 16) __builtin_prefetch(address + i);
+// For memory that lies too far from the last access for the processor to foresee.
+template <typename T>
+INLINE void fetch_ahead(const T* address, i64 count) {
+  for (i64 i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(address + i);
 }
 
 // The rows of one request in a step. The fields are the columns of `Batch.segments`.
@@ -58,6 +59,11 @@ struct Worker {
       __builtin_ia32_pause();
 #endif
     }
+  }
+
+  // How much of `total` to put in one task, so that every thread gets some: a multiple of `least`, at most `most`.
+  i64 task_size(i64 total, i64 least, i64 most) const {
+    return std::min(round_up(std::max<i64>(total / (2 * threads), 1), least), most);
   }
 
   // Deals tasks out as threads become free. At most one call may come between two waits.
