@@ -1,6 +1,6 @@
-"""Speed of the native kernels in bfloat16, on the shapes of small real models.
+"""Speed of the native kernels, on the shapes of small real models.
 
-    python benchmarks/kernels.py [PATTERN]
+    python benchmarks/kernels.py [PATTERN] [--float32]
 
 Each case runs as one program over many layers, as a step does, so weights and cached keys come from memory.
 Set REGRAFT_CPU_LEVEL to time a lower level, and OMP_NUM_THREADS for the number of threads.
@@ -13,6 +13,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import NamedTuple
 
@@ -27,6 +28,31 @@ from regraft.kernels.memory import Reservation
 
 COLD_BYTES = 200 << 20  # well past the last cache level
 PAGE = 16
+LINEARS = {  # columns and depth of the merged gate and up projections, and of the down projection
+    "smollm2": [(3072, 576), (576, 1536)],
+    "jamba": [(4096, 512), (512, 2048)],
+    "qwen3": [(6144, 1024), (1024, 3072)],
+    "gemma3": [(13824, 1152), (1152, 6912)],
+}
+EXPERTS = {  # groups, choices, columns, depth, and whether the choices have the same input
+    "granite up": (32, 8, 1024, 1024, True),
+    "granite down": (32, 8, 1024, 512, False),
+    "jamba down": (8, 2, 512, 2048, False),
+}
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    dim: int
+
+
+HEADS = {
+    "smollm2": Heads(9, 3, 64),
+    "granite": Heads(16, 8, 64),
+    "qwen3": Heads(16, 8, 128),
+    "gemma3": Heads(4, 1, 256),
+}
 backend = CpuBackend(levels.chosen())
 
 
@@ -55,45 +81,56 @@ def program(
     return Case(run, len(operations), size, flops)
 
 
-def weights(*shape: int) -> list[ops.Weight]:
-    weight = backend.pack(torch.randn(shape[-2:]).bfloat16().expand(shape))
+def weights(dtype: torch.dtype, *shape: int) -> list[ops.Weight]:
+    weight = backend.pack(torch.randn(shape[-2:]).to(dtype).expand(shape))
     return [replace(weight, data=data) for data in layers_of(weight.data, most=400)]
 
 
-def linear(columns: int, depth: int, rows: int) -> Case:
-    operations = [ops.Linear(weight) for weight in weights(columns, depth)]
-    return program(operations, [torch.randn(rows, depth)], 2 * columns * depth, 2 * rows * columns * depth)
+def packing(dtype: torch.dtype, columns: int, depth: int) -> Case:
+    """Into fresh memory, as when a model is loaded."""
+    matrix = torch.randn(columns, depth).to(dtype)
+    return Case(lambda: backend.pack(matrix), 1, matrix.nbytes, 0)
 
 
-def experts(groups: int, choices: int, columns: int, depth: int, shared: bool, tokens: int) -> Case:
+def linear(dtype: torch.dtype, columns: int, depth: int, rows: int) -> Case:
+    operations = [ops.Linear(weight) for weight in weights(dtype, columns, depth)[: 2 if rows > 32 else None]]
+    return program(operations, [torch.randn(rows, depth)], dtype.itemsize * columns * depth, 2 * rows * columns * depth)
+
+
+def experts(dtype: torch.dtype, groups: int, choices: int, columns: int, depth: int, shared: bool, tokens: int) -> Case:
     ids = torch.rand(tokens, groups).topk(choices).indices.float()
-    x, size = torch.randn(tokens, 1 if shared else choices, depth), 2 * columns * depth
-    layers = weights(groups, columns, depth) + (weights(groups, columns, depth) if tokens == 1 else [])
-    return program([*map(ops.GroupedLinear, layers)], [x, ids], size * len(ids.unique()), size * ids.numel())
+    x, size = torch.randn(tokens, 1 if shared else choices, depth), columns * depth
+    layers = [layer for _ in range(2 if tokens == 1 else 1) for layer in weights(dtype, groups, columns, depth)]
+    operations = [*map(ops.GroupedLinear, layers[: 2 if tokens > 32 else None])]
+    return program(operations, [x, ids], dtype.itemsize * size * len(ids.unique()), 2 * size * ids.numel())
 
 
-def paged(heads: int, key_heads: int, requests: int, tokens: int, length: int, shared: int = 0) -> list[ops.Pages]:
+def paged(
+    dtype: torch.dtype, heads: Heads, requests: int, tokens: int, length: int, shared: int = 0
+) -> list[ops.Pages]:
     common, own = shared // PAGE, -(-(length - shared) // PAGE)
     batch = Batch(requests, common + own, 1)
     batch.fill(
         [Segment(i * tokens, tokens, length - tokens) for i in range(requests)],
         [[[*range(common), *range(common + i * own, common + (i + 1) * own)]] for i in range(requests)],
     )
-    data = torch.randn(common + requests * own, backend.page_elements(PAGE, key_heads, 64, 64)).bfloat16()
-    return [ops.Pages(layer, PAGE, key_heads, 64, 64, batch, 0) for layer in layers_of(data, 8 if tokens > 1 else 200)]
+    sizes = PAGE, heads.keys, heads.dim, heads.dim
+    data = torch.randn(common + requests * own, backend.page_elements(*sizes)).to(dtype)
+    return [ops.Pages(layer, *sizes, batch, 0) for layer in layers_of(data, 2 if tokens > 1 else 1000)]
 
 
-def attention(heads: int, key_heads: int, requests: int, tokens: int, length: int, shared: int = 0) -> Case:
-    layers = paged(heads, key_heads, requests, tokens, length, shared)
+def attention(dtype: torch.dtype, heads: Heads, requests: int, tokens: int, length: int, shared: int = 0) -> Case:
+    layers = paged(dtype, heads, requests, tokens, length, shared)
     operations = [ops.PagedAttention(pages, ops.Scoring(0.125), ops.Reach()) for pages in layers]
-    flops = 4 * 64 * heads * requests * tokens * (length - (tokens - 1) / 2)
-    return program(operations, [torch.randn(requests * tokens, heads, 64)], layers[0].data.nbytes, flops, requests)
+    queries = torch.randn(requests * tokens, heads.queries, heads.dim)
+    flops = 4 * queries.numel() * (length - (tokens - 1) / 2)
+    return program(operations, [queries], layers[0].data.nbytes, flops, requests)
 
 
-def cache_write(key_heads: int, requests: int, tokens: int) -> Case:
-    operations = [*map(ops.CacheWrite, paged(key_heads, key_heads, requests, tokens, 520))]
-    keys = torch.randn(requests * tokens, key_heads, 64)
-    return program(operations, [keys, keys], keys.nbytes, 0, requests)
+def cache_write(dtype: torch.dtype, heads: Heads, requests: int, tokens: int) -> Case:
+    operations = [*map(ops.CacheWrite, paged(dtype, heads, requests, tokens, 520))]
+    keys = torch.randn(requests * tokens, heads.keys, heads.dim)
+    return program(operations, [keys, keys], 2 * dtype.itemsize * keys.numel(), 0, requests)
 
 
 def recurrent(make: Callable, state: tuple[int, int], shapes: list[tuple], requests: int, tokens: int) -> Case:
@@ -105,8 +142,8 @@ def recurrent(make: Callable, state: tuple[int, int], shapes: list[tuple], reque
     return program(operations, inputs, 2 * data.nbytes, 4 * data.numel() * tokens, requests)
 
 
-def plain(attend: Callable, tokens: int, length: int) -> Case:
-    queries, (keys, values) = torch.randn(1, 9, tokens, 64).bfloat16(), torch.randn(2, 1, 3, length, 64).bfloat16()
+def plain(dtype: torch.dtype, attend: Callable, tokens: int, length: int) -> Case:
+    queries, (keys, values) = torch.randn(1, 9, tokens, 64).to(dtype), torch.randn(2, 1, 3, length, 64).to(dtype)
     flops = 4 * 64 * 9 * tokens * (length - (tokens - 1) / 2)
     return Case(lambda: attend(queries, keys, values, tokens > 1), 1, 2 * keys.nbytes, flops)
 
@@ -120,14 +157,13 @@ def torch_attention(queries: Tensor, keys: Tensor, values: Tensor, causal: bool)
     return out.transpose(1, 2).contiguous()
 
 
-def cases() -> dict[str, Callable[[], Case]]:
-    found = {}
-    for columns, depth in (576, 576), (3072, 576), (576, 1536), (512, 2048):
-        for rows in 1, 8, 16, 32, 512:
-            found[f"linear {columns}x{depth}, {rows} rows"] = partial(linear, columns, depth, rows)
-    for name, sizes in {"up": (32, 8, 1024, 1024, True), "down": (32, 8, 1024, 512, False)}.items():
-        for tokens in 1, 16, 32, 512:
-            found[f"experts {name}, {tokens} tokens"] = partial(experts, *sizes, tokens)
+def cases(dtype: torch.dtype) -> dict[str, Callable[[], Case]]:
+    found = {"packing 3072x576": partial(packing, dtype, 3072, 576)}
+    for model, shapes in LINEARS.items():
+        for (columns, depth), rows in product(shapes, (1, 2, 4, 8, 32, 512)):
+            found[f"linear {model} {columns}x{depth}, {rows} rows"] = partial(linear, dtype, columns, depth, rows)
+    for (name, sizes), tokens in product(EXPERTS.items(), (1, 8, 32, 512)):
+        found[f"experts {name}, {tokens} tokens"] = partial(experts, dtype, *sizes, tokens)
     steps = {
         "prompt of 256": (1, 256, 256),
         "prompt 512 on 4096": (1, 512, 4096),
@@ -136,9 +172,8 @@ def cases() -> dict[str, Callable[[], Case]]:
         "decode 32 on 300": (32, 1, 300),
         "decode 16 sharing 1024": (16, 1, 1072, 1024),
     }
-    for heads, key_heads in (9, 3), (16, 8):
-        for name, step in steps.items():
-            found[f"attention {heads}/{key_heads}, {name}"] = partial(attention, heads, key_heads, *step)
+    for (model, heads), (name, step) in product(HEADS.items(), steps.items()):
+        found[f"attention {model}, {name}"] = partial(attention, dtype, heads, *step)
     convolution = partial(ops.Convolution, weight=torch.randn(4, 1024), bias=torch.randn(1024))
     scan = partial(ops.SelectiveScan, rate=-16 * torch.rand(16, 1024))
     mixers = {
@@ -148,11 +183,11 @@ def cases() -> dict[str, Callable[[], Case]]:
         "delta net scan": (ops.MatrixScan, (16 * 128, 128), [(16, 128)] * 3 + [(16, 1), (16,)]),
     }
     for name, step in {"1 token": (1, 1), "32 requests": (32, 1), "512 tokens": (1, 512)}.items():
-        found[f"cache write, {name}"] = partial(cache_write, 3, *step)
+        found[f"cache write, {name}"] = partial(cache_write, dtype, HEADS["smollm2"], *step)
         found |= {f"{mixer}, {name}": partial(recurrent, *sizes, *step) for mixer, sizes in mixers.items()}
     for tokens, length in (1, 256), (1, 4096), (4096, 4096):
         for name, attend in {"native": native_attention, "torch": torch_attention}.items():
-            found[f"plain {tokens} on {length}, {name}"] = partial(plain, attend, tokens, length)
+            found[f"plain {tokens} on {length}, {name}"] = partial(plain, dtype, attend, tokens, length)
     return found
 
 
@@ -169,11 +204,12 @@ def seconds_per_call(case: Case) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the cases to run")
-    pattern = parser.parse_args().pattern
+    parser.add_argument("--float32", action="store_true", help="for weights and the cache, in place of bfloat16")
+    arguments = parser.parse_args()
     torch.manual_seed(0)
     print(f"{f'{backend.description}, {torch.get_num_threads()} threads':42}{'us':>10}{'GB/s':>8}{'GFLOP/s':>9}")
-    for name, make in cases().items():
-        if re.search(pattern, name):
+    for name, make in cases(torch.float32 if arguments.float32 else torch.bfloat16).items():
+        if re.search(arguments.pattern, name):
             case = make()
             seconds = seconds_per_call(case)
             print(f"{name:42}{seconds * 1e6:10.1f}{case.bytes / seconds / 1e9:8.1f}{case.flops / seconds / 1e9:9.0f}")

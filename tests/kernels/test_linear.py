@@ -49,6 +49,16 @@ def test_a_row_does_not_depend_on_its_batch(backend, dtype, depth):
         assert torch.equal(backend.run(op, x[-size:]), whole[-size:])
 
 
+def test_few_rows_reach_every_column(backend, dtype):
+    """Few rows cut the panels into streams, differently for each number of panels."""
+    matrix, x = noise(220, 10).to(dtype), noise(7, 10)
+    whole = backend.run(ops.Linear(backend.pack(matrix)), x)
+    for columns in range(8, 220, 8):
+        op = ops.Linear(backend.pack(matrix[:columns]))
+        for rows in (1, 2, 3):
+            assert torch.equal(backend.run(op, x[:rows]), whole[:rows, :columns])
+
+
 def test_a_nan_stays_in_its_row(backend, dtype):
     x = noise(9, 33)
     x[4, 0] = torch.nan

@@ -28,6 +28,7 @@ def check(backend, dtype, tensors, mask, scoring, causal):
         (1, 1, 1, 1, 1, 1, 1),
         (1, 9, 3, 1, 700, 64, 64),
         (2, 8, 1, 1, 259, 33, 70),
+        (3, 4, 2, 3, 520, 16, 16),  # cut by span with two threads or more, and not with one
         (3, 2, 2, 2, 31, 128, 128),
         (2, 6, 2, 45, 45, 7, 21),
         (1, 4, 2, 530, 530, 32, 16),
