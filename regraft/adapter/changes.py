@@ -30,7 +30,8 @@ def _is_watched(module: nn.Module) -> bool:
 
 def _follows_length(module: nn.Module) -> bool:
     """Some kinds of rope rewrite their buffers and settings for the last sequence that they saw."""
-    return "rope_type" in vars(module)
+    kinds = str(vars(module).get("rope_type"))  # one, or one for each type of layer
+    return "dynamic" in kinds or "longrope" in kinds
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:
@@ -38,8 +39,9 @@ def _tensors(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *buffers) if tensor is not None]
 
 
-def _marks(model: nn.Module) -> list:
-    marks: list = []
+def _marks(model: Any) -> list:
+    configs = (model.config, model.config.get_text_config(decoder=True))
+    marks: list = [value for config in configs for value in vars(config).values() if type(value) in _SETTINGS]
     for module in model.modules():
         fields = vars(module)
         marks += id(module), id(fields.get("forward"))
@@ -79,7 +81,10 @@ class WeightWatch:
 
 
 def _call_as(owner: nn.Module, hook: Callable, module: nn.Module, *args: Any) -> Any:
-    return hook(owner, *args)
+    result = hook(owner, *args)
+    # Pruning and weight normalisation are hooks that set their module's weight.
+    vars(module).update({name: value for name, value in vars(owner).items() if isinstance(value, Tensor)})
+    return result
 
 
 def _is_users(hook: Callable) -> bool:

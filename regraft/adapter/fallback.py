@@ -35,8 +35,10 @@ def _prepared(model: Any, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, dic
     return input_ids, {name: value for name, value in kwargs.items() if name not in loop_only}
 
 
-def _holds_past(outputs: Any, cache: Any) -> bool:
+def _holds_past(model: Any, outputs: Any, cache: Any) -> bool:
     """Custom code may ignore the cache that it is given, and must then see the whole sequence in every pass."""
+    if type(model).__module__.startswith("transformers."):  # RecurrentGemma's past is in its modules
+        return True
     returned = any(outputs.get(name) is not None for name in ALL_CACHE_NAMES)  # RWKV's is called "state"
     return returned or (cache is not None and cache.get_seq_length() > 0)
 
@@ -103,7 +105,7 @@ class FallbackModel:
             with _evaluating(self._shared):
                 outputs = model(**inputs, return_dict=True)
             state = model._update_model_kwargs_for_generation(outputs, state, self.is_encoder_decoder)
-            if fed == 0 and not _holds_past(outputs, state.get("cache")):
+            if fed == 0 and not _holds_past(model, outputs, state.get("cache")):
                 state = {name: value for name, value in state.items() if name != "cache"} | {"use_cache": False}
             if fed == len(new_tokens):  # after an interruption, the tokens so far are fed again first
                 yield outputs.logits[:, -1]

@@ -2,10 +2,12 @@
 
 import collections
 import copy
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import regraft
 from tests.conform import TOLERANCE, deviation
@@ -70,6 +72,8 @@ CHANGES = {
     "a replaced module": replace_module,
     "a write in place": write_in_place,
     "a setting": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+    "rotary frequencies": lambda model: model.model.rotary_emb.inv_freq.mul_(0.25),
+    "the config": lambda model: setattr(model.config, "num_hidden_layers", 3),
     "a larger vocabulary": lambda model: model.resize_token_embeddings(600),
 }
 
@@ -81,6 +85,26 @@ def test_the_next_call_matches_the_changed_model(change):
     CHANGES[change](model)
     assert deviation(model, ids(29), stale) > 2e-4
     assert assert_matches(engine, model, tolerance=1e-4)[1].cached_tokens == 0
+
+
+def test_a_pruned_weight_follows_its_original():
+    model = tiny_model("llama")
+    linear = prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.5)
+    engine = paged(model)
+    with torch.no_grad():
+        linear.weight_orig.neg_()
+    assert_matches(engine, model)
+
+
+def test_training_can_diverge_and_be_rolled_back():
+    engine = either_mode(model := tiny_model("llama"))
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.fill_(torch.nan)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(FloatingPointError, match="check its weights"):
+        engine.generate([5])
+    model.load_state_dict(shared_model("llama").state_dict())
+    assert_matches(engine, model)
+    assert engine.report.mode == "paged"
 
 
 def test_another_dtype():

@@ -72,6 +72,15 @@ def test_the_whole_interface():
     assert max(deviation(model, prompt, sample, greedy=False) for sample in samples) < TOLERANCE
 
 
+@pytest.mark.parametrize("model_type", ["rwkv", "recurrent_gemma"])
+def test_a_past_that_is_not_returned_as_a_cache_is_still_used(model_type):
+    engine, rows = either_mode(model := tiny_model(model_type)), []
+    with model.get_input_embeddings().register_forward_hook(lambda module, args, out: rows.append(out.shape[1])):
+        completion = engine.generate(ids(9), max_new_tokens=3, **GREEDY)
+    assert rows == [9, 1, 1]
+    assert deviation(model, ids(9), completion) < TOLERANCE
+
+
 def test_an_error_goes_to_the_caller_whose_request_caused_it():
     def refuse_long_inputs(module, args):
         if args[0].shape[1] == 7:
