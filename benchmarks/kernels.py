@@ -1,6 +1,6 @@
 """Speed of the native kernels, on the shapes of small real models.
 
-    python benchmarks/kernels.py [PATTERN] [--float32]
+    python -m benchmarks.kernels [PATTERN] [--float32]
 
 Each case runs as one program over many layers, as a step does, so weights and cached keys come from memory.
 Set REGRAFT_CPU_LEVEL to time a lower level, and OMP_NUM_THREADS for the number of threads.
