@@ -125,6 +125,10 @@ class PagedModel:
         self.head_input_width = head.in_features
         return self.head_input_width
 
+    @property
+    def skips_pad_positions(self) -> bool:
+        return bool(self._offset)
+
     def positions(self, tokens: list[int], start: int, end: int) -> Sequence[int]:
         """A model that counts from its padding row gives that row to pad tokens, and does not count them."""
         padding = self._offset - 1

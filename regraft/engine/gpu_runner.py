@@ -74,7 +74,7 @@ class GpuRunner(PagedRunner):
         running = self.scheduler.running
         if not running or self._may_admit(len(running)) or len(running) > self._step_tokens:
             return False
-        if self._horizons.original or self.adapted.hooks.active or self._proposer:
+        if self._horizons.original or self._model.skips_pad_positions or self.adapted.hooks.active or self._proposer:
             return False
         decoding = (
             isinstance(each, Generating) and each.lease.prompt_length <= each.lease.computed == each.first_wanted

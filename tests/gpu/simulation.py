@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
+from regraft.kernels.triton.interpreting import interpreting
+
 aten = torch.ops.aten
 
 
@@ -42,8 +44,9 @@ class Graph(TorchDispatchMode):
 
     def __call__(self):
         self.replays += 1
-        for step in self.steps:
-            step()
+        with interpreting():
+            for step in self.steps:
+                step()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}

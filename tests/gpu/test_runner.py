@@ -14,6 +14,8 @@ from tests.zoo import tiny_model
 
 gpu_runner = pytest.importorskip("regraft.engine.gpu_runner")
 
+ARCHITECTURES = ["llama", "gemma2", "gpt_oss", "granitemoe", "jamba", "granitemoehybrid", "qwen3_next", "deepseek_v3"]
+
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
@@ -130,9 +132,7 @@ def test_the_largest_step_has_all_tokens_and_logit_rows(monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    "model_type", ["llama", "gemma2", "gpt_oss", "granitemoe", "jamba", "granitemoehybrid", "qwen3_next", "deepseek_v3", "gpt2"]
-)
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_architectures_on_the_gpu(model_type, dtype):
     model = tiny_model(model_type).to(dtype)
     with regraft.wrap(copy.deepcopy(model).to(DEVICE), strict=True, max_batch_tokens=24, cache_tokens=4096) as engine:

@@ -19,6 +19,7 @@ from regraft.kernels.reference import linear as torch_linear
 from regraft.kernels.triton import cache_write, convolution, experts, paged_attention, providers, rowwise, scans
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.common import INTERPRETED
+from regraft.kernels.triton.interpreting import interpreting
 from regraft.kernels.triton.plain_attention import plain_attention
 from regraft.kernels.triton.quantised import KERNELS as _QUANTISED_KERNELS
 
@@ -106,6 +107,11 @@ class TritonBackend(Backend):
 
     def _launch(self, name: str, provider: Any, kernel: Any, *arguments: Any) -> Tensor:
         self.served.setdefault(name, set()).add(provider)
-        # Triton launches on the current device, wherever the tensors are.
-        with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+        with self._context():
             return kernel(*arguments)
+
+    def _context(self) -> contextlib.AbstractContextManager:
+        if INTERPRETED:
+            return interpreting()
+        # Triton launches on the current device, wherever the tensors are.
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()

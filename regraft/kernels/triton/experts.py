@@ -12,6 +12,7 @@ from regraft.kernels import operations as ops
 from regraft.kernels.triton.common import cdiv, dense_rows, find_tile, only_if, product
 
 SORT_BLOCK = 1024
+FEWEST_COLUMNS_ON_A_CPU = 256  # the interpreter's time goes by the number of tiles, whatever their size
 
 # By the mean number of pairs for each expert: rows, columns and bytes of depth in a tile, warps, and stages.
 _TILES = ((16, (16, 32, 512, 4, 3)), (128, (64, 64, 128, 4, 3)), (float("inf"), (128, 128, 128, 8, 3)))
@@ -87,6 +88,7 @@ def grouped_linear(op: ops.GroupedLinear, x: Tensor, ids: Tensor) -> Tensor:
     itemsize = max(x.itemsize, weight.data.itemsize)
     per_group = count / weight.groups if itemsize == 2 else min(count / weight.groups, 128)
     rows, columns, depth_bytes, warps, stages = next(tile for most, tile in _TILES if per_group <= most)
+    columns = max(columns, FEWEST_COLUMNS_ON_A_CPU) if x.is_cpu else columns
     order, starts = ids.new_empty(count, dtype=torch.int32), ids.new_empty(weight.groups + 2, dtype=torch.int32)
     if tokens > 1:  # one token's choices differ, so they have nothing to share
         _sort[(weight.groups + 1,)](ids, order, starts, count, weight.groups, SORT_BLOCK)

@@ -13,7 +13,6 @@ from regraft.kernels import operations as ops
 from regraft.kernels.triton.common import (
     FIELDS,
     Segments,
-    block_for,
     cdiv,
     dense_rows,
     find_tile,
@@ -24,6 +23,7 @@ from regraft.kernels.triton.common import (
 from regraft.kernels.triton.softmax import absorb, finish, load_part, score, start, store_rows, tiles
 
 MOST_SPLITS = 32
+MERGE_BLOCK = 2048  # elements for each program
 FEWEST_SPLITS = 4  # even in a full batch, so that one long request does not finish far behind the others
 SHORTEST_SPLIT, SHORTEST_SPLIT_IN_A_FULL_BATCH = 128, 1024  # in keys
 
@@ -97,21 +97,24 @@ def _attend(
         tl.store(log_weights + places, greatest + tl.log(weight), present)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["heads", "splits"])
 def _merge(
-    parts, log_weights, out, segments, splits, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, SPLITS: tl.constexpr
-):
-    segment, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    parts, log_weights, out, segments, heads, splits,
+    VALUE_DIM: tl.constexpr, HEADS: tl.constexpr, SPLITS: tl.constexpr, VALUES: tl.constexpr,
+):  # fmt: skip
+    segment = tl.program_id(0)
     row, length, _ = load_rows(segments, segment)
     if length != 1:
         return
-    each, columns = tl.arange(0, SPLITS), tl.arange(0, VALUES)
-    places = (segment.to(tl.int64) * heads + head) * splits + each
-    logs = tl.load(log_weights + places, each < splits, float("-inf"))
-    weights = tl.exp(logs - tl.max(logs))
-    values = load_part(parts + places * VALUE_DIM, logs != float("-inf"), 0, VALUES, VALUE_DIM)
-    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (row * heads + head) * VALUE_DIM + columns, merged, columns < VALUE_DIM)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    split, columns = tl.arange(0, SPLITS)[None, :], tl.arange(0, VALUES)[None, :]
+    places = (segment.to(tl.int64) * heads + head) * splits + split
+    logs = tl.load(log_weights + places, (head < heads) & (split < splits), float("-inf"))
+    weights = tl.exp(logs - tl.max(logs, 1)[:, None])
+    written = (logs != float("-inf"))[:, :, None] & (columns < VALUE_DIM)[:, None, :]
+    values = tl.load(parts + places[:, :, None] * VALUE_DIM + columns[:, None, :], written, 0.0)
+    merged = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    tl.store(out + (row * heads + head) * VALUE_DIM + columns, merged, (head < heads) & (columns < VALUE_DIM))
 
 
 def _splitting(op: ops.PagedAttention, programs: int, device: torch.device) -> tuple[int, int]:
@@ -149,7 +152,8 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
         log_weights = queries.new_empty(step.total, queries.shape[1], splits, dtype=torch.float32)
         parts = log_weights.new_empty(*log_weights.shape, pages.value_dim)
         attend((step.total * head_tiles, pages.heads, splits), parts, log_weights, shortest, config)
-        _merge[step.total, queries.shape[1]](
-            parts, log_weights, out, step.table, splits, pages.value_dim, block_for(pages.value_dim), MOST_SPLITS
+        heads, together = queries.shape[1], max(MERGE_BLOCK // MOST_SPLITS // config["VALUES"], 1)
+        _merge[step.total, cdiv(heads, together)](
+            parts, log_weights, out, step.table, heads, splits, pages.value_dim, together, MOST_SPLITS, config["VALUES"]
         )
     return out

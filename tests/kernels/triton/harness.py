@@ -13,23 +13,11 @@ from regraft.kernels.memory import Reservation
 from regraft.kernels.reference import ReferenceBackend
 from tests.kernels import harness
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytest.importorskip("triton")
 
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
 REFERENCE = ReferenceBackend(DEVICE)
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-
-
-def _call_without_patching_again(function, *args, **kwargs):
-    """The interpreter patches the language anew for every call inside a kernel, which takes most of its time."""
-    if function.fn.__module__ not in _patched_for:
-        _patched_for.add(function.fn.__module__)
-        interpreter._patch_lang(function.fn)
-    return function.rewrite()(*args, **kwargs)
-
-
-_patched_for = set()
-interpreter.InterpretedFunction.__call__ = _call_without_patching_again
 
 
 def own_kernels():

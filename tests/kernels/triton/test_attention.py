@@ -79,7 +79,6 @@ def test_more_requests_than_one_search_reads(monkeypatch):
     assert_near(case.run(own_kernels())[0], case.run(REFERENCE)[0])
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("length", [1, 3])
 def test_a_nan_stays_in_its_request(length):
     case = Case(1, 1, spans=((0, length), (4, 2), (4, 1)))

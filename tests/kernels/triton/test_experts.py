@@ -5,6 +5,11 @@ from regraft.kernels import operations as ops
 from tests.kernels.triton.harness import DEVICE, REFERENCE, assert_near, far_apart, noise, own_kernels
 
 
+@pytest.fixture(autouse=True)
+def _with_the_tiles_of_a_gpu(monkeypatch):
+    monkeypatch.setattr("regraft.kernels.triton.experts.FEWEST_COLUMNS_ON_A_CPU", 0)
+
+
 def check(matrices, bias, x, ids):
     backend = own_kernels()
     op = ops.GroupedLinear(backend.pack(matrices), bias)
