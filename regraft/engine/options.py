@@ -9,7 +9,15 @@ from typing import Any
 from regraft.engine.speculation.choices import Draft, Medusa
 from regraft.kernels.quantised import FORMATS
 
-_COUNTS = ("page_size", "cache_tokens", "max_batch_tokens", "max_requests", "max_length", "tensor_parallel", "pipeline_parallel")
+_COUNTS = (
+    "page_size",
+    "cache_tokens",
+    "max_batch_tokens",
+    "max_requests",
+    "max_length",
+    "tensor_parallel",
+    "pipeline_parallel",
+)
 _LARGEST = {"page_size": 1 << 12, "max_batch_tokens": 1 << 20, "max_requests": 1 << 16}  # each sizes a buffer
 _LOAD_ONLY = ("dtype", "device", "revision", "token", "trust_remote_code", "config_overrides")
 

@@ -58,11 +58,12 @@ class Group:
         group, self._group, self._failure = self._group, None, self._failure or reason
         if group is None:
             return
-        with contextlib.suppress(RuntimeError):
-            if self.device.type == "cpu":  # Gloo has no abort, but it drops all connections when a wait times out
-                group.recv([torch.empty(1)], (self.rank + 1) % self.size, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-            else:
-                group.abort()
+        if self.device.type != "cpu":
+            group.abort()
+        # Gloo has no abort, but it drops all connections when a wait on a live one times out.
+        for peer in set(range(self.size)) - {self.rank} if self.device.type == "cpu" else ():
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         self._sending.clear()
         with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # the user has destroyed all groups
             dist.destroy_process_group(group)

@@ -45,7 +45,7 @@ class Cut:
     @property
     def size(self) -> int:
         """Of the whole, along `dim`."""
-        return self.shares[-1][-1].stop
+        return max(runs[-1].stop for runs in self.shares)
 
     @property
     def widths(self) -> list[int]:

@@ -1,6 +1,7 @@
 """Real processes over Gloo on loopback. They are forked from one server, so the imports are paid for once."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import tempfile
@@ -24,6 +25,7 @@ class Failed(Exception):
 
 def _serve(rank, count, store, connection):
     os.environ.update(GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0", HF_HUB_OFFLINE="1")
+    faulthandler.enable()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

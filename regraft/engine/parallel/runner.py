@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from regraft.adapter.paged_model import PagedModel
@@ -15,7 +16,7 @@ from regraft.cache.specs import CacheSpecs
 from regraft.cache.storage import Layout, Record
 from regraft.engine.generation import Choice, Generation
 from regraft.engine.options import Options
-from regraft.engine.paged_runner import PagedRunner
+from regraft.engine.paged_runner import LOGIT_ROWS, PagedRunner
 from regraft.engine.requests import Generating
 from regraft.engine.runner import Counters
 from regraft.engine.sampler import choose
@@ -61,8 +62,10 @@ class SplitRunner(PagedRunner):
         self, ranks: Ranks, adapted: SplitAdapted, model: PagedModel, options: Options, counters: Counters
     ) -> None:
         self._ranks, self.restarts = ranks, 0
+        if model.backend.name == "triton":
+            self._prepare_gpu(model, options)
         super().__init__(adapted, model, options, counters)
-        # A replay sends float32 where the model's own code sends its dtype, so a stage's ranks must all do the same.
+        # A replay on a CPU sends float32, and the model's own code its dtype, so a stage's ranks must do the same.
         is_eager = isinstance(self.executor.program(model.has_head), str)
         if len(set(ranks.share("recording a step", (ranks.stage, is_eager)))) > ranks.stages:
             raise RankError("Only some of the ranks could record a step. Check that all have the same packages.")
@@ -70,6 +73,20 @@ class SplitRunner(PagedRunner):
     def restart(self, give_back_memory: bool = False) -> None:
         self.restarts += 1
         super().restart(give_back_memory)
+
+    def _prepare_gpu(self, model: PagedModel, options: Options) -> None:
+        """Steps are replayed as on one GPU. A collective keeps them out of CUDA graphs."""
+        from regraft.engine.gpu_runner import GpuRunner, run_largest_step  # it imports Triton, which is optional
+
+        self.executor_class = GpuRunner.executor_class
+        self.default_tokens, self.default_requests = GpuRunner.default_tokens, GpuRunner.default_requests
+        if model.backend.device.type == "cuda":
+            torch.cuda.empty_cache()
+            tokens, requests = (
+                options.max_batch_tokens or self.default_tokens,
+                options.max_requests or self.default_requests,
+            )
+            run_largest_step(model, tokens, max(requests, LOGIT_ROWS))
 
     def _plan_cache(self, model: PagedModel) -> tuple[Layout, Capacity, int]:
         """For the rank with the largest pages and slots, in the least free memory."""

@@ -1,0 +1,227 @@
+"""Ranks take the same decisions, or raise. The functions without `test_` run on every rank."""
+
+import asyncio
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import distributed as dist
+
+import regraft
+from regraft.engine.parallel import runner
+from tests.conform import TOLERANCE, deviation
+from tests.parallel.ranks import World
+from tests.zoo import tiny_model
+
+PROMPTS = [list(range(10 + 3 * at, 20 + 7 * at)) for at in range(6)]
+GREEDY = {"max_new_tokens": 6, "temperature": 0, "logprobs": True, "progress": False}
+TENSOR, STAGES = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
+both = pytest.mark.parametrize("options", [TENSOR, STAGES], ids=["tensor", "pipeline"])
+
+
+def small(model_type="llama", seed=0):
+    return tiny_model(model_type, seed, num_hidden_layers=2)
+
+
+def tokens(completions):
+    return [each.token_ids for each in completions]
+
+
+def all_kinds(**options):
+    """In a cache so small that requests are preempted."""
+    sampled = {"max_new_tokens": 20, "temperature": 1, "num_return_sequences": 2, "progress": False}
+    model = small("jamba")
+    embeddings = model.get_input_embeddings()(torch.tensor(PROMPTS[1])).detach()
+    with regraft.wrap(model, cache_tokens=96, max_batch_tokens=16, **options) as engine:
+        results = {
+            "seeded": tokens(engine.generate(PROMPTS, seed=3, **sampled)),
+            "unseeded": tokens(engine.generate(PROMPTS[:2], **sampled)),
+            "embedded": engine.generate(embeddings, **GREEDY).token_ids,
+            "streamed": [piece.token_ids for piece in engine.stream(PROMPTS[0], max_new_tokens=4, temperature=0)],
+            "scores": [logprob for each in engine.score(PROMPTS, progress=False) for logprob in each.logprobs],
+            "pooled": engine.embed(PROMPTS, "mean", progress=False).flatten().tolist(),
+        }
+        engine.release()
+        engine.refresh()
+        results["again"] = tokens(engine.generate(PROMPTS, seed=3, **sampled))
+        stats = engine.stats
+        assert stats.preemptions
+        assert stats.pages_in_use == stats.states_in_use == 0
+        return results
+
+
+@both
+def test_every_kind_of_call_gives_what_one_rank_gives(two, options):
+    split, alone = two.same(all_kinds, **options), all_kinds()
+    assert split["unseeded"] != alone["unseeded"]
+    for kind in ("seeded", "again", "embedded", "streamed"):
+        assert split[kind] == alone[kind]
+    for kind in ("scores", "pooled"):
+        assert split[kind] == pytest.approx(alone[kind], abs=TOLERANCE)
+
+
+def unruly_callers(**options):
+    """Calls arrive in another order on each rank, and a stream is left at another token."""
+    rank = dist.get_rank()
+    with regraft.wrap(small(), **options) as engine:
+
+        def call(at):
+            time.sleep(0.02 * (at if rank else 3 - at))
+            return engine.generate(PROMPTS[at], **GREEDY)
+
+        async def gathered():
+            order = [0, 1] if rank else [1, 0]
+            results = await asyncio.gather(*(engine.agenerate(PROMPTS[4 + at], **GREEDY) for at in order))
+            return [results[at] for at in order]
+
+        with ThreadPoolExecutor(4) as threads:
+            completions = list(threads.map(call, range(4)))
+        for count, _ in enumerate(engine.stream(PROMPTS[0], max_new_tokens=400)):
+            if count == 2 + 3 * rank:
+                break
+        completions += asyncio.run(gathered())
+        assert engine.stats.pages_in_use == 0
+        assert engine.stats.generated_tokens < 100
+        return completions
+
+
+@both
+def test_threads_coroutines_and_withdrawals(two, options):
+    completions = two.same(unruly_callers, **options)
+    assert max(deviation(small(), *each) for each in zip(PROMPTS, completions, strict=True)) < TOLERANCE
+
+
+def batches_in_flight():
+    """The first stage must begin a second batch while the last has not finished the first."""
+    model, starts, ends = small(), [], []
+    layer = model.model.layers[dist.get_rank()].mlp
+    layer.register_forward_pre_hook(lambda *_: starts.append(time.time()))
+    layer.register_forward_hook(
+        lambda *_: (time.sleep(0.5 * dist.get_rank() * (not ends)), ends.append(time.time()))[1]
+    )
+    with regraft.wrap(model, **STAGES) as engine:
+        engine.generate(PROMPTS, **GREEDY)
+    return starts, ends
+
+
+def test_a_pipeline_has_several_batches_in_flight(two):
+    (first_starts, _), (_, last_ends) = two(batches_in_flight)
+    assert first_starts[1] < last_ends[0] < first_starts[2]
+
+
+def cache_size():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "free_memory", lambda device: 1 << (30 if dist.get_rank() else 18))
+        with regraft.wrap(small(), **TENSOR) as engine:
+            return engine.max_length
+
+
+def test_the_rank_with_least_memory_sizes_the_cache(two):
+    assert 16 <= two.same(cache_size) < 512
+
+
+def speculating():
+    with regraft.wrap(small(), speculation=regraft.Draft(small()), **TENSOR) as engine:
+        sampled = engine.generate([5, 6, 7] * 6, max_new_tokens=20, temperature=0.3, logprobs=True)
+        return sampled, engine.stats.proposed_tokens
+
+
+def test_speculation(two):
+    completion, proposed = two.same(speculating)
+    assert proposed
+    assert deviation(small(), [5, 6, 7] * 6, completion, greedy=False) < TOLERANCE
+
+
+def patched(**options):
+    model, ids = small(), torch.tensor([PROMPTS[1]])
+    settings = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(ids, **settings)
+    with regraft.patch(model, **options) as engine:
+        actual = model.generate(ids, **settings)
+        assert engine.stats.generated_tokens == 4
+    return (torch.stack(actual.logits) - torch.stack(expected.logits)).abs().max().item()
+
+
+@both
+def test_a_patched_generate_gets_its_logits_on_every_rank(two, options):
+    assert two.same(patched, **options) < TOLERANCE
+
+
+def different_prompts(**options):
+    with regraft.wrap(small(), **options) as engine:
+        with pytest.raises(regraft.RankError, match="different prompts"):
+            engine.generate(PROMPTS[dist.get_rank()], **GREEDY)
+        with pytest.raises(ZeroDivisionError):
+            engine.generate(PROMPTS[0], logits_processor=[lambda ids, scores: 1 / 0], **GREEDY)
+        return deviation(small(), PROMPTS[0], engine.generate(PROMPTS[0], **GREEDY))
+
+
+@both
+def test_different_prompts_raise_and_the_engine_goes_on(two, options):
+    assert two.same(different_prompts, **options) < TOLERANCE
+
+
+def different_models(what):
+    rank = dist.get_rank()
+    with pytest.raises(regraft.RankError) as caught:
+        regraft.wrap(small(seed=rank * (what == "weights")), page_size=16 << rank * (what == "options"), **TENSOR)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("what", ["weights", "options"])
+def test_different_models_are_refused(two, what):
+    assert f"Ranks 0 and 1 have different {what}" in two.same(different_models, what)
+
+
+def one_rank_fails(how, **options):
+    """Returns what each rank raised. Only a rank that is silent makes the others wait for the time-out."""
+    model, steps, is_culprit = small(), [], dist.get_rank() == 1
+
+    def hook(*_):
+        steps.append(None)
+        if is_culprit and len(steps) == 3 and how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if is_culprit and len(steps) == 3 and how == "raises":
+            raise ZeroDivisionError
+
+    if is_culprit or how != "has a hook":
+        model.model.layers[1].register_forward_pre_hook(hook)
+    dist.barrier()
+    engine = regraft.wrap(model, **options)
+    errors = []
+    for _ in range(0 if is_culprit and how == "is silent" else 2):
+        with pytest.raises((regraft.RankError, ZeroDivisionError)) as caught:
+            engine.generate(PROMPTS, **GREEDY)
+        errors.append(repr(caught.value))
+    if how != "dies":
+        dist.barrier()  # so that nobody learns of the failure from the culprit's closing
+    engine.close()
+    return errors
+
+
+@both
+def test_a_killed_rank_gives_the_others_an_error(options):
+    with World(2) as world:
+        survivor, killed = world(one_rank_fails, "dies", **options)
+    assert killed is None
+    assert all("Rank 0 has lost another rank" in error for error in survivor)
+
+
+@both
+def test_an_error_on_one_rank_reaches_the_others(two, options):
+    other, (own, later) = two(one_rank_fails, "raises", **options)
+    assert all("Rank 0 has lost another rank" in error for error in other)
+    assert "ZeroDivisionError" in own
+    assert "This engine has stopped" in later
+
+
+def test_a_hook_on_one_rank_is_refused(two):
+    assert all("out of step" in error for errors in two(one_rank_fails, "has a hook", **TENSOR) for error in errors)
+
+
+def test_a_silent_rank_is_given_up_after_the_time_out(two):
+    waiting, _ = two(one_rank_fails, "is silent", rank_timeout=5, **TENSOR)
+    assert "rank_timeout=5 seconds" in waiting[0]

@@ -1,0 +1,134 @@
+"""Checkpoints, quantised weights and adapters on several ranks."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+import regraft
+from regraft.adapter import checkpoint
+from regraft.parallel_linear import PackedTensor
+from tests.conform import TOLERANCE, deviation
+from tests.zoo import tiny_model
+
+PROMPT = list(range(20, 41))
+GREEDY = {"max_new_tokens": 5, "temperature": 0, "logprobs": True}
+TENSOR, STAGES = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
+
+
+def weight_bytes(model):
+    tensors = (each.weight.data if isinstance(each, PackedTensor) else each for each in model.parameters())
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+
+
+def loaded(source, prompt=PROMPT, **options):
+    """The completion, the bytes of weights that this rank holds, and those that it read as whole tensors."""
+    whole, readers_of = [], checkpoint._safetensors_readers
+
+    def counted(read):
+        def reader(mapped=False):
+            tensor = read(mapped=mapped)
+            whole.append(0 if mapped else tensor.nbytes)
+            return tensor
+
+        return reader
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoint, "_safetensors_readers", lambda *x: {k: counted(v) for k, v in readers_of(*x).items()})
+        engine = regraft.load(source, **options)
+    with engine:
+        with pytest.raises(RuntimeError, match="only one rank's part"):
+            engine.model(torch.tensor([prompt]))
+        assert engine.report.replayed
+        return engine.generate(prompt, **GREEDY), weight_bytes(engine.model), sum(whole)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "options"),
+    [
+        ("granitemoe", {"tie_word_embeddings": True, "vocab_size": 509}, TENSOR),
+        ("jamba", {}, TENSOR),  # its experts are stored one by one
+        ("mixtral", {}, TENSOR | {"expert_parallel": True}),
+        ("falcon_h1", {}, TENSOR),  # it computes a buffer that is cut
+        ("jamba", {}, STAGES),
+        ("granitemoe", {"tie_word_embeddings": True}, STAGES),
+    ],
+)
+def test_each_rank_reads_and_holds_its_part(two, tmp_path, model_type, overrides, options):
+    model = tiny_model(model_type, **overrides)
+    model.save_pretrained(tmp_path, max_shard_size="500KB")
+    for completion, held, read_whole in two(loaded, tmp_path, **options):
+        assert deviation(model, PROMPT, completion) < TOLERANCE
+        assert held < 0.6 * weight_bytes(model)
+        assert read_whole < (0.6 if options is STAGES else 0.02) * weight_bytes(model)
+
+
+def failure(folder, **options):
+    with pytest.raises((regraft.CheckpointError, regraft.UnsupportedModelError, regraft.RankError)) as caught:
+        regraft.load(folder, **options)
+    return str(caught.value)
+
+
+def test_a_misshapen_tensor_is_named_although_its_slices_would_fit(two, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    tensors, name = load_file(tmp_path / "model.safetensors"), "model.layers.3.mlp.up_proj.weight"
+    save_file(tensors | {name: torch.zeros(100, 64)}, tmp_path / "model.safetensors")
+    assert all(name in message and "[100, 64]" in message for message in two(failure, tmp_path, **TENSOR))
+    first, last = two(failure, tmp_path, **STAGES)
+    assert name in last
+    assert "rank 1 is closing" in first or "has lost another rank" in first
+
+
+@pytest.mark.parametrize(("model_type", "bits", "group"), [("llama", 8, -1), ("mixtral", 4, 32)])
+def test_a_quantised_checkpoint_is_sliced_as_codes(two, tmp_path, model_type, bits, group):
+    from tests.adapter.packers import gptq, save_packed
+
+    model = tiny_model(model_type, num_hidden_layers=1, intermediate_size=128)
+    packed, plain = save_packed(model, tmp_path, gptq(bits, group, False, False), len)
+    for completion, held, _ in two(loaded, packed, **TENSOR):
+        assert deviation(AutoModelForCausalLM.from_pretrained(plain), PROMPT, completion) < 0.2  # inputs are rounded
+        assert held < 0.4 * weight_bytes(model)
+
+
+def quantised(**options):
+    model = tiny_model("granitemoe", intermediate_size=128, num_hidden_layers=2)
+    with regraft.wrap(model, quantization="int4", backend="torch", **options) as engine:
+        assert engine.report.replaced["int4 weights"]
+        return engine.score(PROMPT).logprobs
+
+
+def test_quantised_slices_are_the_slices_of_the_quantised_whole(two):
+    assert two.same(quantised, **TENSOR) == pytest.approx(quantised(), abs=TOLERANCE)
+
+
+def adapted(model_type, folder, **options):
+    with regraft.wrap(tiny_model(model_type), **options) as engine:
+        try:
+            engine.load_adapter(folder, "a")
+        except regraft.UnsupportedModelError as error:
+            return str(error), engine.generate(PROMPT, **GREEDY)
+        samplings = [regraft.Sampling(adapter="a"), regraft.Sampling()]
+        return engine.generate([PROMPT] * 2, samplings, progress=False, **GREEDY)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("model_type", "config", "options"),
+    [
+        ("llama", {"target_modules": r".*(proj|embed_tokens)", "modules_to_save": ["lm_head"]}, TENSOR),
+        ("granitemoe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}, TENSOR),
+        ("llama", {"target_modules": "all-linear"}, STAGES),
+        ("llama", {"use_dora": True}, TENSOR),
+    ],
+)
+def test_adapters_match_peft(two, tmp_path, model_type, config, options):
+    from tests.adapter.test_lora import trained
+
+    model = tiny_model(model_type)
+    reference = trained(model, tmp_path, **config)
+    with_adapter, without = two.same(adapted, model_type, tmp_path, **options)
+    assert deviation(model, PROMPT, without) < TOLERANCE
+    if "use_dora" in config:
+        assert "uses DoRA on model.layers.0.self_attn.o_proj" in with_adapter
+    else:
+        assert deviation(reference, PROMPT, with_adapter) < TOLERANCE
