@@ -48,7 +48,7 @@ def bench(
     # transformers gets its faster dtype: on most CPUs, PyTorch only emulates the narrow ones.
     is_native = stock.device.type != "cpu" or (stock.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
     dtype = stock.dtype if is_native or not stock.fits(torch.float32) else torch.float32
-    place = f"{torch.get_num_threads()} threads" if stock.device.type == "cpu" else str(stock.device)
+    place = f"CPU (threads: {torch.get_num_threads()})" if stock.device.type == "cpu" else str(stock.device)
     print(visible(f"{model}, {place}: up to {prompt_tokens} tokens in, {new_tokens} out, greedy"))
     weights = loading.quantization or name_of(stock.dtype)
     print(f"regraft in {weights} ({report.mode}; {report.kernels}), transformers in {name_of(dtype)}\n")
