@@ -43,8 +43,15 @@ def load(
     emulated = on_torch and place.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
     access: dict[str, Any] = {"revision": revision, "token": token, "trust_remote_code": trust_remote_code}
     with torch.inference_mode(False), choosing_part(settings, place) as choose_part:
-        how = {"config_overrides": config_overrides, "auto_float32": emulated, "choose_part": choose_part}
-        module = load_model(model, dtype=dtype, device=place, **access | how)
+        module = load_model(
+            model,
+            dtype=dtype,
+            device=place,
+            config_overrides=config_overrides,
+            auto_float32=emulated,
+            choose_part=choose_part,
+            **access,
+        )
     return Engine(module, load_tokenizer(model, **access), settings, owned=True)
 
 

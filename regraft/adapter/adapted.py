@@ -62,7 +62,7 @@ class Adapted:
         model = source if owned else twin(source)
         self.rewrite = Rewrite(model, self.backend, quantization) if devices == {device} else None
         if quantization:
-            require_quantised(model, self.rewrite and self.rewrite.left)
+            require_quantised(model, self.rewrite.left if self.rewrite else None)
         self.parameters = sum(parameter.numel() for parameter in source.parameters())
         self.adapters = {name: number for number, name in enumerate(adapters or ())}
         if adapters:

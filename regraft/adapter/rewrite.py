@@ -140,7 +140,7 @@ class Rewrite:
         exact = type(module) is nn.Embedding and module.max_norm is None
         if not self._can_replace(module, exact, "weight"):
             if packed and module.max_norm is None:
-                module._parameters["weight"] = stand_in(packed, self._backend, module.weight)
+                vars(module)["_parameters"]["weight"] = stand_in(packed, self._backend, module.weight)
             return None
         if not packed and quantised_in(module.weight):
             packed = self._packer.pack(module, "weight", False)

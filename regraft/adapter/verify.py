@@ -46,7 +46,7 @@ def _step(backend: Backend, storage: ProbeStorage, position: int, length: int, *
 def check_attention(
     seen: Sequence[SeenAttention], calls: Sequence[AttentionCall], backend: Backend, rounded: bool
 ) -> Iterator[float]:
-    """Each distinct call against the model's eager function, with scores that reach the cap and keys past the window."""
+    """Each distinct call against the eager function, with scores that reach the cap and keys past the window."""
     distinct: dict[tuple, tuple[SeenAttention, AttentionCall]] = {}
     for each, call in zip(seen, calls, strict=True):
         settings = [value for value in each.arguments.values() if isinstance(value, int | float)]
@@ -82,8 +82,8 @@ def _check_call(seen: SeenAttention, call: AttentionCall, backend: Backend, roun
     storage = ProbeStorage(backend, 1, length)
     call.store(_step(backend, storage, 0, first), *(tensor[0, :, :first].transpose(0, 1) for tensor in cached))
     with _step(backend, storage, first, _QUERIES, call).running():
-        latest = (tensor[:, :, first:] for tensor in cached)
-        actual, _ = attention.paged_attention(seen.module, queries, *latest, None, **seen.arguments)  # type: ignore[call-arg]
+        key, value = (tensor[:, :, first:] for tensor in cached)
+        actual, _ = attention.paged_attention(seen.module, queries, key, value, None, **seen.arguments)
     tolerance = ROUNDED if rounded and call.latent else EXACT
     return require_close(f"paged attention in {seen.name}", actual, expected, tolerance)
 

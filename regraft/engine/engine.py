@@ -199,7 +199,7 @@ class Engine:
         progress: bool | None = None,
         add_special_tokens: bool = True,
     ) -> Tensor | list[Tensor]:
-        """The last hidden states, in float32 and unnormalised: [prompts, hidden], or unpooled a [tokens, hidden] each."""
+        """The last hidden states, float32 and unnormalised: [prompts, hidden], or unpooled a [tokens, hidden] each."""
         results = self._finish(self._intake().embedding(prompts, pooling, add_special_tokens), progress)
         if pooling is None:
             return results
@@ -285,7 +285,7 @@ class Engine:
         intake, finish = self._intake(), _as_piece
         if chat.is_conversation(prompt):
             prompts, _ = self._render(intake, prompt, tools, continue_final_message, chat_template_kwargs)
-            finish = functools.partial(_as_chat_piece, self.tokenizer, tools)  # type: ignore[assignment]
+            finish = functools.partial(_as_chat_piece, self.tokenizer, tools)
         elif tools or continue_final_message or chat_template_kwargs:
             raise RequestError("tools and template arguments apply only to a conversation. Give a list of messages.")
         else:

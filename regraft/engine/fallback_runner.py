@@ -16,6 +16,9 @@ from regraft.layers.lora import selecting
 
 
 class FallbackRunner(Runner):
+    _queue: deque[Request]
+    _decoding: Iterator[Tensor] | None  # holds the first request's cache
+
     def __init__(self, adapted: Adapted, model: FallbackModel, options: Options, counters: Counters) -> None:
         super().__init__(adapted, options, counters)
         make_proposer(options.speculation, adapted, self.max_length, None)  # it refuses any
@@ -32,8 +35,8 @@ class FallbackRunner(Runner):
 
     def restart(self, give_back_memory: bool = False) -> None:
         self._model.all_logits = self.adapted.hooks.active
-        self._queue: deque[Request] = deque()
-        self._decoding: Iterator[Tensor] | None = None  # holds the first request's cache
+        self._queue = deque()
+        self._decoding = None
 
     def rows(self) -> list[Row]:
         return [Row(self._queue[0].index, position) for position in self._model.positions] if self._queue else []

@@ -108,7 +108,7 @@ class Loop:
 
     def advance(self, ready: Callable[[], Any]) -> None:
         """Runs one step, unless there is no need or another caller is running one."""
-        self._exclusively(lambda: ready() or self._step(), timeout=POLL)
+        self._exclusively(lambda: None if ready() else self._step(), timeout=POLL)
 
     def advance_in_background(self) -> Future:
         """One step on a worker thread. Coroutines that ask while it runs all wait for the same one."""

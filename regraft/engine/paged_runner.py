@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ LOGIT_ROWS = 128  # in a step, unless more requests run; it bounds the memory of
 
 
 class PagedRunner(Runner):
-    executor_class = Executor
+    executor_class: Any = Executor
     default_tokens, default_requests = 512, DEFAULT_REQUESTS
 
     def __init__(self, adapted: Adapted, model: PagedModel, options: Options, counters: Counters) -> None:

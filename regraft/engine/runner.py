@@ -10,7 +10,7 @@ from regraft.engine.requests import Request
 
 
 class Row(NamedTuple):
-    index: int  # of the prompt, in its call
+    index: int  # type: ignore[assignment]  # of the prompt, in its call
     position: int
 
 
@@ -38,7 +38,7 @@ class Runner(ABC):
         self.max_length = options.max_length or adapted.trained_length
         if self.max_length > adapted.trained_length and adapted.has_position_table:
             raise ValueError(
-                f"max_length={self.max_length} is past the model's table of {adapted.trained_length} positions; lower it"
+                f"max_length={self.max_length} is past the model's {adapted.trained_length} positions; lower it"
             )
 
     def try_adapters(self) -> None:  # noqa: B027

@@ -18,7 +18,7 @@ class Kind(NamedTuple):
 
 class Share(NamedTuple):
     request: Request
-    count: int  # tokens, from the lease's `computed` on
+    count: int  # type: ignore[assignment]  # tokens, from the lease's `computed` on
     wanted: int  # how many of the last of them need an output
 
 

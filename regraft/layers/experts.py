@@ -34,7 +34,8 @@ class GroupedExperts:
             bias = getattr(module, f"{name}_bias") if module.has_bias else None
             return GroupedLinear(pack(module, name, module.is_transposed), float_parameter(bias))
 
-        return cls(backend, *map(packed, weight_names(module)))
+        up, down = map(packed, weight_names(module))
+        return cls(backend, up, down)
 
     def take_over_weights(self, module: Any) -> None:
         for name, operation in zip(weight_names(module), (self.up, self.down), strict=True):

@@ -67,8 +67,8 @@ def dispatched(original: Callable) -> Callable:
         bounds = ids.new_tensor([(runs[0].start, runs[0].stop) for runs in cut.shares])[:, None, None]
         held = (ids >= bounds[..., 0]) & (ids < bounds[..., 1])  # [ranks, tokens, choices]
         ranks, tokens = held.any(-1).nonzero(as_tuple=True)
-        sent, ones = held.any(-1).sum(1), [1] * group.size
-        sent, received = sent.tolist(), group.deal(sent, ones, ones).tolist()
+        counts, ones = held.any(-1).sum(1), [1] * group.size
+        sent, received = counts.tolist(), group.deal(counts, ones, ones).tolist()
 
         # One message holds a token and its routing. An id past the rank's experts gives zeros.
         own_ids = torch.where(held[ranks, tokens], ids[tokens] - bounds[ranks, 0, :, 0], cut.size)

@@ -21,7 +21,8 @@ class ParallelLinear(nn.Module):
         self.in_features, self.out_features = weight.depth, weight.columns
         parameters: dict[str, Any] = original._parameters
         self.operation = Linear(weight, float_parameter(parameters["bias"]))
-        self._parameters.update(parameters, weight=stand_in(weight, backend, parameters["weight"], transposed))
+        kept: dict[str, Any] = {"weight": stand_in(weight, backend, parameters["weight"], transposed)}
+        self._parameters.update(parameters | kept)
 
     def make_weight_private(self) -> None:
         """Some models rescale their weights when they first run. That must not reach a model that shares them."""

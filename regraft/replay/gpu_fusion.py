@@ -224,18 +224,11 @@ class _Fusion:
             if not fits or rows[cos].shape != rows[sin].shape or len(rows[cos]) != len(rows[inputs[0]]):
                 continue
             for interleaved, per_pair in itertools.product((False, True), repeat=2):
-                operation, width = (
-                    fused.RotaryCacheWrite(pages, interleaved, per_pair),
-                    rows[cos].shape[1] * (1 + per_pair),
-                )
-                if (
-                    width <= pages.key_dim
-                    and width % 2 == 0
-                    and all(
-                        _same(results[out], operation.turn(rows[x].reshape(results[out].shape), rows[cos], rows[sin]))
-                        for x, out in zip(inputs, turned, strict=True)
-                    )
-                ):
+                operation, width = fused.RotaryCacheWrite(pages, interleaved, per_pair), rows[cos].shape[1] << per_pair
+                if width > pages.key_dim or width % 2:
+                    continue
+                heads = {out: rows[x].reshape(results[out].shape) for x, out in zip(inputs, turned, strict=True)}
+                if all(_same(results[out], operation.turn(x, rows[cos], rows[sin])) for out, x in heads.items()):
                     return operation, (*inputs, cos, sin)
         return None
 

@@ -13,7 +13,10 @@ from regraft.replay.gpu_fusion import fuse
 from regraft.replay.gpu_tape import Call, Size, Value, aten, leaves, mapped
 
 # A fused call may lay its output out differently from the call that it replaced.
-_ANY_LAYOUT = {aten.view.default: torch.reshape, aten._unsafe_view.default: torch.reshape}
+_ANY_LAYOUT: dict[Any, Callable[..., Any]] = {
+    aten.view.default: torch.reshape,
+    aten._unsafe_view.default: torch.reshape,
+}
 
 
 class _Instruction(NamedTuple):

@@ -5,7 +5,6 @@ first two traces is fitted as a linear function of one of the two sizes, and the
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -181,7 +180,8 @@ class _Tracer(TorchDispatchMode):
             if not (func.is_view or func is aten._unsafe_view.default):
                 self._varying[_storage(tensor)] = varies
         if outputs:
-            self.tape.calls.append(Call(func, *arguments, list(map(self._define, outputs)), has_effect=in_place))
+            given, named = arguments
+            self.tape.calls.append(Call(func, given, named, list(map(self._define, outputs)), has_effect=in_place))
         return result
 
     def _refer(self, item: Any) -> Any:
@@ -243,15 +243,14 @@ def trace(
     forward: Callable[..., Tensor], examples: Callable[[int, int], Sequence[Tensor]], largest: tuple[int, int]
 ) -> Tape:
     """`examples(tokens, logit_rows)` gives inputs: each has a number for every token, and the last for every row."""
-    sizes = [*SMALL_SIZES, (max(largest[0], 8), min(max(largest[1], 5), max(largest[0], 8)))]
+    tokens = max(largest[0], 8)
+    sizes = [*SMALL_SIZES, (tokens, min(max(largest[1], 5), tokens))]
     tapes = [_trace(forward, examples(*size)) for size in sizes]
+    kinds = [[type(call.operation) if call.operation else call.function for call in tape.calls] for tape in tapes]
+    if not kinds[0] == kinds[1] == kinds[2]:
+        raise UnrecordableError(_CHANGES)
     calls = []
-    for alike in itertools.zip_longest(*(tape.calls for tape in tapes)):
-        if (
-            None in alike
-            or len({(type(call.operation), call.operation is None and call.function) for call in alike}) > 1
-        ):
-            raise UnrecordableError(_CHANGES)
+    for alike in zip(*(tape.calls for tape in tapes), strict=True):
         args, kwargs, _ = _unify([[call.args, call.kwargs, call.outs] for call in alike], sizes)
         calls.append(dataclasses.replace(alike[0], args=args, kwargs=kwargs))
     forms = [

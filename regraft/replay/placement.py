@@ -1,4 +1,4 @@
-"""Gives each value of a graph its memory. A buffer is used again as soon as its value has been read for the last time."""
+"""Gives each value of a graph its memory. A buffer is used again once its value has been read for the last time."""
 
 import collections
 from typing import NamedTuple

@@ -100,7 +100,7 @@ def test_max_length_can_pass_the_trained_length_unless_positions_are_a_table():
     engine = paged(model := tiny_model("llama", max_position_embeddings=16), max_length=40)
     assert engine.max_length == 40
     assert_matches(engine, model)
-    with pytest.raises(ValueError, match="table of 512 positions; lower it"):
+    with pytest.raises(ValueError, match="512 positions; lower it"):
         paged(shared_model("gpt2"), max_length=513)
 
 

@@ -63,7 +63,7 @@ BIASES = {"attention_bias": True, "mlp_bias": True}
         ("llama", {"num_key_value_heads": 1}, TENSOR | {"backend": "torch"}),
         ("granitemoehybrid", {"mamba_n_groups": 1, "mamba_proj_bias": True, "num_hidden_layers": 4}, TENSOR),
         ("mixtral", {"num_local_experts": 3}, TENSOR | EXPERTS),
-        ("gemma2", {"layer_types": ["sliding_attention", "full_attention"]}, STAGES),  # one stage has only a window, and the other none
+        ("gemma2", {"layer_types": ["sliding_attention", "full_attention"]}, STAGES),  # a stage for each reach
         ("jamba", {}, STAGES),  # one stage has only state, and the other only pages
     ],
 )

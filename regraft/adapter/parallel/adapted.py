@@ -82,8 +82,8 @@ class SplitAdapted(Adapted):
         if part.ranks.slices > 1:
             rounded = self.backend.rounds_inputs(self.dtype) or any("weights" in kind for kind in rewrite.replaced)
             wire = Wire(self.backend, part.ranks.tensor)
-            error = check_blocks(part.plan, model, run, wire, _ROUNDED_BLOCK if rounded else EXACT)
-            rewrite.error = max(rewrite.error, error)
+            gap = check_blocks(part.plan, model, run, wire, _ROUNDED_BLOCK if rounded else EXACT)
+            rewrite.error = max(rewrite.error, gap)
             rewrite.left |= {name: f"it is whole on every rank, as {why}" for name, why in part.plan.left.items()}
         return super()._paged(model)
 

@@ -87,7 +87,7 @@ class DraftProposer(Proposer):
 
     def _catch_up(self, leases: list[Lease]) -> dict[Lease, int]:
         """Computes the tokens that are new since the last proposal. Returns the next token of each that found room."""
-        following = {}
+        following: dict[Lease, int] = {}
         while True:
             parts, budget = [], _TOKENS
             for lease in leases:

@@ -45,7 +45,7 @@ class Rows(NamedTuple):
 
     address: int
     stride: int  # in floats
-    count: int
+    count: int  # type: ignore[assignment]
     shape: tuple[int, ...]  # of one row
 
     @classmethod

@@ -11,7 +11,7 @@ from regraft.kernels.cpu.encoding import Opcode, Words, instruction
 OVERRUN = 16  # loads and stores come in runs of up to this many floats
 IN_SCRATCH = -1  # as a stride: the address counts from the thread's scratch memory
 
-RowCode = IntEnum(  # type: ignore[misc]
+RowCode = IntEnum(
     "RowCode",
     "copy neg abs exp log log1p sqrt rsqrt sin cos floor trunc tanh erf sigmoid silu gelu gelu_tanh softplus round_f16 "
     "add sub mul div pow maximum minimum eq lt le where sum dot max top take put",

@@ -6,14 +6,18 @@
 
 namespace regraft {
 
-// To bfloat16 scales and no zeros.
+// To one of `FORMATS` in quantised.py.
 struct Quantise {
   Format format;
   Pack pack;
 };
 
-// The steps that a group's extreme value may be given. They are `_EXTREME_STEPS` in quantised.py.
-constexpr float EXTREME_STEPS[] = {8.0f, 7.0f, 7.33f, 7.67f, 8.33f, 8.67f, 9.0f};
+// As `_GRIDS` in quantised.py.
+struct Grid {
+  float steps, shift;
+};
+constexpr Grid GRIDS[] = {{15, 0},        {15.67f, 0},     {15.33f, 0.2f}, {15.33f, -0.2f},
+                          {15.33f, 0.4f}, {15.33f, -0.4f}, {14.33f, 0.4f}, {14.33f, -0.4f}};
 
 template <int BITS>
 INLINE vec nearest_code(vec steps) {
@@ -23,40 +27,56 @@ INLINE vec nearest_code(vec steps) {
 
 INLINE vec reciprocal_or_zero(vec x) { return select(abs(x) > 0x1p-100f, 1.0f / x, vec{}); }
 
-// Each lane is a column. The scale's sign puts the extreme value among the negative codes, of which there is one more.
-template <int BITS>
-INLINE vec choose_scales(const vec* values, i64 count) {
+INLINE vec as_bf16(vec x) { return first_of_pair(zero_extend(narrow<Dtype::bf16>(x))); }
+
+// Each lane is a column.
+struct Fit {
+  vec scale, zero;
+};
+
+// The scale's sign puts the extreme value among the negative codes, of which there is one more.
+INLINE Fit fit_8_bits(const vec* values, i64 count) {
   vec extreme = {};
   for (i64 k = 0; k < count; k++) {
     extreme = select(((ivec)values[k] & 0x7fffffff) > ((ivec)extreme & 0x7fffffff), values[k], extreme);
   }
-  if constexpr (BITS == 8) return extreme / -128.0f;
-  // Least squares gives each set of codes its best scale, and the set that explains most of the values wins.
-  vec inverse = -reciprocal_or_zero(extreme), best = {}, best_gain = {};
-  for (float steps : EXTREME_STEPS) {
-    vec along[2] = {}, length[2] = {};
-    for (i64 k = 0; k < count; k += 2) {
-      UNROLL for (int i = 0; i < 2; i++) {
-        vec unit = values[k + i] * inverse, code = nearest_code<BITS>(unit * steps);
-        along[i] = fma(code, unit, along[i]), length[i] = fma(code, code, length[i]);
-      }
+  return {as_bf16(extreme / -128.0f), vec{}};
+}
+
+// Each grid gives a set of codes, and least squares its best scale and zero. The set that explains most wins.
+INLINE Fit fit_4_bits(const vec* values, i64 count) {
+  vec low = {}, high = {}, total = {};
+  for (i64 k = 0; k < count; k++) low = min(low, values[k]), high = max(high, values[k]), total += values[k];
+  vec range = high - low + total * 0.0f;  // the last term keeps a NaN
+  vec inverse = reciprocal_or_zero(range), mean = total / float(count), centre = (mean - (low + high) / 2.0f) * inverse;
+  vec best = splat(1.0f / 15), best_gain = {}, best_mean = centre * 15.0f - 0.5f;
+  for (Grid grid : GRIDS) {
+    vec along = {}, sum = {}, squares = {}, offset = centre * grid.steps + (grid.shift - 0.5f);
+    for (i64 k = 0; k < count; k++) {
+      vec unit = (values[k] - mean) * inverse, code = nearest_code<4>(fma(unit, splat(grid.steps), offset));
+      along = fma(code, unit, along), sum += code, squares = fma(code, code, squares);
     }
-    vec scale = (along[0] + along[1]) / (length[0] + length[1]), gain = scale * (along[0] + along[1]);
-    best = select(gain > best_gain, scale, best), best_gain = select(gain > best_gain, gain, best_gain);
+    vec spread = squares - sum * sum / float(count), slope = along / spread;
+    ivec better = (spread > 0.5f) & (slope * along > best_gain);
+    best = select(better, slope, best), best_gain = select(better, slope * along, best_gain);
+    best_mean = select(better, sum / float(count), best_mean);
   }
-  return -extreme * best;
+  vec scale = as_bf16(best * range);
+  return {scale, as_bf16(best_mean - mean * reciprocal_or_zero(scale))};
 }
 
 template <int BITS>
 void quantise_group(char* group, int vector, const vec* values, const Format& format) {
   constexpr int PER_WORD = 32 / BITS;
-  hvec scales = narrow<Dtype::bf16>(choose_scales<BITS>(values, format.group_size));
-  store(group + 2 * LANES * vector, scales);
-  vec inverse = reciprocal_or_zero(first_of_pair(zero_extend(scales)));
+  Fit fit = BITS == 4 ? fit_4_bits(values, format.group_size) : fit_8_bits(values, format.group_size);
+  store(group + 2 * LANES * vector, narrow<Dtype::bf16>(fit.scale));
+  if (BITS == 4) store(group + format.scale_bytes() + 2 * LANES * vector, narrow<Dtype::bf16>(fit.zero));
+  vec inverse = reciprocal_or_zero(fit.scale);
   for (i64 word = 0; word < format.group_size / PER_WORD; word++) {
     uvec packed = {};
     UNROLL for (int i = 0; i < PER_WORD; i++) {
-      uvec code = (uvec) __builtin_convertvector(nearest_code<BITS>(values[word * PER_WORD + i] * inverse), ivec);
+      uvec code =
+          (uvec) __builtin_convertvector(nearest_code<BITS>(values[word * PER_WORD + i] * inverse + fit.zero), ivec);
       packed |= (BITS == 4 ? code + 8 : code & 255) << (BITS * i);
     }
     store(group + format.header_bytes() + word * WORD_LINE + 4 * LANES * vector, packed);

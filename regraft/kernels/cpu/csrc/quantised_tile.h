@@ -197,7 +197,8 @@ NOINLINE void multiply_codes(const Format format, i64 blocks, const float* const
   for (i64 b = 0, group_end = 0; b < blocks; b++, codes += BITS * WORD_LINE, ahead += strip.ahead_step) {
     if (b == group_end) header = codes, codes += format.header_bytes(), group_end += format.group_size / INPUT_BLOCK;
     UNROLL for (int p = 0; p < PANELS; p++) {
-      for (i64 at = 0; at < strip.ahead_step; at += 64) __builtin_prefetch(ahead + p * strip.panel_step + at, 0, 2);
+      const i64 bytes = ROWS == 1 ? (BITS + 1) * WORD_LINE : strip.ahead_step;  // one row has no time for a loop
+      for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + p * strip.panel_step + at, 0, 2);
     }
     ivec sums[ROWS][WIDTH];
     UNROLL for (int r = 0; r < ROWS; r++) {
