@@ -69,8 +69,8 @@ class TritonBackend(Backend):
         return providers.load("mamba-ssm") if "mamba-ssm" in self._allowed else None
 
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
-        name, *own = (_QUANTISED_KERNELS if has_quantised_weight(operation) else _KERNELS)[type(operation)]
-        provider, kernel = self._provided(operation, inputs) or own
+        name, provider, kernel = (_QUANTISED_KERNELS if has_quantised_weight(operation) else _KERNELS)[type(operation)]
+        provider, kernel = self._provided(operation, inputs) or (provider, kernel)
         return self._launch(name, provider, kernel, operation, *inputs)
 
     def pack(self, matrices: Tensor) -> ops.Weight:
@@ -105,7 +105,7 @@ class TritonBackend(Backend):
                 return _LONG_PROMPTS, self.mamba.matrix_scan
         return None
 
-    def _launch(self, name: str, provider: Any, kernel: Any, *arguments: Any) -> Tensor:
+    def _launch(self, name: str, provider: str, kernel: Kernel, *arguments: Any) -> Tensor:
         self.served.setdefault(name, set()).add(provider)
         with self._context():
             return kernel(*arguments)

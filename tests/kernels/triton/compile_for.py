@@ -93,7 +93,7 @@ def other_kernels(batch, rows):
 
 
 def extremes(batch, rows):
-    """The shapes and dtypes that need the most shared memory. The self-check runs in float32."""
+    """The shapes and dtypes that need the most shared memory. This takes over a minute, so no test runs it."""
     for make in (half, full):
         attention(batch, rows, 16, 2, 256, scoring=ops.Scoring(0.1, 50, full(16)), make=make)
         attention(batch, rows, 128, 1, 576, rotary=False, value_dim=512, make=make)
