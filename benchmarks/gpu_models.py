@@ -32,7 +32,7 @@ CONFIGS: dict[str, dict] = {
         "tie_word_embeddings": True,
     },
     # Jamba's pattern of layers, at half its width and half its depth.
-    "jamba-6b": {
+    "jamba-6.6b": {
         "model_type": "jamba",
         "vocab_size": 65536,
         "hidden_size": 2048,

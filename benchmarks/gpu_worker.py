@@ -118,7 +118,7 @@ def measure(engine: str, name: str, device: str, tiny: bool, report: Callable[[d
 
         seconds([(solo, 4)])
         whole, prompt = (min(seconds([(solo, new)]) for _ in range(2)) for new in (solo + 1, 1))
-        result = {"solo": solo / (whole - prompt)}
+        result = {"solo": solo / (whole - prompt) if whole > prompt else None}  # on tiny shapes, noise can be greater
         report(result)
         # An engine that batches continuously meets each batch size as requests end, and may compile for it.
         seconds([(size, 2) for size, _ in mix] if engine == "generate" else mix)

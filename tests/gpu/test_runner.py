@@ -8,7 +8,7 @@ from regraft import Sampling
 from regraft.engine import sampler
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import GREEDY, assert_idle, assert_matches, ids, paged
-from tests.gpu.harness import ON_GPU, executor_of, on_triton, reference, shared_engine
+from tests.gpu.harness import ON_GPU, SMALL, executor_of, on_triton, reference, shared_engine
 from tests.kernels.triton.harness import DEVICE
 from tests.zoo import tiny_model
 
@@ -87,6 +87,15 @@ def test_adapters_reach_the_graphs(tmp_path):
     for each in zip((tuned, model), prompts, engine.generate(prompts, sampling, progress=False), strict=True):
         assert deviation(*each) < TOLERANCE
     assert executor_of(engine)._graphs[True]._graphs
+
+
+def test_a_model_that_needs_the_host_is_replayed_without_graphs():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = tiny_model("llama", **SMALL["llama"], max_position_embeddings=4, rope_parameters=rope)
+    engines = on_triton(model, max_length=16), paged(model, backend="torch", max_length=16)
+    actual, expected = (engine.generate(ids(3), max_new_tokens=4, **GREEDY) for engine in engines)
+    assert actual.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
+    assert "decode steps: replay, for rotary frequencies by request" in engines[0].report.kernels
 
 
 def test_wrap_shares_the_weights():
