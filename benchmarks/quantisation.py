@@ -8,6 +8,7 @@ import argparse
 import math
 import os
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 
@@ -17,7 +18,8 @@ from benchmarks.worker import Worker
 from benchmarks.workloads import WARM_UP, Request, requests
 
 WINDOW = 512  # tokens that are scored together
-FORMATS = ("bfloat16", "int8", "Q8_0", "int4", "Q4_0")
+MODELS = ("dense", "moe")
+PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def round_as_llama_cpp(model, format: str) -> None:
@@ -51,10 +53,10 @@ def losses(path: str, format: str, text: str, tokens: int) -> list[float]:
     return [-logprob for score in scores for logprob in score.logprobs]
 
 
-def perplexity(model: str, formats: list[str], text: str, tokens: int) -> None:
+def perplexity(model: str, text: str, tokens: int) -> None:
     base = in_fresh_process(losses, model_path(model), "bfloat16", text, tokens)
     print(f"{model:6} bfloat16  perplexity {math.exp(sum(base) / len(base)):.3f}", flush=True)
-    for format in (each for each in formats if each != "bfloat16"):
+    for format in ("int8", "int4", "Q4_0"):
         ours = in_fresh_process(losses, model_path(model), format, text, tokens)
         gaps = [mine - theirs for mine, theirs in zip(ours, base, strict=True)]
         mean = sum(gaps) / len(gaps)
@@ -62,58 +64,75 @@ def perplexity(model: str, formats: list[str], text: str, tokens: int) -> None:
         print(f"{model:6} {format:9} rise {math.expm1(mean):+.2%}, standard error {error:.2%}", flush=True)
 
 
-def start(model: str, format: str, workload: str) -> Worker:
-    engine, name = "regraft" if format == "bfloat16" else f"regraft-{format}", model
-    if format.startswith("Q"):
-        engine, name = "llama.cpp" if workload == "batch" else "llama.cpp-1", f"{model}-{format}"
-    worker = Worker(engine, name, model_path(model), sys.executable, {})
-    worker.time(WARM_UP)
+def start(stack: ExitStack, engine: str, name: str, path: str) -> Worker:
+    worker = stack.enter_context(closing(Worker(engine, name, path, sys.executable, {})))
+    worker.time(WARM_UP[:1])
     return worker
 
 
-def solo(worker: Worker, path: str, runs: int) -> str:
-    """Decoding takes what the whole request takes beyond one that ends at its first token."""
-    whole, first = [], []
+def solo(workers: dict[str, Worker], path: str, runs: int) -> dict[str, str]:
+    """Decoding takes what a request takes beyond one that ends at its first token. The formats take turns."""
+    times: dict[str, list[tuple[float, float]]] = {format: [] for format in workers}
     for seed in range(runs):
         (request,), (other,) = requests("solo", path, seed), requests("solo", path, runs + seed)
-        whole.append(worker.time([request]))
-        first.append(worker.time([Request(other.prompt, 1)]))
-    rate = (request.new_tokens - 1) / (median(whole) - median(first))
-    return f"{median(whole):.2f} s, decoding {rate:.1f} tokens/s"
+        for format, worker in workers.items():
+            times[format].append((worker.time([request]), worker.time([Request(other.prompt, 1)])))
+    medians = {format: [median(column) for column in zip(*pairs, strict=True)] for format, pairs in times.items()}
+    return {
+        format: f"{whole:.2f} s, decoding {(request.new_tokens - 1) / (whole - first):.1f} tokens/s"
+        for format, (whole, first) in medians.items()
+    }
 
 
-def batch(worker: Worker, path: str, runs: int) -> str:
-    return f"{median(worker.time(requests('batch', path, seed)) for seed in range(runs)):.2f} s"
+def speed(model: str, runs: int, give_up: float) -> None:
+    path = model_path(model)
+    files = {format: f"{model}-{format}" for format in PEERS.values()}
+    files = {
+        format: name for format, name in files.items() if os.environ.get("LLAMA_SERVER") and gguf_path(name).exists()
+    }
+    if len(files) < len(PEERS):
+        print(f"llama.cpp needs LLAMA_SERVER, and files such as {gguf_path(f'{model}-Q4_0')}", file=sys.stderr)
 
+    def show(workload: str, figures: dict[str, str]) -> None:
+        for format, text in figures.items():
+            print(f"{model:6} {workload:6} {format:9} {text}", flush=True)
 
-def speed(model: str, formats: list[str], workload: str, runs: int) -> None:
-    for format in formats:
-        if format.startswith("Q") and not ("LLAMA_SERVER" in os.environ and gguf_path(f"{model}-{format}").exists()):
-            print(f"Skipping {format}: it needs LLAMA_SERVER and {gguf_path(f'{model}-{format}')}", file=sys.stderr)
-            continue
-        worker = start(model, format, workload)
-        try:
-            figures = {"solo": solo, "batch": batch}[workload](worker, model_path(model), runs)
-        finally:
-            worker.close()
-        print(f"{model:6} {workload:6} {format:9} {figures}; started in {worker.start_seconds:.1f} s", flush=True)
+    with ExitStack() as stack:
+        ours = {"bfloat16": start(stack, "regraft", model, path)}
+        ours |= {format: start(stack, f"regraft-{format}", model, path) for format in PEERS}
+        show("start", {format: f"{worker.start_seconds:.1f} s" for format, worker in ours.items()})
+        show("solo", solo(ours, path, runs))
+        for format, name in files.items():
+            with ExitStack() as peer:
+                show("solo", solo({format: start(peer, "llama.cpp-1", name, path)}, path, 1))
+        for format, rival in PEERS.items():
+            seconds = ours[format].time(requests("batch", path))
+            show("batch", {format: f"{seconds:.1f} s"})
+            if rival in files:
+                with ExitStack() as peer:
+                    taken = start(peer, "llama.cpp", files[rival], path).time(
+                        requests("batch", path), give_up * seconds
+                    )
+                show("batch", {rival: f"{'over ' * (taken >= give_up * seconds)}{taken:.1f} s"})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, choices in {"models": ("dense", "moe"), "formats": FORMATS, "workloads": ("solo", "batch")}.items():
-        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
-    parser.add_argument("--runs", type=int, default=3, help="the median is reported; default: %(default)s")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--runs", type=int, default=3, help="of regraft on solo; default: %(default)s")
+    parser.add_argument(
+        "--give-up", type=float, default=math.inf, metavar="K", help="stop llama.cpp's batch at K times ours"
+    )
     parser.add_argument("--text", type=Path, help="measure perplexity on this file, and not speed")
-    parser.add_argument("--tokens", type=int, default=8192, help="of the text; default: %(default)s")
+    parser.add_argument("--tokens", type=int, default=4096, help="of the text; default: %(default)s")
     args = parser.parse_args()
-    if args.runs < 1 or args.tokens < 2:
-        parser.error("--runs must be at least 1, and --tokens at least 2")
+    if args.runs < 1 or args.tokens < 2 or not args.give_up > 0:
+        parser.error("--runs and --give-up must be positive, and --tokens at least 2")
     for model in args.models:
         if args.text:
-            perplexity(model, args.formats, args.text.read_text(encoding="utf-8"), args.tokens)
-        for workload in [] if args.text else args.workloads:
-            speed(model, args.formats, workload, args.runs)
+            perplexity(model, args.text.read_text(encoding="utf-8"), args.tokens)
+        else:
+            speed(model, args.runs, args.give_up)
 
 
 if __name__ == "__main__":

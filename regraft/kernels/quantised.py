@@ -10,7 +10,8 @@ from torch.nn import functional
 from regraft.kernels.operations import Operation, Weight
 
 GROUP_UNIT = 32  # every group size is a multiple of this
-_EXTREME_STEPS = (8.0, 7.0, 7.33, 7.67, 8.33, 8.67, 9.0)  # how far from zero a 4-bit group's extreme value may be put
+# The steps into which a 4-bit group's range may be cut, and their shifts: the most useful on bell-shaped values.
+_GRIDS = ((15, 0), (15.67, 0), (15.33, 0.2), (15.33, -0.2), (15.33, 0.4), (15.33, -0.4), (14.33, 0.4), (14.33, -0.4))
 _CHUNK = 1 << 22  # weights that are quantised at a time
 
 
@@ -26,7 +27,7 @@ class Format:
         return -(-depth // self.group_size)
 
 
-FORMATS = {"int8": Format(8, 64), "int4": Format(4, 32)}
+FORMATS = {"int8": Format(8, 64), "int4": Format(4, 32, has_zeros=True)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -120,14 +121,17 @@ def quantise(matrices: Tensor, format: Format) -> Codes:
     runs, size, height = format.runs(depth), format.group_size, max(_CHUNK // depth, 1)
     data = source.new_empty(groups, columns, runs * size * format.bits // 8, dtype=torch.uint8)
     scales = source.new_empty(groups, columns, runs, dtype=format.scale_dtype)
+    zeros = torch.empty_like(scales) if format.has_zeros else None
     for group in range(groups):
         for first in range(0, columns, height):
             part = group, slice(first, first + height)
             values = functional.pad(source[part].float(), (0, -depth % size)).reshape(-1, runs, size)
-            scales[part] = _choose_scales(values, format.bits)[..., 0]
-            codes = _nearest_code(values * _reciprocal_or_zero(scales[part].float())[..., None], format.bits)
-            data[part] = _to_bytes(codes.to(torch.int8).flatten(1), format.bits)
-    return Codes(data, groups, columns, depth, format=format, scales=scales)
+            scale, zero = (_fit_4_bits if format.bits == 4 else _fit_8_bits)(values)
+            codes = _nearest_code(values * _reciprocal_or_zero(scale) + zero, format.bits)
+            data[part], scales[part] = _to_bytes(codes.to(torch.int8).flatten(1), format.bits), scale[..., 0]
+            if zeros is not None:
+                zeros[part] = zero[..., 0]
+    return Codes(data, groups, columns, depth, format=format, scales=scales, zeros=zeros)
 
 
 def _nearest_code(steps: Tensor, bits: int) -> Tensor:
@@ -138,17 +142,25 @@ def _reciprocal_or_zero(x: Tensor) -> Tensor:
     return x.reciprocal().where(x.abs() > 2.0**-100, 0)
 
 
-def _choose_scales(values: Tensor, bits: int) -> Tensor:
+def _fit_8_bits(values: Tensor) -> tuple[Tensor, Tensor]:
     """The scale's sign puts the extreme value among the negative codes, of which there is one more."""
     extreme = values.gather(-1, values.abs().argmax(-1, keepdim=True))
-    if bits == 8:
-        return extreme / -128
-    # Least squares gives each set of codes its best scale, and the set that explains most of the values wins.
-    unit, best, best_gain = values * -_reciprocal_or_zero(extreme), torch.zeros_like(extreme), torch.zeros_like(extreme)
-    for steps in _EXTREME_STEPS:
-        codes = _nearest_code(unit * steps, bits)
-        along = (codes * unit).sum(-1, keepdim=True)
-        scale = along / codes.square().sum(-1, keepdim=True)
-        better = scale * along > best_gain
-        best, best_gain = scale.where(better, best), (scale * along).where(better, best_gain)
-    return -extreme * best
+    return (extreme / -128).bfloat16().float(), torch.zeros_like(extreme)
+
+
+def _fit_4_bits(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each grid gives a set of codes, and least squares its best scale and zero. The set that explains most wins."""
+    low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).clamp(min=0)
+    mean, inverse = values.mean(-1, keepdim=True), _reciprocal_or_zero(high - low)
+    unit, centre = (values - mean) * inverse, (mean - (low + high) / 2) * inverse
+    best, best_gain, best_mean = torch.full_like(mean, 1 / 15), torch.zeros_like(mean), centre * 15 - 0.5
+    for steps, shift in _GRIDS:
+        codes = _nearest_code(unit * steps + (centre * steps + (shift - 0.5)), 4)
+        along, mean_code = (codes * unit).sum(-1, keepdim=True), codes.mean(-1, keepdim=True)
+        spread = (codes - mean_code).square().sum(-1, keepdim=True)
+        slope = along / spread
+        better = (spread > 0.5) & (slope * along > best_gain)
+        best, best_gain = slope.where(better, best), (slope * along).where(better, best_gain)
+        best_mean = mean_code.where(better, best_mean)
+    scale = (best * (high - low)).bfloat16().float()
+    return scale, (best_mean - mean * _reciprocal_or_zero(scale)).bfloat16().float()

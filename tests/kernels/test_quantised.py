@@ -86,7 +86,7 @@ def test_a_row_that_is_not_finite_shows_and_stays_apart(backend, form):
 def test_the_error_of_quantising(format):
     matrices = noise(2, 50, 256)
     error = (quantise(matrices, format).dequantised() - matrices).square().mean().sqrt()
-    assert error < {4: 0.083, 8: 0.0062}[format.bits]  # putting each extreme value on -8 gives 0.086
+    assert error < {4: 0.073, 8: 0.0062}[format.bits]  # 15 steps from the least to the greatest value give 0.078
 
 
 @every_level
@@ -95,12 +95,14 @@ def test_the_error_of_quantising(format):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_native_quantising_is_the_references(backend, format, dtype, transposed):
     matrices = noise(3, 171, 37).to(dtype).mT if transposed else noise(3, 37, 171).to(dtype)
-    matrices[1, 5], matrices[2, 7, 100] = 0, 3e4
+    matrices[1, 5], matrices[2, 7, 100] = 0, 30
+    matrices[0, 2] = -0.375
     actual = with_any_threads(lambda: backend.unpack(backend.quantise(matrices, format)))
     expected = quantise(matrices, format).dequantised()
     assert (actual != expected).float().mean() < 0.005  # sums in another order can break a tie the other way
     assert (actual - matrices).norm() <= 1.001 * (expected - matrices).norm()
     assert not actual[1, 5].any()
+    assert_near(actual[0, 2], matrices[0, 2].float(), 0.01)
 
 
 @every_level
