@@ -1,6 +1,7 @@
 """What ranks say to each other, on torch.distributed."""
 
 import contextlib
+import os
 import pickle
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,21 @@ _LENGTH = 8  # bytes in front of a message
 _UNUSED_TAG = 1
 
 
+@contextlib.contextmanager
+def _starting_polite_threads() -> Iterator[None]:
+    """Threads that start in here do not take a core from a running thread when they wake.
+
+    Gloo's socket thread spins on a lock that a sender holds. With every core busy it would push that very sender
+    aside, and then spin for a whole time slice.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has the policy, and a sandbox may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 class Group:
     """Some ranks, in a process group of their own. Once a collective has failed, all later ones raise at once.
 
@@ -33,7 +49,7 @@ class Group:
         self._failure: str | None = None
         self._sending: deque[tuple[Any, Tensor]] = deque()
         self._group: Any = None
-        with self.talking():
+        with self.talking(), _starting_polite_threads() if device.type == "cpu" else contextlib.nullcontext():
             backend, limit = dist.get_default_backend_for_device(device), timedelta(seconds=timeout)
             self._group, _ = dist.new_subgroups_by_enumeration([list(part) for part in partition], limit, backend)
 
@@ -138,7 +154,7 @@ class Group:
         x = x.contiguous()
         other = torch.empty_like(x)
         with self.talking() as group:
-            for work in (group.recv([other], 1 - self.rank, 0), group.send([x], 1 - self.rank, 0)):
+            for work in (group.send([x], 1 - self.rank, 0), group.recv([other], 1 - self.rank, 0)):
                 work.wait()
         return other
 

@@ -97,8 +97,9 @@ def quantised(**options):
         return engine.score(PROMPT).logprobs
 
 
-def test_quantised_slices_are_the_slices_of_the_quantised_whole(two):
-    assert two.same(quantised, **TENSOR) == pytest.approx(quantised(), abs=TOLERANCE)
+@pytest.mark.parametrize("options", [TENSOR, TENSOR | {"expert_parallel": True}, STAGES])
+def test_quantised_parts_are_the_parts_of_the_quantised_whole(two, options):
+    assert two.same(quantised, **options) == pytest.approx(quantised(), abs=TOLERANCE)
 
 
 def adapted(model_type, folder, **options):
