@@ -61,7 +61,8 @@ class SplitAdapted(Adapted):
                 raise error.__cause__ from None
             if not hasattr(self, "reason"):
                 raise
-            message = f"{type(source).__name__} cannot be split over ranks: {self.reason}. Run it on one rank."
+            remedy = "Try tensor_parallel alone, or one rank" if part.stage else "Run it on one rank"
+            message = f"{type(source).__name__} cannot be split over ranks: {self.reason}. {remedy}."
             raise UnsupportedModelError(message) from error.__cause__
         self.parameters = part.parameters
         self.hooks, self.watch = HookBridge(source, self.model.module), WeightWatch(source)
