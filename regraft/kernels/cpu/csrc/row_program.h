@@ -11,8 +11,43 @@ namespace regraft {
 
 // The names and their order are those of `RowCode` in row_program.py.
 enum class RowCode : i64 {
-  copy, neg, abs, exp, log, log1p, sqrt, rsqrt, sin, cos, floor, trunc, tanh, erf, sigmoid, silu, gelu, gelu_tanh,
-  softplus, round_f16, add, sub, mul, div, pow, maximum, minimum, eq, lt, le, where, sum, dot, max, top, take, put
+  copy,
+  neg,
+  abs,
+  exp,
+  log,
+  log1p,
+  sqrt,
+  rsqrt,
+  sin,
+  cos,
+  floor,
+  trunc,
+  tanh,
+  erf,
+  sigmoid,
+  silu,
+  gelu,
+  gelu_tanh,
+  softplus,
+  round_f16,
+  add,
+  sub,
+  mul,
+  div,
+  pow,
+  maximum,
+  minimum,
+  eq,
+  lt,
+  le,
+  where,
+  sum,
+  dot,
+  max,
+  top,
+  take,
+  put
 };
 
 // A value of the current token: at address + token * stride bytes, or for a negative stride in the thread's scratch.
@@ -69,47 +104,83 @@ class RowRunner {
     using C = RowCode;
     constexpr auto truth = [](ivec mask) { return select(mask, splat(1), vec{}); };
     switch (s.code) {
-      case C::copy: return s.length == 1 ? gather(s) : map1(s, [](vec x) { return x; });
-      case C::neg: return map1(s, [](vec x) { return -x; });
-      case C::abs: return map1(s, [](vec x) { return abs(x); });
-      case C::exp: return map1(s, [](vec x) { return exp(x); });
-      case C::log: return map_scalars(s, [](float x) { return std::log(x); });
-      case C::log1p: return map_scalars(s, [](float x) { return std::log1p(x); });
-      case C::sqrt: return map_scalars(s, [](float x) { return std::sqrt(x); });
-      case C::rsqrt: return map_scalars(s, [](float x) { return 1 / std::sqrt(x); });
-      case C::sin: return map_scalars(s, [](float x) { return std::sin(x); });
-      case C::cos: return map_scalars(s, [](float x) { return std::cos(x); });
-      case C::floor: return map_scalars(s, [](float x) { return std::floor(x); });
-      case C::trunc: return map_scalars(s, [](float x) { return std::trunc(x); });
-      case C::tanh: return map1(s, [](vec x) { return tanh(x); });
-      case C::erf: return map1(s, [](vec x) { return erf(x); });
-      case C::sigmoid: return map1(s, [](vec x) { return sigmoid(x); });
-      case C::silu: return map1(s, [](vec x) { return silu(x); });
-      case C::gelu: return map1(s, [](vec x) { return gelu(x); });
-      case C::gelu_tanh: return map1(s, [](vec x) { return gelu_tanh(x); });
-      case C::softplus: return map1(s, [](vec x) { return softplus(x); });
-      case C::round_f16: return map1(s, [](vec x) { return from_f16(narrow<Dtype::f16>(x)); });
-      case C::add: return map2(s, [](vec a, vec b) { return a + b; });
-      case C::sub: return map2(s, [](vec a, vec b) { return a - b; });
-      case C::mul: return map2(s, [](vec a, vec b) { return a * b; });
-      case C::div: return map2(s, [](vec a, vec b) { return a / b; });
+      case C::copy:
+        return s.length == 1 ? gather(s) : map1(s, [](vec x) { return x; });
+      case C::neg:
+        return map1(s, [](vec x) { return -x; });
+      case C::abs:
+        return map1(s, [](vec x) { return abs(x); });
+      case C::exp:
+        return map1(s, [](vec x) { return exp(x); });
+      case C::log:
+        return map_scalars(s, [](float x) { return std::log(x); });
+      case C::log1p:
+        return map_scalars(s, [](float x) { return std::log1p(x); });
+      case C::sqrt:
+        return map_scalars(s, [](float x) { return std::sqrt(x); });
+      case C::rsqrt:
+        return map_scalars(s, [](float x) { return 1 / std::sqrt(x); });
+      case C::sin:
+        return map_scalars(s, [](float x) { return std::sin(x); });
+      case C::cos:
+        return map_scalars(s, [](float x) { return std::cos(x); });
+      case C::floor:
+        return map_scalars(s, [](float x) { return std::floor(x); });
+      case C::trunc:
+        return map_scalars(s, [](float x) { return std::trunc(x); });
+      case C::tanh:
+        return map1(s, [](vec x) { return tanh(x); });
+      case C::erf:
+        return map1(s, [](vec x) { return erf(x); });
+      case C::sigmoid:
+        return map1(s, [](vec x) { return sigmoid(x); });
+      case C::silu:
+        return map1(s, [](vec x) { return silu(x); });
+      case C::gelu:
+        return map1(s, [](vec x) { return gelu(x); });
+      case C::gelu_tanh:
+        return map1(s, [](vec x) { return gelu_tanh(x); });
+      case C::softplus:
+        return map1(s, [](vec x) { return softplus(x); });
+      case C::round_f16:
+        return map1(s, [](vec x) { return from_f16(narrow<Dtype::f16>(x)); });
+      case C::add:
+        return map2(s, [](vec a, vec b) { return a + b; });
+      case C::sub:
+        return map2(s, [](vec a, vec b) { return a - b; });
+      case C::mul:
+        return map2(s, [](vec a, vec b) { return a * b; });
+      case C::div:
+        return map2(s, [](vec a, vec b) { return a / b; });
       case C::pow:
         return map2(s, [](vec a, vec b) {
           for (int i = 0; i < LANES; i++) a[i] = std::pow(a[i], b[i]);
           return a;
         });
-      case C::maximum: return map2(s, [](vec a, vec b) { return select(a == a, max(a, b), a); });
-      case C::minimum: return map2(s, [](vec a, vec b) { return select(a == a, min(a, b), a); });
-      case C::eq: return map2(s, [=](vec a, vec b) { return truth(a == b); });
-      case C::lt: return map2(s, [=](vec a, vec b) { return truth(a < b); });
-      case C::le: return map2(s, [=](vec a, vec b) { return truth(a <= b); });
-      case C::where: return where(s);
-      case C::sum: return sum<false>(s);
-      case C::dot: return sum<true>(s);
-      case C::max: return greatest(s);
-      case C::top: return top(s);
-      case C::take: return take(s);
-      case C::put: return put(s);
+      case C::maximum:
+        return map2(s, [](vec a, vec b) { return select(a == a, max(a, b), a); });
+      case C::minimum:
+        return map2(s, [](vec a, vec b) { return select(a == a, min(a, b), a); });
+      case C::eq:
+        return map2(s, [=](vec a, vec b) { return truth(a == b); });
+      case C::lt:
+        return map2(s, [=](vec a, vec b) { return truth(a < b); });
+      case C::le:
+        return map2(s, [=](vec a, vec b) { return truth(a <= b); });
+      case C::where:
+        return where(s);
+      case C::sum:
+        return sum<false>(s);
+      case C::dot:
+        return sum<true>(s);
+      case C::max:
+        return greatest(s);
+      case C::top:
+        return top(s);
+      case C::take:
+        return take(s);
+      case C::put:
+        return put(s);
     }
   }
 
@@ -117,7 +188,9 @@ class RowRunner {
   INLINE float* at(const Place& place) const {
     return reinterpret_cast<float*>(place.address + (place.stride < 0 ? scratch_ : token_ * place.stride));
   }
-  INLINE const float* operand(const RowStep& s, int which, i64 block) const { return at(s.operands[which].places[block]); }
+  INLINE const float* operand(const RowStep& s, int which, i64 block) const {
+    return at(s.operands[which].places[block]);
+  }
   static INLINE vec read(const float* run, i64 i, i64 step) { return step ? load(run + i) : splat(*run); }
 
   void gather(const RowStep& s) const {
