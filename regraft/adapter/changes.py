@@ -54,6 +54,10 @@ def _marks(model: Any) -> list:
     return marks
 
 
+def _global_hooks() -> set[int]:
+    return {*torch_module._global_forward_pre_hooks, *torch_module._global_forward_hooks}
+
+
 class WeightWatch:
     """Tells whether a model has changed since this was made. It cannot see a write through `.data`."""
 
@@ -66,6 +70,7 @@ class WeightWatch:
         self._alive = [weakref.ref(each) for each in (*model.modules(), *tensors, *storages)]
         self._parameters = {id(parameter) for parameter in model.parameters()}
         self._stepped = False
+        self._global_hooks = _global_hooks()  # they reach every twin, so a recording holds what they did
         # Fused optimizers leave version counters alone, and this hook is the only other sign of their step.
         handle = register_optimizer_step_post_hook(functools.partial(self._note_step, weakref.ref(self)))
         weakref.finalize(self, handle.remove)
@@ -77,6 +82,8 @@ class WeightWatch:
             self._stepped = not self._parameters.isdisjoint(stepped)
 
     def changed(self) -> bool:
+        if not self._global_hooks <= _global_hooks():
+            return True
         return self._stepped or any(each() is None for each in self._alive) or _marks(self._model) != self._marks
 
 

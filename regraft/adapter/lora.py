@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 from transformers.pytorch_utils import Conv1D
 
 from regraft.adapter.lora_files import LoraFile, Part
+from regraft.adapter.mixers import runs_on_kernels
 from regraft.adapter.twin import override, twin
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
@@ -120,7 +121,7 @@ def _changes(model: nn.Module, adapter: LoraFile, device: torch.device) -> _Chan
                 raise adapter.misfit(part, "is not a parameter of the model")
             _require_shape(adapter, part, *present.shape)
             if not torch.equal(tensor := part.tensor.to(device, present.dtype), present):
-                _require_per_token(module, adapter, part)
+                _require_per_token(module, adapter, part, _is_read_not_called(model, name))
                 changes.parameters.setdefault(name, {})[leaf] = tensor
     for (name, _), parts in adapter.factors.items():
         module = _module(model, name, adapter, parts["down"])
@@ -149,9 +150,15 @@ def _require_shape(adapter: LoraFile, part: Part, *shape: int) -> None:
         raise adapter.misfit(part, f"has the shape {list(part.tensor.shape)}, and the model needs {list(shape)}")
 
 
-def _require_per_token(module: nn.Module, adapter: LoraFile, part: Part) -> None:
+def _is_read_not_called(model: nn.Module, name: str) -> bool:
+    """Mamba's scan takes this linear's weight and bias, so a copy of it would never run."""
+    parent, _, child = name.rpartition(".")
+    return child == "dt_proj" and runs_on_kernels(model.get_submodule(parent))
+
+
+def _require_per_token(module: nn.Module, adapter: LoraFile, part: Part, never_called: bool = False) -> None:
     has_parts = any(not name.startswith(_COPY) for name in module._modules)
-    if has_parts or isinstance(module, nn.Conv1d) or "forward" in vars(module) or "grouped" in vars(module):
+    if never_called or has_parts or isinstance(module, nn.Conv1d) or vars(module).keys() & {"forward", "grouped"}:
         raise UnsupportedModelError(
             f"The adapter {adapter.source!r} changes a {type(module).__name__} with {part.key}, which cannot differ "
             "between requests. Load it with PEFT, and give that model to regraft.wrap."

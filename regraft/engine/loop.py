@@ -80,8 +80,10 @@ class Loop:
             before, self._broken, self._runner = self._adapters, True, None
             try:
                 self._adapters = before | {name: adapter}
+                if self.model is not None:
+                    self._build()
+                    self.runner.try_adapters()  # before mending attaches hooks, which must not be recorded
                 self._mend()
-                self.runner.try_adapters()
             except BaseException:
                 self._adapters, self._runner = before, None
                 raise

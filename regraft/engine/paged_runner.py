@@ -94,7 +94,7 @@ class PagedRunner(Runner):
         started, preemptions = time.perf_counter(), self.scheduler.preemptions
         self._shares = shares = self.scheduler.plan()
         if not shares:
-            return []
+            return self._refuse_first()
         inputs = self._inputs(shares)
         planned = time.perf_counter()
         outputs = self.executor.run(inputs, eager=self.adapted.hooks.active)
@@ -131,6 +131,15 @@ class PagedRunner(Runner):
 
     def _choose(self, logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
         return choose(logits, generations)
+
+    def _refuse_first(self) -> list[Request]:
+        """A request that cannot move with the cache to itself was accepted before a rebuild made the cache smaller."""
+        first = next(iter(self.scheduler.running or self.scheduler.waiting), None)
+        stuck = [] if first is None else [first, *getattr(first, "followers", ())]
+        for request in stuck:
+            request.error = MemoryError(f"The cache now holds only {self.max_length} tokens. Free memory and refresh.")
+        self.scheduler.drop_ended(also_waiting=True)
+        return stuck
 
     def _propose(self) -> list[Generating]:
         """Returns the requests that may have been given a draft. A hook is to see no token that is thrown away."""

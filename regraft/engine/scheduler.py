@@ -71,7 +71,7 @@ class Scheduler:
                 self.cache.release(request.lease)
         self.running = [request for request in self.running if not (request.done or request.withdrawn)]
         if also_waiting:
-            self.waiting = deque(request for request in self.waiting if not request.withdrawn)
+            self.waiting = deque(request for request in self.waiting if not (request.done or request.withdrawn))
 
     def plan(self) -> list[Share]:
         """The cache has room for the returned shares. They are empty only if there is no request, or some are busy."""

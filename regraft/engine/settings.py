@@ -166,8 +166,9 @@ class Defaults:
         samples = options.get("num_return_sequences")
         eos = tuple(token for token in options.get("eos_token_id", ()) if token < self._vocab_size)
         if constrained := any(name in given for name in structured.FIELDS):
-            if sampling.ignore_eos:
-                raise RequestError("Structured output ends with an EOS token. Leave ignore_eos out.")
+            if clash := next((name for name in ("ignore_eos", "min_new_tokens") if given.get(name)), None):
+                raise RequestError(f"Structured output ends with an EOS token when it is complete. Leave {clash} out.")
+            options |= dict.fromkeys(name for name in structured.OVERRULED if name not in given)
             eos = self._grammars.ends(eos)
         recipe = processors.Recipe.of({**config, **options}, eos, do_sample, self._vocab_size)
         own_filters = processors.FILTERS if do_sample and not recipe.includes_filters else ()

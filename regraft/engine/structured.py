@@ -13,6 +13,9 @@ from regraft.engine.sampling import Processor
 from regraft.errors import RequestError, describe
 
 FIELDS = ("json_schema", "regex", "choices")
+# A checkpoint's settings that force or ban tokens, which only the constraint may do.
+OVERRULED = """forced_bos_token_id forced_eos_token_id min_length min_new_tokens no_repeat_ngram_size suppress_tokens
+    begin_suppress_tokens encoder_no_repeat_ngram_size""".split()
 # A small model that may write any white space between values often writes nothing else.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 

@@ -154,7 +154,8 @@ class Group:
         x = x.contiguous()
         other = torch.empty_like(x)
         with self.talking() as group:
-            for work in (group.send([x], 1 - self.rank, 0), group.recv([other], 1 - self.rank, 0)):
+            # Gloo sends only once the receiver has said that it is ready, so that goes out first.
+            for work in (group.recv([other], 1 - self.rank, 0), group.send([x], 1 - self.rank, 0)):
                 work.wait()
         return other
 

@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +21,22 @@ from regraft.replay.placement import Placement
 _ON_WHOLE_RUNS = {"sum", "dot", "max", "top", "take", "put"}
 
 
-class _Callback(NamedTuple):
+@dataclass
+class _Callback:
     function: Callable[..., Tensor]
     rows: int
     inputs: list[Tensor]
     dtypes: list[torch.dtype]
     out: Tensor
+    _views: tuple[int, list[Tensor], Tensor] | None = None  # most steps have as many rows as the one before
+
+    def run(self, count: int) -> None:
+        if self._views is None or self._views[0] != count:
+            self._views = count, [tensor[:count] for tensor in self.inputs], self.out[:count]
+        _, inputs, out = self._views
+        given = [x if x.dtype == dtype else x.to(dtype) for x, dtype in zip(inputs, self.dtypes, strict=True)]
+        result = self.function(*given)
+        out.copy_(result if result.ndim == 2 else result.reshape(count, -1))
 
 
 class Program:
@@ -59,8 +70,7 @@ class Program:
             if isinstance(part, array):
                 self._backend.run_program(part, tokens, logit_rows, segments)
             elif count := tokens if part.rows == TOKENS else logit_rows:
-                given = (tensor[:count].to(dtype) for tensor, dtype in zip(part.inputs, part.dtypes, strict=True))
-                part.out[:count] = part.function(*given).reshape(count, -1)
+                part.run(count)
         return self._output[:logit_rows]
 
     def discard(self) -> None:

@@ -250,9 +250,9 @@ class _Recorder(TorchDispatchMode):
         raise UnrecordableError(f"there is no rule for {name} on complex numbers")
 
     def _convert(self, source: Tensor, out: Tensor) -> Cells:
-        cells = self.read(source)
         if source.dtype == out.dtype or not self.varies(source):
-            return cells if self.varies(source) else self.read(out)
+            return self.read(source.to(out.dtype))
+        cells = self.read(source)
         if out.dtype == torch.bool:
             return lowering.truth(self.builder, cells)
         if source.is_floating_point() and not out.is_floating_point():

@@ -127,3 +127,24 @@ def test_a_bad_adapter_is_named_and_loses_nothing(tmp_path):
         engine.generate([PROMPT] * 2, [regraft.Sampling(), regraft.Sampling(adapter="god")])
     assert refusal.value.indices == [1]
     assert deviation(good, PROMPT, engine.generate(PROMPT, adapter="good", **OPTIONS)) < TOLERANCE
+
+
+def test_a_saved_module_that_the_model_never_calls_is_refused(tmp_path):
+    model = tiny_model("jamba")
+    trained(model, tmp_path, modules_to_save=["dt_proj"])
+    with pytest.raises(regraft.UnsupportedModelError, match="dt_proj"):
+        regraft.wrap(model).load_adapter(tmp_path, "a")
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_hook_that_was_there_during_loading_is_not_recorded(everywhere, tmp_path):
+    model = tiny_model("llama")
+    trained(model, tmp_path)
+    clean, engine = (regraft.wrap(model.half()) for _ in range(2))
+    clean.load_adapter(tmp_path, "a")
+    register = (
+        torch.nn.modules.module.register_module_forward_hook if everywhere else model.model.norm.register_forward_hook
+    )
+    with register(lambda module, args, out: out * 2 if "Norm" in type(module).__name__ else None):
+        engine.load_adapter(tmp_path, "a")
+    assert engine.generate(PROMPT, adapter="a", **OPTIONS) == clean.generate(PROMPT, adapter="a", **OPTIONS)

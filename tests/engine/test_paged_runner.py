@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import regraft
 from regraft import Sampling
 from regraft.kernels.cpu import levels
 from tests.conform import TOLERANCE, deviation
@@ -128,3 +129,15 @@ def test_results_are_bit_identical_however_they_are_scheduled(model_type, page_s
         engine = paged(model, backend="cpu", page_size=page_size, **options)
         assert outcome(engine.generate(prompts, samplings, progress=False)) == alone
     assert engine.stats.preemptions > 0
+
+
+def test_a_request_that_outgrows_a_rebuilt_cache_ends_with_an_error(monkeypatch):
+    engine = regraft.wrap(tiny_model("llama"))
+    pieces = engine.stream(list(range(3, 100)), max_new_tokens=50)
+    next(pieces)
+    monkeypatch.setattr("regraft.cache.sizing.free_memory", lambda device: 80_000)
+    engine.refresh()
+    with pytest.raises(MemoryError, match="The cache now holds only"):
+        list(pieces)
+    assert len(engine.generate([5], max_new_tokens=3).token_ids) == 3
+    assert engine.stats.pages_in_use == 0

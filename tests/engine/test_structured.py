@@ -92,6 +92,7 @@ def test_speculation_and_forks_change_nothing(engine, tokenizer):
         ({"choices": "yes"}, "choices must be"),
         ({"choices": ["a"], "regex": "a"}, "exclude each other"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
+        ({"regex": "a", "min_new_tokens": 5}, "min_new_tokens"),
     ],
 )
 def test_a_bad_constraint_is_refused_before_any_work(engine, fields, cause):
@@ -99,6 +100,14 @@ def test_a_bad_constraint_is_refused_before_any_work(engine, fields, cause):
     with pytest.raises(regraft.RequestError, match=cause):
         engine.generate("Go:", **fields)
     assert engine.stats.steps == steps
+
+
+def test_a_checkpoint_cannot_force_tokens_past_the_constraint(tokenizer):
+    model = tiny_model("llama")
+    model.generation_config.update(forced_eos_token_id=2, min_length=30, eos_token_id=2)
+    engine = regraft.wrap(model, tokenizer)
+    assert engine.generate("Go:", json_schema=SCHEMA, max_new_tokens=5).finish_reason == "length"
+    assert engine.generate("Go:", choices=["yes"]).text == "yes"
 
 
 def test_it_needs_a_tokenizer():

@@ -41,6 +41,7 @@ def in_place(x, positions):
     alias = out[:, 10:20]
     out.mul_(2).add_(1)
     alias.clamp_(min=0)
+    out[:, 30:34] = VECTOR[:4]
     out[out < -1] = 7
     return out
 
