@@ -4,7 +4,6 @@ Dataflow only proposes a part. It is taken if, run in float64 on noise of severa
 operation's reference gives. A part may hold only smooth arithmetic, so no clamp can lie in wait beyond that noise.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -22,6 +21,7 @@ from regraft.replay.gpu_tape import SMALL_SIZES, Call, Form, Size, Tape, Value, 
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div", "neg", "pow", "_to_copy"])
 _NORM = _ARITHMETIC | {"mean", "sum", "rsqrt", "sqrt", "reciprocal"}
 _ACTIVATION = _ARITHMETIC | {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
+_WEIGHTED_SUM = frozenset(["sum", "mul", "unsqueeze", "_to_copy"])
 _MOVES = (
     "cat stack clone slice split split_with_sizes select unbind unsqueeze squeeze view _unsafe_view transpose permute"
 )
@@ -53,14 +53,11 @@ class _Fusion:
         for index, call in enumerate(self._tape.calls):
             if call.name in ("mean", "sum"):
                 self._norm(index)
+                self._weighted_sum(index)
             elif call.name == "mul" and len(call.reads) == 2:
                 self._gated_activation(index)
             elif isinstance(call.operation, ops.CacheWrite):
                 self._rotary(index, call.operation.pages)
-            elif isinstance(call.operation, ops.Linear) and call.operation.bias is not None:
-                # cuBLAS takes the bias in the dtype of the rows.
-                bias = call.operation.bias.to(self._form(call.outs[0]).dtype)
-                call.function = functools.partial(self._backend.execute, dataclasses.replace(call.operation, bias=bias))
         calls = (self._replaced.get(index, call) for index, call in enumerate(self._tape.calls))
         kept = set(self._replaced.values())
         self._tape.calls = [call for call in calls if call in kept or self._taken_over.isdisjoint(call.outs)]
@@ -186,6 +183,24 @@ class _Fusion:
                         function = functools.partial(self._backend.execute, operation)
                         call = Call(function, [gate, up], {}, product.outs, operation)
                         return self._replace("gated activation", index, part, call)
+
+    def _weighted_sum(self, index: int) -> None:
+        """The sum, or else its cast, from the earliest two values that have the shapes of parts and their weights."""
+        after = self._tape.calls[index + 1 : index + 2]
+        casts = [index + 1 for call in after if call.name == "_to_copy" and call.reads == self._tape.calls[index].outs]
+        for last in [*casts, index]:
+            (out,), operation = self._tape.calls[last].outs, fused.WeightedSum()
+            for part, sources in reversed(list(self._parts_behind([out], _WEIGHTED_SUM))):
+                sources.sort(key=lambda value: -len(self._form(value).shape))
+                forms = [self._form(value) for value in (*sources, out)]
+                if [(len(form.shape), form.growing) for form in forms] != [(3, (0,)), (2, (0,)), (2, (0,))]:
+                    continue
+                if forms[0].shape[:2] != forms[1].shape or forms[0].dtype != forms[2].dtype:
+                    continue
+                samples = ({value: self._noise(value, scale) for value in sources} for scale in _SCALES)
+                if all(_same(self._evaluate(part, each)[out], operation.reference(*each.values())) for each in samples):
+                    function = functools.partial(self._backend.execute, operation)
+                    return self._replace("weighted sum", last, part, Call(function, sources, {}, [out], operation))
 
     def _rotary(self, index: int, pages: ops.Pages) -> None:
         attention = self._tape.calls[index + 1]

@@ -10,6 +10,7 @@ from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
 from regraft.replay import gpu_tape
 from regraft.replay.gpu_fusion import fuse
+from regraft.replay.gpu_products import join_products
 from regraft.replay.gpu_tape import Call, Size, Value, aten, leaves, mapped
 
 # A fused call may lay its output out differently from the call that it replaced.
@@ -43,6 +44,9 @@ class GpuProgram:
         tape = gpu_tape.trace(forward, examples, largest)
         gpu_tape.fold_constants(tape)
         self.fused = fuse(tape, backend)
+        gpu_tape.share_views(tape)
+        gpu_tape.drop_unused(tape)
+        self.fused += join_products(tape, backend)
         gpu_tape.drop_unused(tape)
         callbacks = (call.operation.name for call in tape.calls if isinstance(call.operation, ops.Callback))
         self.on_host = next(callbacks, None)  # a part that a graph cannot hold

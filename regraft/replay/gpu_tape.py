@@ -66,6 +66,10 @@ class Call:
         return self.function.overloadpacket.__name__ if isinstance(self.function, torch._ops.OpOverload) else ""
 
     @property
+    def is_view(self) -> bool:
+        return self.name == "_unsafe_view" or getattr(self.function, "is_view", False)
+
+    @property
     def reads(self) -> list[Value]:
         return [item for item in leaves([self.args, self.kwargs]) if isinstance(item, Value)]
 
@@ -260,15 +264,32 @@ def trace(
     return Tape(tapes[0].inputs, calls, forms, tapes[0].output)
 
 
+def written_values(tape: Tape) -> set[Value]:
+    """The values that share memory with the target of a later write."""
+    written: set[Value] = set()
+    for call in reversed(tape.calls):
+        if call.operation is None and (call.has_effect or (call.is_view and not written.isdisjoint(call.outs))):
+            written.update(call.reads[:1])
+    return written
+
+
+def share_views(tape: Tape) -> None:
+    """Take each view once, so that calls which read the same rows have the same value."""
+    same: dict[Value, Value] = {}
+    first: dict[tuple, Call] = {}
+    for call in tape.calls:
+        call.args, call.kwargs = mapped(
+            lambda item: same.get(item, item) if isinstance(item, Value) else item, [call.args, call.kwargs]
+        )
+        if call.is_view and not tensors_in([call.args, call.kwargs]):
+            earlier = first.setdefault((call.function, repr([call.args, call.kwargs])), call)
+            same.update(zip(call.outs, earlier.outs, strict=True))
+
+
 def fold_constants(tape: Tape) -> None:
     """Compute once whatever depends on the weights alone, such as their casts and transposes."""
     known: dict[Value, Tensor] = {}
-    written: set[Value] = set()  # values that share memory with the target of a later write
-    for call in reversed(tape.calls):
-        aliases = call.name == "_unsafe_view" or getattr(call.function, "is_view", False)
-        if call.operation is None and (call.has_effect or (aliases and not written.isdisjoint(call.outs))):
-            written.update(call.reads[:1])
-    kept = []
+    written, kept = written_values(tape), []
     for call in tape.calls:
         call.args, call.kwargs = mapped(
             lambda item: known.get(item, item) if isinstance(item, Value) else item, [call.args, call.kwargs]

@@ -1,5 +1,7 @@
 """Recording and fusion, on small functions of one tensor."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn import functional
@@ -11,7 +13,7 @@ from tests.kernels.triton.harness import DEVICE, assert_near, filled_pages, nois
 
 GpuProgram = pytest.importorskip("regraft.replay.gpu_program").GpuProgram
 
-TABLE, WEIGHT = noise(20, 48), noise(8)
+TABLE, WEIGHT = noise(150, 48), noise(8)
 
 
 def inputs(tokens, rows):
@@ -119,6 +121,61 @@ def test_sizes_constants_and_writes_replay_at_any_size():
     assert recorded(function, sizes=[(1, 1), (5, 7), (20, 1)]) == {}
 
 
+@functools.cache
+def linear_of(columns, seed, biased):
+    weight = own_kernels().pack(noise(columns, 16, dtype=torch.float16, seed=seed) / 4)
+    return ops.Linear(weight, noise(columns) if biased else None)
+
+
+def linear(x, columns, seed=0, biased=False):
+    return own_kernels().run(linear_of(columns, seed, biased), x.reshape(-1, 16)).view(1, -1, columns)
+
+
+def side_by_side(*products):
+    return torch.cat(products, -1)
+
+
+def written_between(x):
+    first = linear(x, 8)
+    return side_by_side(first, linear(x.mul_(2), 8, 1))
+
+
+PRODUCTS = {
+    "three": (lambda x: side_by_side(linear(x, 8), linear(x, 3, 1, True), linear(x, 5, 2)), {"joined products": 1}),
+    "five": (lambda x: side_by_side(*(linear(x, 4, seed) for seed in range(5))), {"joined products": 2}),
+    "gated": (
+        lambda x: linear(x, 8, 1, True) * functional.silu(linear(x, 8)),
+        {"gated activation": 1, "gated products": 1},
+    ),
+    "gate read twice": (
+        lambda x: functional.silu(gate := linear(x, 8)) * linear(x, 8, 1) + gate,
+        {"gated activation": 1, "joined products": 1},
+    ),
+    "up read twice": (
+        lambda x: functional.silu(linear(x, 8)) * (up := linear(x, 8, 1)) + up,
+        {"gated activation": 1, "joined products": 1},
+    ),
+    "other rows": (lambda x: side_by_side(linear(x, 8), linear(2 * x, 8)), {}),
+    "rows written between": (written_between, {}),
+    "product written": (lambda x: side_by_side(linear(x, 8).mul_(2), linear(x, 8, 1)), {}),
+}
+
+
+@pytest.mark.parametrize(("function", "expected"), PRODUCTS.values(), ids=PRODUCTS)
+def test_products_of_the_same_rows_are_joined(function, expected):
+    function(TABLE.half()[None, :1, :16])  # makes the weights, outside the step
+    assert recorded(lambda x, y, z: function((x + y).flatten(2)), torch.float16, [(1, 1), (6, 2), (150, 3)]) == expected
+
+
+@pytest.mark.parametrize(("axis", "found"), [(1, 1), (2, 0)])
+def test_weighted_sums(axis, found):
+    def function(x, y, z):
+        parts, weights = x[0, :, :, :2].exp(), y[0, :, 0, :2].tanh()
+        return (parts.float() * weights.float()[..., None]).sum(axis).half()
+
+    assert recorded(function, torch.float16).get("weighted sum", 0) == found
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -141,7 +198,7 @@ def test_what_cannot_be_replayed_is_named(function, reason):
     ("model_type", "expected"),
     [
         ("llama", {"RMSNorm": 1, "add with RMSNorm": 2, "gated activation": 1, "rotary with cache write": 1}),
-        ("jamba", {"RMSNorm": 4, "add with RMSNorm": 4, "gated activation": 3}),
+        ("jamba", {"RMSNorm": 4, "add with RMSNorm": 4, "gated activation": 3, "weighted sum": 1}),
     ],
 )
 def test_whole_models_use_the_fused_kernels(model_type, expected):

@@ -1,4 +1,4 @@
-"""The CUDA backend: Triton kernels, cuBLAS for dense products, and optional providers.
+"""The CUDA backend: Triton kernels, cuBLAS for large dense products, and optional providers.
 
 No operation reads a device value on the host, so a step can be captured as a CUDA graph.
 """
@@ -16,7 +16,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.quantised import has_quantised_weight
 from regraft.kernels.reference import attention as torch_attention
 from regraft.kernels.reference import linear as torch_linear
-from regraft.kernels.triton import cache_write, convolution, experts, paged_attention, providers, rowwise, scans
+from regraft.kernels.triton import cache_write, convolution, experts, paged_attention, products, providers, rowwise, scans
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.common import INTERPRETED
 from regraft.kernels.triton.interpreting import interpreting
@@ -38,6 +38,8 @@ _KERNELS: dict[type, tuple[str, str, Kernel]] = {
     ops.MatrixScan: ("matrix scan", "Triton", scans.matrix_scan),
     fused.RMSNorm: ("add with RMSNorm", "Triton", rowwise.rms_norm),
     fused.GatedActivation: ("gated activation", "Triton", rowwise.gated_activation),
+    fused.Products: ("dense products", "Triton", products.products),
+    fused.WeightedSum: ("weighted sum", "Triton", rowwise.weighted_sum),
     fused.RotaryCacheWrite: ("rotary with cache write", "Triton", cache_write.rotary_cache_write),
 }
 _LONG_PROMPTS = "mamba-ssm for long prompts, else Triton"
@@ -97,6 +99,8 @@ class TritonBackend(Backend):
 
     def _provided(self, operation: ops.Operation, inputs: tuple[Tensor, ...]) -> tuple[str, Kernel] | None:
         match operation:
+            case ops.Linear() if products.tile_for(len(inputs[0]), operation.weight.columns) and products.can_read(operation, inputs[0].dtype):
+                return "Triton", products.linear
             case ops.PagedAttention() if self.flash and self.flash.serves_pages(operation, inputs[0].dtype):
                 return "flash-attn", self.flash.paged_attention
             case ops.SelectiveScan() if self.mamba and self.mamba.serves_selective(operation):
@@ -114,4 +118,5 @@ class TritonBackend(Backend):
         if INTERPRETED:
             return interpreting()
         # Triton launches on the current device, wherever the tensors are.
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        elsewhere = self.device.type == "cuda" and torch.cuda.current_device() != self.device.index
+        return torch.cuda.device(self.device) if elsewhere else contextlib.nullcontext()

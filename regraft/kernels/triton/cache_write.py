@@ -9,6 +9,7 @@ from torch import Tensor
 from regraft.kernels import operations as ops
 from regraft.kernels.triton.common import FIELDS, SEARCH_BLOCK, Segments, block_for, cdiv, dense_rows, load_rows
 from regraft.kernels.triton.fused_operations import RotaryCacheWrite
+from regraft.kernels.triton.overlap import early_start, take_turn
 
 BLOCK = 2048  # elements of queries, or of keys, for each program
 
@@ -39,6 +40,7 @@ def _write(
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     places = head * KEY_DIM + columns
+    take_turn()
     if TURNED:
         cos, sin = cos + row * cos_stride, sin + row * sin_stride
         inside = (head < query_heads) & (columns < KEY_DIM)
@@ -48,9 +50,12 @@ def _write(
         return
 
     segment = -1
-    for first in range(0, count, SEARCH_BLOCK):
-        each = first + tl.arange(0, SEARCH_BLOCK)
-        segment += tl.sum((tl.load(segments + each * FIELDS, each < count, row + 1) <= row).to(tl.int32))
+    if count == tl.num_programs(0):
+        segment = tl.program_id(0)
+    else:
+        for first in range(0, count, SEARCH_BLOCK):
+            each = first + tl.arange(0, SEARCH_BLOCK)
+            segment += tl.sum((tl.load(segments + each * FIELDS, each < count, row + 1) <= row).to(tl.int32))
     first_row, _, position = load_rows(segments, segment)
     position += (row - first_row).to(tl.int32)
     page = tl.load(tables + segment.to(tl.int64) * table_stride + position // PAGE_SIZE).to(tl.int64)
@@ -73,7 +78,7 @@ def _launch(pages: ops.Pages, inputs: list[Any], out: Tensor | None, *rotation: 
     _write[len(inputs[1]), cdiv(max(query_heads, pages.heads), heads)](
         *inputs, out, pages.data, tables, step.table, *(0 if x is None else x.stride(0) for x in inputs),
         pages.data.stride(0), tables.stride(0), step.total, query_heads, pages.heads,
-        pages.page_size, pages.key_dim, pages.value_dim, heads, width, *rotation,
+        pages.page_size, pages.key_dim, pages.value_dim, heads, width, *rotation, **early_start(pages.data),
     )  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.triton.common import cdiv, dense_rows, find_tile, only_if, product
+from regraft.kernels.triton.overlap import early_start, take_turn
 
 SORT_BLOCK = 1024
 FEWEST_COLUMNS_ON_A_CPU = 256  # the interpreter's time goes by the number of tiles, whatever their size
@@ -27,6 +28,7 @@ def _group_of(ids, pairs, present, groups):
 @triton.jit(do_not_specialize=["count", "groups"])
 def _sort(ids, order, starts, count, groups, BLOCK: tl.constexpr):
     """Each program lists the pairs of one group, from `order[starts[group]]` on."""
+    take_turn()
     group, place = tl.program_id(0), 0
     for first in range(0, count, BLOCK):
         pairs = first + tl.arange(0, BLOCK)
@@ -49,6 +51,7 @@ def _multiply(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Without `sorted_pairs`, each pair has a tile to itself."""
+    take_turn()
     column_tiles = tl.cdiv(columns, COLUMNS)
     tile, members = tl.program_id(0) // column_tiles, tl.arange(0, ROWS)
     if sorted_pairs != 0:
@@ -91,12 +94,12 @@ def grouped_linear(op: ops.GroupedLinear, x: Tensor, ids: Tensor) -> Tensor:
     columns = max(columns, FEWEST_COLUMNS_ON_A_CPU) if x.is_cpu else columns
     order, starts = ids.new_empty(count, dtype=torch.int32), ids.new_empty(weight.groups + 2, dtype=torch.int32)
     if tokens > 1:  # one token's choices differ, so they have nothing to share
-        _sort[(weight.groups + 1,)](ids, order, starts, count, weight.groups, SORT_BLOCK)
+        _sort[(weight.groups + 1,)](ids, order, starts, count, weight.groups, SORT_BLOCK, **early_start(x))
     row_tiles = count // rows + weight.groups + 1 if tokens > 1 else count
     _multiply[(row_tiles * cdiv(weight.columns, columns),)](
         x, ids, order, starts, weight.data, op.bias, out,
         x.stride(0), 0 if shared else weight.depth, *weight.data.stride(),
         weight.groups, choices, weight.columns, weight.depth, int(tokens > 1),
-        rows, columns, depth_bytes // itemsize, num_warps=warps, num_stages=stages,
+        rows, columns, depth_bytes // itemsize, num_warps=warps, num_stages=stages, **early_start(x),
     )  # fmt: skip
     return out

@@ -1,7 +1,7 @@
 """Operations that stand for several of a model's own, each with its meaning in PyTorch.
 
 A recorded step is searched for them. They compute in float32 and round once, except that a sum is rounded before it
-is normalised, as the residual stream holds it.
+is normalised, as the residual stream holds it, and a product before it is activated.
 """
 
 import functools
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from regraft.kernels.operations import Operation, Pages
+from regraft.kernels.operations import Operation, Pages, Weight
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -51,6 +51,33 @@ class GatedActivation(Operation):
 
     def reference(self, gate: Tensor, up: Tensor) -> Tensor:
         return (ACTIVATIONS[self.activation](_widened(gate)) * up).to(gate.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Products(Operation):
+    """x [T, depth] -> its products with the weights, side by side. With an activation, the first gates the second."""
+
+    weights: tuple[Weight, ...]
+    bias: Tensor | None = None  # [the columns of all weights]
+    activation: str | None = None
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (sum(weight.columns for weight in self.weights) // (2 if self.activation else 1),)
+
+    def reference(self, x: Tensor) -> Tensor:
+        out = _widened(x) @ _widened(torch.cat([weight.data[0] for weight in self.weights])).T
+        out = (out if self.bias is None else out + self.bias).to(x.dtype)
+        return GatedActivation(self.activation).reference(*out.chunk(2, 1)) if self.activation else out
+
+
+class WeightedSum(Operation):
+    """parts [T, choices, width] and weights [T, choices] -> [T, width], as experts' outputs are added up"""
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (inputs[0].shape[2],)
+
+    def reference(self, parts: Tensor, weights: Tensor) -> Tensor:
+        return (_widened(parts) * _widened(weights)[..., None]).sum(1).to(parts.dtype)
 
 
 @dataclass(frozen=True, eq=False)

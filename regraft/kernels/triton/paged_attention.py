@@ -20,6 +20,7 @@ from regraft.kernels.triton.common import (
     only_if,
     processors,
 )
+from regraft.kernels.triton.overlap import early_start, take_turn
 from regraft.kernels.triton.softmax import absorb, finish, load_part, score, start, store_rows, tiles
 
 MOST_SPLITS = 32
@@ -52,6 +53,7 @@ def _attend(
     VALUES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """With SINGLE, `out` and `log_weights` are [segments, query heads, splits, ...]."""
+    take_turn()
     head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     if SINGLE:
         segment, first = tl.program_id(0) % count, tl.program_id(0) // count * QUERIES
@@ -102,6 +104,7 @@ def _merge(
     parts, log_weights, out, segments, heads, splits,
     VALUE_DIM: tl.constexpr, HEADS: tl.constexpr, SPLITS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
+    take_turn()
     segment = tl.program_id(0)
     row, length, _ = load_rows(segments, segment)
     if length != 1:
@@ -139,7 +142,7 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
             queries.stride(0), pages.data.stride(0), pages.data.shape[1] // pages.page_size, tables.stride(0),
             step.total, group, float(op.scoring.scale), float(op.scoring.softcap) or None,
             op.reach.window, op.reach.chunk, shortest,
-            PAGE_SIZE=pages.page_size, CAUSAL=op.reach.causal, SINGLE=log_weights is not None, **config,
+            PAGE_SIZE=pages.page_size, CAUSAL=op.reach.causal, SINGLE=log_weights is not None, **config, **early_start(out),
         )  # fmt: skip
 
     if step.single < step.total:
@@ -154,6 +157,7 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
         attend((step.total * head_tiles, pages.heads, splits), parts, log_weights, shortest, config)
         heads, together = queries.shape[1], max(MERGE_BLOCK // MOST_SPLITS // config["VALUES"], 1)
         _merge[step.total, cdiv(heads, together)](
-            parts, log_weights, out, step.table, heads, splits, pages.value_dim, together, MOST_SPLITS, config["VALUES"]
-        )
+            parts, log_weights, out, step.table, heads, splits, pages.value_dim, together, MOST_SPLITS, config["VALUES"],
+            **early_start(out),
+        )  # fmt: skip
     return out

@@ -1,11 +1,12 @@
-"""Norms and gated activations: one pass over each row."""
+"""Norms, gated activations and weighted sums: one pass over each row."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels.triton.common import block_for, cdiv, dense_rows, tanh
-from regraft.kernels.triton.fused_operations import GatedActivation, RMSNorm
+from regraft.kernels.triton.fused_operations import GatedActivation, RMSNorm, WeightedSum
+from regraft.kernels.triton.overlap import early_start, take_turn
 
 BLOCK = 1024  # the fewest elements worth a program
 
@@ -16,6 +17,8 @@ def _rms_norm(
 ):
     rows, columns = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)[None, :]
     inside = (rows < count) & (columns < width)
+    factors = tl.load(weight + columns, columns < width)
+    take_turn()
     total = tl.load(x + rows * x_stride + columns, inside, 0.0).to(tl.float32)
     if residual is None:
         target = out + rows * width + columns
@@ -25,7 +28,7 @@ def _rms_norm(
         tl.store(out + 2 * rows * width + columns, total, inside)
         target = out + (2 * rows + 1) * width + columns
     scale = tl.rsqrt(tl.sum(total * total, 1) / width + epsilon)[:, None]
-    tl.store(target, total * scale * tl.load(weight + columns, columns < width), inside)
+    tl.store(target, total * scale * factors, inside)
 
 
 def rms_norm(op: RMSNorm, *inputs: Tensor) -> Tensor:
@@ -34,9 +37,23 @@ def rms_norm(op: RMSNorm, *inputs: Tensor) -> Tensor:
     out, rows = x.new_empty(len(x), *op.output_shape(*inputs)), max(BLOCK // block, 1)
     _rms_norm[(cdiv(len(x), rows),)](
         x, residual[0] if residual else None, op.weight, out, x.stride(0), residual[0].stride(0) if residual else 0,
-        len(x), width, op.epsilon, rows, block, num_warps=block_for(block // 512, 4, 16),
+        len(x), width, op.epsilon, rows, block, num_warps=block_for(block // 512, 4, 16), **early_start(x),
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def activated(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        x *= 0.5 + 0.5 * tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))
+    else:
+        tl.static_assert(ACTIVATION == "relu")
+        x = tl.where(x < 0, 0.0, x)
+    return x
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -47,16 +64,8 @@ def _gated_activation(
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (rows < count) & (columns < width)
-    gate = tl.load(gates + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
-    if ACTIVATION == "silu":
-        gate *= tl.sigmoid(gate)
-    elif ACTIVATION == "gelu":
-        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-    elif ACTIVATION == "gelu_tanh":
-        gate *= 0.5 + 0.5 * tanh(0.7978845608028654 * (gate + 0.044715 * gate * gate * gate))
-    else:
-        tl.static_assert(ACTIVATION == "relu")
-        gate = tl.where(gate < 0, 0.0, gate)
+    take_turn()
+    gate = activated(tl.load(gates + rows * gate_stride + columns, inside, 0.0).to(tl.float32), ACTIVATION)
     up = tl.load(ups + rows * up_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + rows * width + columns, gate * up, inside)
 
@@ -68,6 +77,33 @@ def gated_activation(op: GatedActivation, gate: Tensor, up: Tensor) -> Tensor:
     gate, up = (dense_rows(x.reshape(-1, width), width) for x in (gate, up))
     columns = block_for(width, 1, BLOCK)
     _gated_activation[cdiv(len(gate), BLOCK // columns), cdiv(width, columns)](
-        gate, up, out, gate.stride(0), up.stride(0), len(gate), width, op.activation, BLOCK // columns, columns
-    )
+        gate, up, out, gate.stride(0), up.stride(0), len(gate), width, op.activation, BLOCK // columns, columns,
+        **early_start(gate),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["weight_stride"])
+def _weighted_sum(
+    parts, weights, out, part_stride, weight_stride, choices, width, CHOICES: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row, choice = tl.program_id(0).to(tl.int64), tl.arange(0, CHOICES)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (choice < choices) & (columns < width)[None, :]
+    take_turn()
+    terms = tl.load(parts + row * part_stride + choice * width + columns[None, :], inside, 0.0).to(tl.float32)
+    terms *= tl.load(weights + row * weight_stride + choice, choice < choices, 0.0).to(tl.float32)
+    tl.store(out + row * width + columns, tl.sum(terms, 0), columns < width)
+
+
+def weighted_sum(op: WeightedSum, parts: Tensor, weights: Tensor) -> Tensor:
+    (rows, choices), width = weights.shape, parts.shape[-1]
+    if len(parts) != rows:
+        raise ValueError(f"a kernel got {len(parts)} rows, and weights for {rows}")
+    parts, weights, out = dense_rows(parts, choices, width), dense_rows(weights, choices), parts.new_empty(rows, width)
+    columns = block_for(width, 1, BLOCK if choices <= 8 else 128)
+    _weighted_sum[rows, cdiv(width, columns)](
+        parts, weights, out, parts.stride(0), weights.stride(0), choices, width, block_for(choices), columns,
+        **early_start(parts),
+    )  # fmt: skip
     return out

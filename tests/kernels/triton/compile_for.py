@@ -20,9 +20,10 @@ from regraft.kernels.batch import Batch, Segment
 from regraft.kernels.quantised import FORMATS, Codes
 from regraft.kernels.triton import TritonBackend
 from regraft.kernels.triton import fused_operations as fused
+from regraft.kernels.triton.products import tile_for
 
 BACKEND = TritonBackend(torch.device("meta"))
-STEPS = [[1], [1] * 2, [1] * 16, [1] * 256, [1, 1, 7, 300], [8192]]  # the lengths of their segments
+STEPS = [[1], [1] * 2, [1] * 16, [1] * 32, [1] * 256, [1, 1, 7, 300], [8192]]  # the lengths of their segments
 
 
 def half(*shape):
@@ -53,11 +54,18 @@ def gated(rows, width, activation="silu"):
     BACKEND.run(fused.GatedActivation(activation), half(rows, width), half(rows, width))
 
 
+def products(rows, depth, *widths, activation=None):
+    if tile_for(rows, sum(widths)):
+        weights = tuple(BACKEND.pack(half(width, depth)) for width in widths)
+        BACKEND.run(fused.Products(weights, None, activation), half(rows, depth))
+
+
 def experts(rows, count, choices, width, inner):
     ids = torch.empty(rows, choices, dtype=torch.int64, device="meta")
     BACKEND.run(ops.GroupedLinear(BACKEND.pack(half(count, 2 * inner, width))), half(rows, 1, width), ids)
     BACKEND.run(fused.GatedActivation("silu"), *half(rows * choices, 2 * inner).chunk(2, 1))
     BACKEND.run(ops.GroupedLinear(BACKEND.pack(half(count, width, inner))), half(rows, choices, inner), ids)
+    BACKEND.run(fused.WeightedSum(), half(rows, choices, width), half(rows, choices))
 
 
 def dense(batch, rows, config):
@@ -65,10 +73,12 @@ def dense(batch, rows, config):
     rotary = config["model_type"] != "jamba"
     attention(batch, rows, config["num_attention_heads"], config["num_key_value_heads"], head_dim, rotary)
     norms(rows, config["hidden_size"])
+    products(rows, config["hidden_size"], config["hidden_size"], *[config["num_key_value_heads"] * head_dim] * 2)
     if count := config.get("num_local_experts") or config.get("num_experts"):
         experts(rows, count, config["num_experts_per_tok"], config["hidden_size"], config["intermediate_size"])
     if config["model_type"] != "granitemoe":
         gated(rows, config["intermediate_size"])
+        products(rows, config["hidden_size"], *[config["intermediate_size"]] * 2, activation="silu")
     if config["model_type"] == "jamba":
         channels, size = config["mamba_expand"] * config["hidden_size"], config["mamba_d_state"]
         states = ops.States(full(9, size * channels), batch)

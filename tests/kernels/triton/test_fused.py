@@ -43,3 +43,9 @@ def test_rotary_with_cache_write(query_heads, sizes, angles, interleaved, per_pa
     expected = filled_pages(spans, sizes, dtype)
     REFERENCE.run(ops.CacheWrite(expected), op.turn(keys, cos, sin), values)
     assert_near(op.pages.data.nan_to_num(7), expected.data.nan_to_num(7))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1, 8, 1100), torch.bfloat16), ((5, 11, 37), torch.float32)])
+def test_weighted_sum(shape, dtype):
+    op, parts, weights = fused.WeightedSum(), noise(*shape, dtype=dtype), noise(shape[0], 2, shape[1])[:, 1]
+    assert_near(own_kernels().run(op, parts, weights), op.reference(parts, weights))
