@@ -14,6 +14,7 @@ from benchmarks.engines import ENGINES, TRANSFORMERS, Run
 from benchmarks.models import CACHE
 from benchmarks.workloads import Request
 
+LONGEST_START = 600  # seconds; vLLM compiles for minutes, and can hang once it has failed
 GRACE_SECONDS = 8  # for the operation that is running at an alarm; past it, a kill and a new start are quicker
 
 
@@ -41,7 +42,9 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that its servers and children can be killed with it
             )
-        self.time([Request(list(range(100, 116)), 1)])
+        if self.time([Request(list(range(100, 116)), 1)], LONGEST_START) >= LONGEST_START:
+            self.close(patience=0)
+            raise EngineError(f"it gave no token within {LONGEST_START} s (see {self._log})")
         self.start_seconds = time.perf_counter() - start
 
     @property

@@ -50,7 +50,7 @@ def deviation(reference, prompt, completion, greedy=True):
     return gaps.nan_to_num(nan=torch.inf).max().item()
 
 
-def check(model_type, seed=0, **options):
+def check(model_type, seed=0, device="cpu", **options):
     """Mixed lengths in one batch, prompts cut into chunks, then a second call on a warm cache."""
     model = tiny_model(model_type, seed)
     reference = copy.deepcopy(model)
@@ -62,7 +62,7 @@ def check(model_type, seed=0, **options):
     shared = text(70)
     calls = [[text(2), text(7), text(21), shared + text(3)], [shared + text(9), text(13)]]
     worst = 0.0
-    with regraft.wrap(model, max_batch_tokens=24, **options) as engine:
+    with regraft.wrap(model.to(device), max_batch_tokens=24, **options) as engine:
         for prompts in calls:
             outputs = engine.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=0, logprobs=True, progress=False)
             for prompt, completion in zip(prompts, outputs, strict=True):
@@ -112,6 +112,7 @@ def main():
     parser.add_argument("types", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--paged", type=int, default=0, help="fail with fewer paged types than this")
     parser.add_argument("--write", action="store_true", help="rewrite the table of docs/models.md")
     args = parser.parse_args()
@@ -122,7 +123,7 @@ def main():
     verdicts = {}
     for model_type in args.types or MODEL_TYPES:
         try:
-            verdict = check(model_type, args.seed, backend=args.backend)
+            verdict = check(model_type, args.seed, args.device, backend=args.backend)
         except Exception as error:  # one broken type must not hide the rest
             verdict = Verdict("raised", reason=describe(error))
         verdicts[model_type] = verdict

@@ -61,6 +61,7 @@ class CacheManager:
         self._pools = [(Pool(capacity.pages, capacity.idle_pages), reach) for reach in capacity.groups]
         self._slots = Pool(capacity.slots, capacity.idle_slots)
         self._branches = Branches()
+        self._local_groups = [group for group, reach in enumerate(capacity.groups) if reach.window or reach.chunk]
 
     @property
     def pages_in_use(self) -> int:
@@ -94,26 +95,22 @@ class CacheManager:
             lease.first_held.append(first)
         if pages and self.capacity.slots:
             lease.slot = self._slots.share(self._find(self._slots, lease.keys[pages - 1]))
+        leases = lease, *others
+        at_most = sum([len(each.tokens) for each in leases]) // self.page_size + len(leases)  # far quicker to count
         for group, (pool, _) in enumerate(self._pools):
-            if sum(self._missing_pages(each, group) for each in (lease, *others)) > pool.available:
+            if at_most > pool.available and sum(self._missing_pages(each, group) for each in leases) > pool.available:
                 self.release(lease)
                 return False
         return True
 
     def reserve(self, lease: Lease, count: int, keep_state: bool = False) -> int:
         """Make room for up to `count` more tokens, and return for how many. With `keep_state` they can be abandoned."""
-        end = min(lease.computed + count, self._next_snapshot(lease, count))
-        for table, (pool, _) in zip(lease.tables, self._pools, strict=True):
-            end = min(end, (len(table) + pool.available) * self.page_size)
-        if end <= lease.computed:
-            return 0
-        for table, (pool, _) in zip(lease.tables, self._pools, strict=True):
-            while len(table) * self.page_size < end:
-                table.append(pool.take())
-        if self.capacity.slots:
+        if count != 1 or lease.computed % self.page_size == 0:  # otherwise the token's page is already there
+            count = self._take_pages(lease, count)
+        if count and self.capacity.slots:
             in_place = not keep_state and lease.slot >= 0 and self._slots.is_writable(lease.slot)
             lease.next_slot = lease.slot if in_place else self._slots.take()
-        return end - lease.computed
+        return count
 
     def commit(self, lease: Lease, count: int) -> None:
         """The step has written `count` tokens."""
@@ -129,7 +126,8 @@ class CacheManager:
                     pool.publish(table[page], lease.keys[page])
             if self.capacity.slots and lease.computed % self.page_size == 0 and self._is_snapshot(lease, full):
                 self._slots.publish(lease.slot, lease.keys[full - 1])
-        for group, (pool, reach) in enumerate(self._pools):
+        for group in self._local_groups:
+            pool, reach = self._pools[group]
             first = reach.first_visible(lease.computed) // self.page_size
             for page in range(lease.first_held[group], first):
                 pool.give_back(lease.tables[group][page])
@@ -175,6 +173,15 @@ class CacheManager:
     @staticmethod
     def clear(lease: Lease) -> None:
         lease.computed, lease.tables, lease.first_held, lease.slot, lease.next_slot = 0, [], [], -1, -1
+
+    def _take_pages(self, lease: Lease, count: int) -> int:
+        end = min(lease.computed + count, self._next_snapshot(lease, count))
+        for table, (pool, _) in zip(lease.tables, self._pools, strict=True):
+            end = min(end, (len(table) + pool.available) * self.page_size)
+        for table, (pool, _) in zip(lease.tables, self._pools, strict=True):
+            while len(table) * self.page_size < end:
+                table.append(pool.take())
+        return max(end - lease.computed, 0)
 
     def _keys(self, lease: Lease, pages: int) -> list[bytes]:
         assert lease.salt is not None

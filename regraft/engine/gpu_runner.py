@@ -16,13 +16,13 @@ from torch import Tensor
 from regraft.adapter.adapted import Adapted
 from regraft.adapter.paged_model import PagedModel
 from regraft.cache.storage import ProbeStorage
+from regraft.engine.executor import StepInputs
 from regraft.engine.gpu_executor import CacheOutOfMemoryError, GpuExecutor
 from regraft.engine.options import Options
 from regraft.engine.paged_runner import LOGIT_ROWS, PagedRunner
 from regraft.engine.requests import Generating, Request
 from regraft.engine.runner import Counters
 from regraft.engine.sampler import choose_on_device
-from regraft.engine.scheduler import Share
 from regraft.kernels.batch import Segment
 from regraft.kernels.transfers import to_device
 
@@ -32,6 +32,12 @@ SAMPLING_BYTES = 24  # for each logit: its float32 copies, and its share of the 
 class Launched(NamedTuple):
     requests: list[Generating]
     logits: Tensor
+
+
+def default_step_tokens(device: torch.device) -> int:
+    """The large GPUs are also those that compute 2,048 tokens in less time than the host takes to launch them."""
+    large = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 38 << 30
+    return 8192 if large else 2048
 
 
 def run_largest_step(model: PagedModel, tokens: int, logit_rows: int) -> None:
@@ -46,10 +52,11 @@ def run_largest_step(model: PagedModel, tokens: int, logit_rows: int) -> None:
 class GpuRunner(PagedRunner):
     executor: GpuExecutor
     executor_class = GpuExecutor
-    default_tokens, default_requests = 2048, 256
+    default_requests = 256
 
     def __init__(self, adapted: Adapted, model: PagedModel, options: Options, counters: Counters) -> None:
         self._launched: Launched | None = None
+        self.default_tokens = default_step_tokens(model.backend.device)
         self._step_tokens = options.max_batch_tokens or self.default_tokens
         self._most_requests = options.max_requests or self.default_requests
         with self._naming_options():
@@ -84,23 +91,33 @@ class GpuRunner(PagedRunner):
         return all(decoding) and all(map(self.executor.has_graphs, adapters))
 
     def _may_admit(self, running: int) -> bool:
-        return bool(self.scheduler.waiting) and running < self._most_requests
+        """A step with prompts has no graph and costs the host as much as ten others, so places are filled in groups."""
+        waiting = len(self.scheduler.waiting)
+        return waiting > 0 and self._most_requests - running >= min(waiting, max(self._most_requests // 8, 1))
 
     def _launch(self, requests: Sequence[Generating], ids: Tensor | None, rows: Sequence[int] = ()) -> Launched | None:
         """One token for each request that has room. Their ids are `ids[rows]`, or else their last tokens."""
-        with_room = [index for index, each in enumerate(requests) if self.scheduler.cache.reserve(each.lease, 1)]
+        reserve = self.scheduler.cache.reserve
+        with_room = [index for index, each in enumerate(requests) if reserve(each.lease, 1)]
         if not with_room:
             return None
         if ids is not None and len(with_room) < len(ids):
             ids = ids[to_device([rows[index] for index in with_room], ids.device)]
         requests = [requests[index] for index in with_room]
-        unseen = [] if ids is None else [request.lease.tokens for request in requests]
-        for tokens in unseen:  # a place holder, until the host has seen the token
-            tokens.append(0)
-        inputs = self._inputs([Share(request, 1, 1) for request in requests])
-        for tokens in unseen:
-            tokens.pop()
-        return Launched(requests, self.executor.decode(inputs, ids))
+        return Launched(requests, self.executor.decode(self._decode_inputs(requests), ids))
+
+    def _decode_inputs(self, requests: Sequence[Generating]) -> StepInputs:
+        """`_inputs` for the steps that `_only_decoding` allows, at a fraction of its cost for each request."""
+        leases, inputs = [request.lease for request in requests], StepInputs(head=True)
+        inputs.segments = [
+            Segment(row, 1, lease.computed, lease.slot, max(lease.next_slot, 0)) for row, lease in enumerate(leases)
+        ]
+        inputs.pages, inputs.logit_rows = [lease.tables for lease in leases], list(range(len(leases)))
+        inputs.ids, inputs.positions = [lease.tokens[-1] for lease in leases], [lease.computed for lease in leases]
+        if self.adapted.adapters and any(request.adapter is not None for request in requests):
+            none = len(self.adapted.adapters)
+            inputs.adapters = [none if request.adapter is None else request.adapter for request in requests]
+        return inputs
 
     def _finish(self, launched: Launched) -> list[Request]:
         """Samples from a step that is running, and launches the next before it waits for the result."""
@@ -109,20 +126,18 @@ class GpuRunner(PagedRunner):
         requests, logits = [launched.requests[row] for row in rows], launched.logits
         if len(rows) < len(logits):
             logits = logits[to_device(rows, logits.device)]
+        generations = [request.generation for request in requests]
 
         def look_ahead(ids: Tensor) -> None:
             started = time.perf_counter()
             for request in requests:
                 self.scheduler.cache.commit(request.lease, 1)
-            generations = (request.generation for request in requests)
             going_on = [row for row, each in enumerate(generations) if len(each.token_ids) + 1 < each.limit]
             if len(requests) == len(self.scheduler.running) and not self._may_admit(len(going_on)):
                 self._launched = self._launch([requests[row] for row in going_on], ids, going_on)
             self.counters.scheduling_seconds += time.perf_counter() - started
 
-        # A copy, since the next step overwrites the graphs' output.
-        logits = logits.to(torch.float32, copy=True)
-        choices = choose_on_device(logits, [request.generation for request in requests], look_ahead)
+        choices = choose_on_device(logits, generations, look_ahead)
         for request, choice in zip(requests, choices, strict=True):
             request.accept(choice)
         self.counters.generated_tokens += len(requests)

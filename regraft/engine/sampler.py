@@ -64,11 +64,14 @@ def choose_on_device(
 ) -> list[Choice | Exception]:
     """`choose` in torch operations, with one copy of a few numbers per row to the host.
 
-    `meanwhile` gets the chosen ids on the device. The host does not wait for the work that it launches.
+    `meanwhile` gets the chosen ids on the device. The host does not wait for the work that it launches, which may
+    overwrite the logits.
     """
     if not generations:
         return []
-    raw = scores = logits.detach().float()
+    if all(generation.settings.needs_only_tokens for generation in generations):
+        return _tokens_on_device(logits.detach(), generations, meanwhile)
+    raw = scores = logits.detach().to(torch.float32, copy=meanwhile is not None)
     failures: dict[int, Exception] = {}
     if processed := [row for row, generation in enumerate(generations) if generation.settings.make_processors]:
         scores = raw.clone()
@@ -101,16 +104,35 @@ def choose_on_device(
     return results
 
 
+def _tokens_on_device(
+    logits: torch.Tensor, generations: Sequence[Generation], meanwhile: Callable[[torch.Tensor], None] | None
+) -> list[Choice | Exception]:
+    """The usual case, in the fewest launches: with a small model, the host's time is what bounds a step."""
+    peaks, tokens = _peaks_and_tokens(logits, generations)
+    tokens = tokens.where(peaks.isfinite(), -1)[:, 0]
+    arrival = download(tokens)
+    if meanwhile is not None:
+        meanwhile(tokens.clamp(min=0))
+    return [Choice(token) if token >= 0 else _not_finite() for token in arrival().tolist()]
+
+
+def _peaks_and_tokens(scores: torch.Tensor, generations: Sequence[Generation]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both [rows, 1]."""
+    peaks, tokens = scores.max(1, keepdim=True)
+    sampled = [row for row, generation in enumerate(generations) if generation.settings.do_sample]
+    for start in range(0, len(sampled), _DEVICE_ROWS):
+        part = sampled[start : start + _DEVICE_ROWS]
+        rows, settings = to_device(part, scores.device), [generations[row].settings for row in part]
+        drawn = device_draws.draw(scores[rows].float(), settings, [generations[row].uniform() for row in part])
+        tokens[rows] = torch.where(peaks[rows].isfinite(), drawn[:, None], tokens[rows])
+    return peaks, tokens
+
+
 def _summaries(
     raw: torch.Tensor, scores: torch.Tensor, generations: Sequence[Generation], top_count: int
 ) -> torch.Tensor:
     """float64 [rows, 4 + 2 * top_count]: token, largest logit, largest score, log-probability, top ids, their own."""
-    peaks, tokens = scores.max(1, keepdim=True)
-    if sampled := [row for row, generation in enumerate(generations) if generation.settings.do_sample]:
-        rows = to_device(sampled, scores.device)
-        settings = [generations[row].settings for row in sampled]
-        drawn = device_draws.draw(scores[rows], settings, [generations[row].uniform() for row in sampled])
-        tokens[rows] = torch.where(peaks[rows].isfinite(), drawn[:, None], tokens[rows])
+    peaks, tokens = _peaks_and_tokens(scores, generations)
     wants_logprobs = any(generation.settings.logprobs for generation in generations)
     totals = device_draws.log_totals(raw) if wants_logprobs else 0.0
     columns = [tokens, raw.amax(1, keepdim=True), peaks, raw.gather(1, tokens) - totals]

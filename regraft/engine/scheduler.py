@@ -139,7 +139,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.requests:
             return None
         request, others = self.waiting[0], [each.lease for each in self.running]
-        if any(self.cache.will_provide(other, request.lease) for other in others):
+        if request.lease.shared_pages and any(self.cache.will_provide(other, request.lease) for other in others):
             return None
         if not self.cache.admit(request.lease, others):
             return None

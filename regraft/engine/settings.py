@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +71,13 @@ class Settings:
 
     stopping_criteria: tuple[Criterion, ...] = ()
     observer: Observer | None = None
+
+    @functools.cached_property
+    def needs_only_tokens(self) -> bool:
+        """Whether nothing reads the logits but the choice of a token."""
+        return not (
+            self.logprobs or self.top_logprobs or self.make_processors or self.stopping_criteria or self.observer
+        )
 
     def refusal(self, prompt_length: int) -> str | None:
         """Why a prompt of this length cannot be continued, if it cannot."""

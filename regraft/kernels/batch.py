@@ -1,8 +1,11 @@
 """What the kernels know about the requests in a step."""
 
+import itertools
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,17 +41,23 @@ class Batch:
         self.segment_table = torch.empty(max_segments, len(Segment._fields), dtype=torch.int64, device="cpu")
         self.page_tables = torch.empty(page_groups, max_segments, max_pages, dtype=torch.int32, device="cpu")
         self._segment_table, self._page_tables = self.segment_table.numpy(), self.page_tables.numpy()
-        self._pages: Sequence[Sequence[Sequence[int]]] = ()
+        self._width = 0  # of the longest page table in use
         self._device_tables: DeviceTables | None = None
         self._uploaded = False
 
     def fill(self, segments: Sequence[Segment], pages: Sequence[Sequence[Sequence[int]]]) -> None:
         """`pages[segment][group]` lists a request's pages from position 0 on."""
-        self.segments, self._pages, self._uploaded = segments, pages, False
-        self._segment_table[: len(segments)] = segments
-        for segment, tables in enumerate(pages):
-            for group, table in enumerate(tables):
-                self._page_tables[group, segment, : len(table)] = table
+        self.segments, self._width, self._uploaded = segments, 0, False
+        fields = np.fromiter(itertools.chain.from_iterable(segments), np.int64)
+        self._segment_table[: len(segments)] = fields.reshape(-1, len(Segment._fields))
+        # One assignment for each group: one for each request would cost a GPU's host a tenth of its step.
+        for group, tables in enumerate(zip(*pages, strict=True)):
+            joined, lengths = array("i"), np.fromiter(map(len, tables), np.int32)
+            for table in tables:
+                joined.extend(table)
+            width = int(lengths.max())
+            self._page_tables[group, : len(tables), :width][np.arange(width) < lengths[:, None]] = joined
+            self._width = max(self._width, width)
 
     def on_device(self, device: torch.device) -> DeviceTables:
         """Copies of the tables that never move either. The first call after `fill` uploads the part in use."""
@@ -56,7 +65,7 @@ class Batch:
             tables = (torch.zeros_like(table, device=device) for table in (self.segment_table, self.page_tables))
             self._device_tables = DeviceTables(*tables)
         if not self._uploaded:
-            count, width = len(self.segments), max((len(table) for each in self._pages for table in each), default=0)
+            count, width = len(self.segments), self._width
             upload(self._device_tables.segments[:count], self.segment_table[:count])
             if width:
                 upload(self._device_tables.pages[:, :count, :width], self.page_tables[:, :count, :width])

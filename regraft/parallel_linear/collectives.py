@@ -3,8 +3,9 @@
 import contextlib
 import os
 import pickle
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -18,6 +19,8 @@ from regraft.errors import RankError, describe
 
 _LENGTH = 8  # bytes in front of a message
 _UNUSED_TAG = 1
+_AWAKE_SECONDS = 0.02
+_NOT_YET = b"\xa5\xff\xd3\xff"  # NaN in every float dtype
 
 
 @contextlib.contextmanager
@@ -33,6 +36,16 @@ def _starting_polite_threads() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+def _stay_awake(until: Callable[[], bool]) -> None:
+    """Yields the core without letting it sleep, for a short while. A real wait must follow.
+
+    A message wakes several threads in turn, and waking a core that sleeps takes longer than all else that it costs.
+    """
+    deadline = time.perf_counter() + _AWAKE_SECONDS
+    while hasattr(os, "sched_yield") and not until() and time.perf_counter() < deadline:
+        os.sched_yield()
 
 
 class Group:
@@ -153,9 +166,14 @@ class Group:
         """One exchange on the caller's thread, where Gloo's collectives take two, and a hand-over to a worker."""
         x = x.contiguous()
         other = torch.empty_like(x)
+        # Gloo cannot be asked whether a receive has ended, but the last bytes of the buffer give a hint.
+        end = other.view(-1).view(torch.uint8).numpy().data[-len(_NOT_YET) :]
+        end[:] = mark = _NOT_YET[: len(end)]
         with self.talking() as group:
             # Gloo sends only once the receiver has said that it is ready, so that goes out first.
-            for work in (group.recv([other], 1 - self.rank, 0), group.send([x], 1 - self.rank, 0)):
+            works = group.recv([other], 1 - self.rank, 0), group.send([x], 1 - self.rank, 0)
+            _stay_awake(lambda: end != mark or not mark)
+            for work in works:
                 work.wait()
         return other
 
@@ -173,6 +191,7 @@ class Mail:
     def wait(self, seconds: float = 0) -> None:
         """0 is the group's time-out."""
         with self.group.talking():
+            _stay_awake(self.work.is_completed)
             self.work.wait(timedelta(seconds=seconds))
 
     def read(self) -> list[Any]:

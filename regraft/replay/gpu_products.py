@@ -38,7 +38,9 @@ def join_products(tape: Tape, backend: Backend) -> Counter[str]:
 
     def join(calls: Sequence[Call], place: Call, activation: fused.GatedActivation | None) -> None:
         linears: list[Any] = [call.operation for call in calls]
-        biases = [each.weight.data.new_zeros(each.weight.columns) if each.bias is None else each.bias for each in linears]
+        biases = [
+            each.weight.data.new_zeros(each.weight.columns) if each.bias is None else each.bias for each in linears
+        ]
         bias = torch.cat(biases) if any(each.bias is not None for each in linears) else None
         operation = fused.Products(tuple(each.weight for each in linears), bias, activation and activation.activation)
         function = functools.partial(_project, backend.execute, operation, linears, activation)

@@ -42,7 +42,7 @@ def either_mode(model, tokenizer=None, **options):
 @torch.no_grad()
 def all_logprobs(model, tokens):
     """[tokens, vocabulary]"""
-    return model(torch.tensor([tokens]), use_cache=False).logits[0].float().log_softmax(-1)
+    return model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float().log_softmax(-1).cpu()
 
 
 def scores_of(model, tokens):

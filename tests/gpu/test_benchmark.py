@@ -3,12 +3,13 @@ import sys
 import pytest
 
 from benchmarks import gpu, gpu_worker
+from tests.kernels.triton.harness import DEVICE
 
 
 @pytest.mark.parametrize("engine", ["regraft", "generate"])
 def test_an_engine_is_timed_on_tiny_shapes(engine):
     reports = []
-    gpu_worker.measure(engine, "llama-3.2-1b", "cpu", True, reports.append)
+    gpu_worker.measure(engine, "llama-3.2-1b", DEVICE.type, True, reports.append)
     assert [list(report) for report in reports] == [["solo"], ["solo", "batch"]]
 
 

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import regraft
 from regraft import Sampling
 from regraft.engine import sampler
 from tests.conform import TOLERANCE, deviation
-from tests.engine.harness import GREEDY, assert_idle, assert_matches, ids, paged
+from tests.engine.harness import GREEDY, assert_idle, assert_matches, ids, paged, scores_of
 from tests.gpu.harness import ON_GPU, SMALL, executor_of, on_triton, reference, shared_engine
 from tests.kernels.triton.harness import DEVICE
 from tests.zoo import tiny_model
@@ -53,6 +54,26 @@ def test_requests_that_end_or_wait_beside_a_step_in_flight():
     assert engine.stats.generated_tokens == sum(len(each.token_ids) for each in actual)
     assert max(deviation(model, *pair, greedy=False) for pair in zip(prompts, actual, strict=True)) < TOLERANCE
     assert_idle(engine)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "jamba"])
+def test_requests_that_want_only_tokens_get_the_same_ones(model_type):
+    engine, prompts = shared_engine(model_type), [ids(3), ids(2)]
+
+    def tokens(logprobs):
+        sampling = [Sampling(max_new_tokens=4, temperature=heat, seed=1, logprobs=logprobs) for heat in (0, 1.5)]
+        return [each.token_ids for each in engine.generate(prompts, sampling, progress=False)]
+
+    assert tokens(logprobs=False) == tokens(logprobs=True)
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "admits"),
+    [(256, 9, False), (250, 99, False), (250, 6, True), (224, 99, True), (0, 0, False)],
+)
+def test_free_places_are_filled_in_groups(running, waiting, admits):
+    runner = SimpleNamespace(scheduler=SimpleNamespace(waiting=range(waiting)), _most_requests=256)
+    assert gpu_runner.GpuRunner._may_admit(runner, running) == admits
 
 
 def test_a_stream_that_is_dropped_with_a_step_in_flight():
@@ -143,14 +164,23 @@ def test_the_largest_step_has_all_tokens_and_logit_rows(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_architectures_on_the_gpu(model_type, dtype):
+    """In 16 bits, the error may be that of transformers itself in that dtype, on the same tokens."""
     model = tiny_model(model_type).to(dtype)
-    with regraft.wrap(copy.deepcopy(model).to(DEVICE), strict=True, max_batch_tokens=24, cache_tokens=4096) as engine:
-        prompts = [ids(length) for length in (2, 7, 21, 73, 300)]
-        completions = engine.generate(prompts, max_new_tokens=12, **GREEDY)
-        gaps = sorted(deviation(model.float(), *pair) for pair in zip(prompts, completions, strict=True))
-        # In 16 bits a router may choose otherwise at a near tie, so there the median prompt is judged.
-        assert gaps[-1] < TOLERANCE if dtype == torch.float32 else gaps[2] < 0.5
+    exact, prompts = copy.deepcopy(model).float(), [ids(length) for length in (2, 7, 21, 73, 300)]
+    with regraft.wrap(model.to(DEVICE), strict=True, max_batch_tokens=24, cache_tokens=4096) as engine:
+        completions = engine.generate(prompts, max_new_tokens=40, ignore_eos=True, **GREEDY)
         assert "decode steps: CUDA graphs" in engine.report.kernels
+    pairs = list(zip(prompts, completions, strict=True))
+    if dtype == torch.float32:
+        assert max(deviation(exact, *pair) for pair in pairs) < TOLERANCE
+        return
+    expected, stock = (
+        torch.cat([scores_of(each, prompt + completion.token_ids)[len(prompt) - 1 :] for prompt, completion in pairs])
+        for each in (exact, model)
+    )
+    actual = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+    print("ERRORS", model_type, dtype, (actual - expected).abs().mean(), (stock - expected).abs().mean())
+    assert (actual - expected).abs().mean() < 2 * (stock - expected).abs().mean()
 
 
 @needs_gpu

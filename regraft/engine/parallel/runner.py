@@ -76,10 +76,13 @@ class SplitRunner(PagedRunner):
 
     def _prepare_gpu(self, model: PagedModel, options: Options) -> None:
         """Steps are replayed as on one GPU. A collective keeps them out of CUDA graphs."""
-        from regraft.engine.gpu_runner import GpuRunner, run_largest_step  # it imports Triton, which is optional
+        from regraft.engine.gpu_runner import GpuRunner, default_step_tokens, run_largest_step  # Triton is optional
 
         self.executor_class = GpuRunner.executor_class
-        self.default_tokens, self.default_requests = GpuRunner.default_tokens, GpuRunner.default_requests
+        self.default_tokens, self.default_requests = (
+            default_step_tokens(model.backend.device),
+            GpuRunner.default_requests,
+        )
         if model.backend.device.type == "cuda":
             torch.cuda.empty_cache()
             tokens, requests = (

@@ -16,7 +16,16 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.quantised import has_quantised_weight
 from regraft.kernels.reference import attention as torch_attention
 from regraft.kernels.reference import linear as torch_linear
-from regraft.kernels.triton import cache_write, convolution, experts, paged_attention, products, providers, rowwise, scans
+from regraft.kernels.triton import (
+    cache_write,
+    convolution,
+    experts,
+    paged_attention,
+    products,
+    providers,
+    rowwise,
+    scans,
+)
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.common import INTERPRETED
 from regraft.kernels.triton.interpreting import interpreting
@@ -99,7 +108,9 @@ class TritonBackend(Backend):
 
     def _provided(self, operation: ops.Operation, inputs: tuple[Tensor, ...]) -> tuple[str, Kernel] | None:
         match operation:
-            case ops.Linear() if products.tile_for(len(inputs[0]), operation.weight.columns) and products.can_read(operation, inputs[0].dtype):
+            case ops.Linear() if products.tile_for(len(inputs[0]), operation.weight.columns) and products.can_read(
+                operation, inputs[0].dtype
+            ):
                 return "Triton", products.linear
             case ops.PagedAttention() if self.flash and self.flash.serves_pages(operation, inputs[0].dtype):
                 return "flash-attn", self.flash.paged_attention

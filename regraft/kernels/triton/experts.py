@@ -16,7 +16,7 @@ SORT_BLOCK = 1024
 FEWEST_COLUMNS_ON_A_CPU = 256  # the interpreter's time goes by the number of tiles, whatever their size
 
 # By the mean number of pairs for each expert: rows, columns and bytes of depth in a tile, warps, and stages.
-_TILES = ((16, (16, 32, 512, 4, 3)), (128, (64, 64, 128, 4, 3)), (float("inf"), (128, 128, 128, 8, 3)))
+_TILES = ((8, (16, 64, 256, 4, 4)), (128, (64, 128, 128, 4, 4)), (float("inf"), (128, 128, 128, 8, 3)))
 
 
 @triton.jit

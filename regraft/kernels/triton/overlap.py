@@ -10,12 +10,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 from regraft.kernels.triton.common import INTERPRETED
-
-LINE = tl.constexpr(64)  # elements of 16 bits in a line of the cache
 
 
 @functools.cache
@@ -32,13 +29,5 @@ def early_start(tensor: Tensor) -> dict[str, bool]:
 def take_turn():
     """Lets the next kernel start, and waits until all earlier ones have ended."""
     if not INTERPRETED and cuda_capability_geq(9, 0):
-        gdc_launch_dependents()
-        gdc_wait()
-
-
-@triton.jit
-def fetch_ahead(starts, length, MOST: tl.constexpr, STEP: tl.constexpr):
-    """Asks the L2 cache for the first elements of some rows. `starts` [rows, 1] points at each."""
-    if not INTERPRETED and MOST > 0 and cuda_capability_geq(9, 0):
-        lines = starts + tl.minimum(tl.arange(0, MOST // STEP) * STEP, length - 1)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()

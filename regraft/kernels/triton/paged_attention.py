@@ -26,7 +26,7 @@ from regraft.kernels.triton.softmax import absorb, finish, load_part, score, sta
 MOST_SPLITS = 32
 MERGE_BLOCK = 2048  # elements for each program
 FEWEST_SPLITS = 4  # even in a full batch, so that one long request does not finish far behind the others
-SHORTEST_SPLIT, SHORTEST_SPLIT_IN_A_FULL_BATCH = 128, 1024  # in keys
+SHORTEST_SPLIT, SHORTEST_SPLIT_IN_A_FULL_BATCH = 64, 1024  # in keys
 
 
 @triton.jit
@@ -142,7 +142,8 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
             queries.stride(0), pages.data.stride(0), pages.data.shape[1] // pages.page_size, tables.stride(0),
             step.total, group, float(op.scoring.scale), float(op.scoring.softcap) or None,
             op.reach.window, op.reach.chunk, shortest,
-            PAGE_SIZE=pages.page_size, CAUSAL=op.reach.causal, SINGLE=log_weights is not None, **config, **early_start(out),
+            PAGE_SIZE=pages.page_size, CAUSAL=op.reach.causal, SINGLE=log_weights is not None,
+            **config, **early_start(out),
         )  # fmt: skip
 
     if step.single < step.total:
@@ -155,9 +156,10 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
         log_weights = queries.new_empty(step.total, queries.shape[1], splits, dtype=torch.float32)
         parts = log_weights.new_empty(*log_weights.shape, pages.value_dim)
         attend((step.total * head_tiles, pages.heads, splits), parts, log_weights, shortest, config)
-        heads, together = queries.shape[1], max(MERGE_BLOCK // MOST_SPLITS // config["VALUES"], 1)
+        held = FEWEST_SPLITS if splits <= FEWEST_SPLITS else MOST_SPLITS
+        heads, together = queries.shape[1], max(MERGE_BLOCK // held // config["VALUES"], 1)
         _merge[step.total, cdiv(heads, together)](
-            parts, log_weights, out, step.table, heads, splits, pages.value_dim, together, MOST_SPLITS, config["VALUES"],
+            parts, log_weights, out, step.table, heads, splits, pages.value_dim, together, held, config["VALUES"],
             **early_start(out),
         )  # fmt: skip
     return out

@@ -14,7 +14,7 @@ from regraft.kernels import operations as ops
 from regraft.kernels.quantised import has_quantised_weight
 from regraft.kernels.triton.common import block_for, cdiv, dense_rows, product
 from regraft.kernels.triton.fused_operations import Products
-from regraft.kernels.triton.overlap import early_start, fetch_ahead, take_turn
+from regraft.kernels.triton.overlap import early_start, take_turn
 from regraft.kernels.triton.rowwise import activated
 
 MOST_MATRICES = 3
@@ -27,15 +27,19 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    ahead: int  # elements of each column that are fetched before the inputs are ready
-    step: int = 64
+    ahead: bool = False
 
 
-TILES = (Tile(1, 2, 2048, 4, 1, 4096), Tile(16, 16, 256, 4, 5, 2048), Tile(32, 32, 256, 4, 3, 2048))
+# The fewest columns for each. A tile that spans more reads better, but only if there are enough to fill the GPU.
+TILES = (
+    (0, Tile(1, 2, 2048, 4, 1)),
+    (0, Tile(16, 64, 128, 4, 5)),
+    (0, Tile(32, 64, 128, 4, 4)),
+)
 
 
 def tile_for(rows: int, columns: int) -> Tile | None:
-    return next((tile for tile in TILES if 0 < rows <= tile.rows), None)
+    return next((tile for fewest, tile in TILES if 0 < rows <= tile.rows and columns >= fewest), None)
 
 
 def can_read(op: ops.Linear, dtype: torch.dtype) -> bool:
@@ -47,7 +51,7 @@ def can_read(op: ops.Linear, dtype: torch.dtype) -> bool:
 @triton.jit(do_not_specialize=["count"])
 def _project(
     x, out, first, second, third, bias, x_stride, count, second_start, third_start, columns, depth,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr, STEP: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
     """Columns are counted through the matrices. With an activation, a tile takes turns between the first two."""
     places = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -56,12 +60,14 @@ def _project(
         column = column // 2 + column % 2 * second_start
     lines = tl.where(column < second_start, first + column * depth, second + (column - second_start) * depth)
     lines = tl.where(column < third_start, lines, third + (column - third_start) * depth)[:, None]
-    fetch_ahead(lines, depth, AHEAD, STEP)
-    take_turn()
-
     rows, at = tl.arange(0, ROWS)[None, :], tl.arange(0, DEPTH)
     total = tl.zeros((COLUMNS, DEPTH if ROWS == 1 else ROWS), tl.float32)
-    for begin in range(0, depth, DEPTH):
+    if AHEAD:
+        early = tl.load(lines + at[None, :], (at < depth)[None, :], 0.0, eviction_policy="evict_first")
+    take_turn()
+    if AHEAD:
+        total = early.to(tl.float32) * tl.load(x + at[None, :], (at < depth)[None, :], 0.0).to(tl.float32)
+    for begin in range(DEPTH if AHEAD else 0, depth, DEPTH):
         inside = begin + at < depth
         weights = tl.load(lines + (begin + at)[None, :], inside[None, :], 0.0, eviction_policy="evict_first")
         if ROWS == 1:
@@ -93,7 +99,7 @@ def products(op: Products, x: Tensor) -> Tensor:
     matrices = [weight.data for weight in op.weights] * MOST_MATRICES
     _project[(cdiv(sum(widths), columns),)](
         x, out, *matrices[:MOST_MATRICES], op.bias, x.stride(0), len(x), widths[0], sum(widths[:2]), sum(widths), depth,
-        op.activation, tile.rows, columns, block_for(depth, 16, tile.depth), min(tile.ahead, block_for(depth, 64)), tile.step,
+        op.activation, tile.rows, columns, block_for(depth, 16, tile.depth), tile.ahead,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x),
     )  # fmt: skip
     return out

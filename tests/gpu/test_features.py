@@ -1,0 +1,75 @@
+"""The features that the other folders test on a CPU, each once on a GPU."""
+
+import copy
+
+import pytest
+import torch
+
+import regraft
+from tests.conform import TOLERANCE
+from tests.engine.harness import GREEDY, all_logprobs, assert_matches, assert_scores_match, either_mode, gap, ids
+from tests.gpu.harness import ON_GPU
+from tests.kernels.triton.harness import DEVICE
+from tests.zoo import tiny_model
+
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+SMALL = {"cache_tokens": 2048, "max_batch_tokens": 64}
+
+
+def on_both(model_type):
+    model = tiny_model(model_type)
+    return model, copy.deepcopy(model).to(DEVICE)
+
+
+def test_load_takes_the_gpu(tmp_path):
+    model = tiny_model("granitemoe")
+    model.save_pretrained(tmp_path)
+    with regraft.load(tmp_path, **SMALL) as engine:
+        assert engine.model.device.type == DEVICE.type
+        assert_matches(engine, model)
+        assert_scores_match(engine, model, ids(150))
+
+
+def test_embeddings():
+    model, moved = on_both("llama")
+    with regraft.wrap(moved, **SMALL) as engine, torch.no_grad():
+        expected = model.model(torch.tensor([ids(90)])).last_hidden_state[0].mean(0)
+        assert gap(engine.embed([ids(90), ids(4)], pooling="mean", progress=False)[0].cpu(), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("model_type", ["llama", "jamba"])
+def test_speculation(model_type):
+    model, moved = on_both(model_type)
+    with regraft.wrap(moved, speculation="ngram", **SMALL) as engine:
+        assert_matches(engine, model, [ids(5) * 6, ids(3)], new_tokens=40)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantised_weights_give_what_the_pytorch_kernels_give(quantization):
+    results = []
+    for model, backend in zip(on_both("llama"), ("torch", "auto"), strict=True):
+        with regraft.wrap(model, quantization=quantization, backend=backend, **SMALL) as engine:
+            results.append(engine.generate(ids(30), max_new_tokens=8, **GREEDY).logprobs)
+    assert gap(*results) < TOLERANCE
+
+
+def test_a_patched_generate():
+    _, moved = on_both("llama")
+    given = {"input_ids": torch.tensor([ids(9), ids(9, 1)], device=DEVICE), "max_new_tokens": 8, "do_sample": False}
+    expected = moved.generate(**given)
+    regraft.patch(moved, **SMALL)
+    assert torch.equal(moved.generate(**given), expected)
+    regraft.unpatch(moved)
+
+
+def test_the_attention_switch():
+    model, moved = on_both("gemma2")
+    moved.set_attn_implementation("regraft")
+    assert gap(all_logprobs(moved, ids(150)), all_logprobs(model, ids(150))) < TOLERANCE
+
+
+def test_fallback_mode():
+    model, moved = on_both("bloom")
+    with either_mode(moved) as engine:
+        assert engine.report.mode == "fallback"
+        assert_matches(engine, model)
