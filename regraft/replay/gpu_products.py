@@ -80,9 +80,8 @@ def _project(
     activation: fused.GatedActivation | None,
     x: Tensor,
 ) -> Tensor | Sequence[Tensor]:
-    widths = [weight.columns for weight in operation.weights]
-    if products.tile_for(len(x), sum(widths)):
+    if products.tile_for(len(x)):
         out = execute(operation, x)
-        return out if activation else out.split_with_sizes(widths, 1)
+        return out if activation else out.split_with_sizes([weight.columns for weight in operation.weights], 1)
     outs = [execute(linear, x) for linear in linears]
     return execute(activation, *outs) if activation else outs

@@ -108,9 +108,7 @@ class TritonBackend(Backend):
 
     def _provided(self, operation: ops.Operation, inputs: tuple[Tensor, ...]) -> tuple[str, Kernel] | None:
         match operation:
-            case ops.Linear() if products.tile_for(len(inputs[0]), operation.weight.columns) and products.can_read(
-                operation, inputs[0].dtype
-            ):
+            case ops.Linear() if products.tile_for(len(inputs[0])) and products.can_read(operation, inputs[0].dtype):
                 return "Triton", products.linear
             case ops.PagedAttention() if self.flash and self.flash.serves_pages(operation, inputs[0].dtype):
                 return "flash-attn", self.flash.paged_attention

@@ -16,6 +16,7 @@ from regraft.kernels.batch import Batch, Segment
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FIELDS = tl.constexpr(len(Segment._fields))
 SEARCH_BLOCK = tl.constexpr(256)
+FEWEST_COLUMNS_ON_A_CPU = 256  # the interpreter's time goes by the number of tiles, whatever their size
 
 
 class Segments(NamedTuple):

@@ -9,11 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.triton.common import cdiv, dense_rows, find_tile, only_if, product
+from regraft.kernels.triton.common import FEWEST_COLUMNS_ON_A_CPU, cdiv, dense_rows, find_tile, only_if, product
 from regraft.kernels.triton.overlap import early_start, take_turn
 
 SORT_BLOCK = 1024
-FEWEST_COLUMNS_ON_A_CPU = 256  # the interpreter's time goes by the number of tiles, whatever their size
 
 # By the mean number of pairs for each expert: rows, columns and bytes of depth in a tile, warps, and stages.
 _TILES = ((8, (16, 64, 256, 4, 4)), (128, (64, 128, 128, 4, 4)), (float("inf"), (128, 128, 128, 8, 3)))

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.quantised import has_quantised_weight
-from regraft.kernels.triton.common import block_for, cdiv, dense_rows, product
+from regraft.kernels.triton.common import FEWEST_COLUMNS_ON_A_CPU, block_for, cdiv, dense_rows, product
 from regraft.kernels.triton.fused_operations import Products
 from regraft.kernels.triton.overlap import early_start, take_turn
 from regraft.kernels.triton.rowwise import activated
 
 MOST_MATRICES = 3
-FEWEST_COLUMNS_ON_A_CPU = 256  # the interpreter's time goes by the number of tiles, whatever their size
 
 
 class Tile(NamedTuple):
@@ -27,19 +26,13 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    ahead: bool = False
 
 
-# The fewest columns for each. A tile that spans more reads better, but only if there are enough to fill the GPU.
-TILES = (
-    (0, Tile(1, 2, 2048, 4, 1)),
-    (0, Tile(16, 64, 128, 4, 5)),
-    (0, Tile(32, 64, 128, 4, 4)),
-)
+TILES = (Tile(1, 2, 1024, 4, 1), Tile(16, 64, 128, 4, 4), Tile(32, 64, 128, 4, 4))
 
 
-def tile_for(rows: int, columns: int) -> Tile | None:
-    return next((tile for fewest, tile in TILES if 0 < rows <= tile.rows and columns >= fewest), None)
+def tile_for(rows: int) -> Tile | None:
+    return next((tile for tile in TILES if 0 < rows <= tile.rows), None)
 
 
 def can_read(op: ops.Linear, dtype: torch.dtype) -> bool:
@@ -51,7 +44,7 @@ def can_read(op: ops.Linear, dtype: torch.dtype) -> bool:
 @triton.jit(do_not_specialize=["count"])
 def _project(
     x, out, first, second, third, bias, x_stride, count, second_start, third_start, columns, depth,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Columns are counted through the matrices. With an activation, a tile takes turns between the first two."""
     places = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -62,12 +55,12 @@ def _project(
     lines = tl.where(column < third_start, lines, third + (column - third_start) * depth)[:, None]
     rows, at = tl.arange(0, ROWS)[None, :], tl.arange(0, DEPTH)
     total = tl.zeros((COLUMNS, DEPTH if ROWS == 1 else ROWS), tl.float32)
-    if AHEAD:
+    if ROWS == 1:  # its first weights are on their way while it waits
         early = tl.load(lines + at[None, :], (at < depth)[None, :], 0.0, eviction_policy="evict_first")
     take_turn()
-    if AHEAD:
+    if ROWS == 1:
         total = early.to(tl.float32) * tl.load(x + at[None, :], (at < depth)[None, :], 0.0).to(tl.float32)
-    for begin in range(DEPTH if AHEAD else 0, depth, DEPTH):
+    for begin in range(DEPTH if ROWS == 1 else 0, depth, DEPTH):
         inside = begin + at < depth
         weights = tl.load(lines + (begin + at)[None, :], inside[None, :], 0.0, eviction_policy="evict_first")
         if ROWS == 1:
@@ -92,14 +85,14 @@ def _project(
 
 def products(op: Products, x: Tensor) -> Tensor:
     depth, widths = op.weights[0].depth, [weight.columns for weight in op.weights]
-    x, out, tile = dense_rows(x, depth), x.new_empty(len(x), *op.output_shape(x)), tile_for(len(x), sum(widths))
+    x, out, tile = dense_rows(x, depth), x.new_empty(len(x), *op.output_shape(x)), tile_for(len(x))
     if tile is None:
         raise ValueError(f"a kernel for few rows got {len(x)}")
     columns = max(tile.columns, FEWEST_COLUMNS_ON_A_CPU) if x.is_cpu else tile.columns
     matrices = [weight.data for weight in op.weights] * MOST_MATRICES
     _project[(cdiv(sum(widths), columns),)](
         x, out, *matrices[:MOST_MATRICES], op.bias, x.stride(0), len(x), widths[0], sum(widths[:2]), sum(widths), depth,
-        op.activation, tile.rows, columns, block_for(depth, 16, tile.depth), tile.ahead,
+        op.activation, tile.rows, columns, block_for(depth, 16, tile.depth),
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x),
     )  # fmt: skip
     return out

@@ -55,7 +55,7 @@ def gated(rows, width, activation="silu"):
 
 
 def products(rows, depth, *widths, activation=None):
-    if tile_for(rows, sum(widths)):
+    if tile_for(rows):
         weights = tuple(BACKEND.pack(half(width, depth)) for width in widths)
         BACKEND.run(fused.Products(weights, None, activation), half(rows, depth))
 
