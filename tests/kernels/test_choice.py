@@ -23,7 +23,7 @@ def not_built(monkeypatch):
 def test_the_fastest_level_is_the_default(monkeypatch):
     monkeypatch.delenv(levels.SETTING, raising=False)
     offered = levels.available()
-    assert offered == ["avx512", "avx2", "portable"][-len(offered) :]
+    assert offered == ["avx512", "avx512f", "avx2", "portable"][-len(offered) :]
     assert choose_backend("auto", CPU).description == f"native {offered[0]}"
 
 

@@ -23,7 +23,12 @@ def available() -> list[str]:
     portable = module("portable")
     if portable is None:
         return []
-    runnable = {"avx512": portable.has_avx512(), "avx2": portable.has_avx2(), "portable": True}
+    runnable = {
+        "avx512": portable.has_avx512(),
+        "avx512f": portable.has_avx512f(),
+        "avx2": portable.has_avx2(),
+        "portable": True,
+    }
     return [level for level, can_run in runnable.items() if can_run and module(level)]
 
 

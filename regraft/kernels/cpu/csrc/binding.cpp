@@ -15,11 +15,17 @@ bool has_avx2() {
 #endif
 }
 
+bool has_avx512f() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+#else
+  return false;
+#endif
+}
+
 bool has_avx512() {
 #if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vnni");
+  return has_avx512f() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
 #else
   return false;
 #endif
@@ -38,6 +44,7 @@ void run(uintptr_t words, int64_t length, int64_t tokens, int64_t logit_rows, in
 
 DEFINE_MODULE(REGRAFT_MODULE) {
   module.def("has_avx2", has_avx2);
+  module.def("has_avx512f", has_avx512f);
   module.def("has_avx512", has_avx512);
   module.def("run", run, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -128,7 +128,7 @@ class Multiplier {
 
   void run(const std::vector<Product>& products, const Worker& worker) {
     deal_panels(products, depth_, worker, [&](const Product& product, i64 first, i64 last, const char* next) {
-      if (LONG_STREAMS && fitting_panels(product.rows) > 1) {
+      if (LONG_STREAMS && product.rows <= TILE_ROWS && fitting_panels(product.rows) > 1) {
         stream(product, first, last);
       } else {
         multiply(product, first, last, reinterpret_cast<const Stored<D>*>(next));

@@ -59,6 +59,8 @@ struct Arithmetic<8> {
   static INLINE ivec add_products(ivec sums, ivec codes, ivec inputs) {
 #if defined(__AVX512VNNI__)
     return (ivec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
+#elif defined(__AVX512BW__)
+    return sums + (ivec)_mm512_madd_epi16((__m512i)codes, (__m512i)inputs);
 #elif defined(__AVX2__) && REGRAFT_LANES == 8
     return sums + (ivec)_mm256_madd_epi16((__m256i)codes, (__m256i)inputs);
 #else
@@ -88,7 +90,9 @@ struct Arithmetic<4> {
   static INLINE i32 start(i32 input_sum) { return u16(-8 * input_sum); }
   static INLINE ivec finish(ivec sums) { return Arithmetic<8>::add_products(ivec{}, sums, ivec{} + 0x10001); }
   static INLINE ivec add_products(ivec sums, ivec codes, ivec inputs) {
-#if defined(__AVX2__) && REGRAFT_LANES == 8
+#if defined(__AVX512BW__)
+    svec pairs = (svec)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+#elif defined(__AVX2__) && REGRAFT_LANES == 8
     svec pairs = (svec)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 #else
     svec pairs = ((svec)codes & 15) * ((svec)inputs << 8 >> 8) + ((svec)codes >> 8) * ((svec)inputs >> 8);

@@ -27,7 +27,11 @@ using u16 = uint16_t;
 using u32 = uint32_t;
 
 constexpr int LANES = REGRAFT_LANES;
-constexpr bool BF16_PRODUCTS = LANES == 16;  // whether pairs of bfloat16 are multiplied without widening
+#if defined(__AVX512BF16__)
+constexpr bool BF16_PRODUCTS = true;  // pairs of bfloat16 are multiplied without widening
+#else
+constexpr bool BF16_PRODUCTS = false;
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -160,6 +164,8 @@ INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
 INLINE uvec zero_extend(hvec halves) {
 #if defined(__AVX2__) && REGRAFT_LANES == 8
   return (uvec)_mm256_cvtepu16_epi32((__m128i)halves);  // GCC would take four instructions
+#elif defined(__AVX512F__)
+  return (uvec)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);  // GCC 12 warns about the plain form
 #else
   return __builtin_convertvector(halves, uvec);
 #endif
