@@ -82,6 +82,8 @@ class FetchQueue {
     expected_ = next;
   }
 
+  bool empty() const { return cursor_ == end_; }
+
   // Once the queue is empty, this gives memory that is already in the cache.
   INLINE const char* take() {
     const Stored<D>* chunk = *cursor_;
@@ -131,7 +133,16 @@ NOINLINE void score_tile(const Left<D>* queries, i64 stride, const Stored<D>* co
   constexpr int WIDTH = BLOCKS * PANEL_VECTORS;
   vec sums[ROWS][WIDTH];
   UNROLL for (int r = 0; r < ROWS; r++) { UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = vec{}; }
-  for (i64 k = 0; k < depth; k += BLOCK) {
+  i64 k = 0;
+  if constexpr (TAKES_LONG_STEPS<ROWS, BLOCKS>) {
+    const float* rows[ROWS];
+    const Stored<D>* keys[BLOCKS];
+    UNROLL for (int r = 0; r < ROWS; r++) rows[r] = queries + r * stride;
+    UNROLL for (int b = 0; b < BLOCKS; b++) keys[b] = blocks[b];
+    if (queue.empty()) k = depth / LONG_STEP * LONG_STEP;
+    while (rows[0] != queries + k) add_long_step<D>(sums, rows, keys);
+  }
+  for (; k < depth; k += BLOCK) {
     const Stored<D>* keys[BLOCKS];
     UNROLL for (int b = 0; b < BLOCKS; b++) keys[b] = blocks[b] + k * PANEL;
     add_chunk<D>(sums, queries + k, stride, keys, std::min(BLOCK, depth - k), queue);
@@ -148,7 +159,17 @@ NOINLINE void value_tile(const Left<D>* weights, const Stored<D>* const* blocks,
   constexpr int WIDTH = PANELS * PANEL_VECTORS;
   vec sums[ROWS][WIDTH];
   UNROLL for (int r = 0; r < ROWS; r++) { UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = vec{}; }
-  for (i64 b = 0; b < block_count; b++) {
+  i64 b = 0;
+  if constexpr (TAKES_LONG_STEPS<ROWS, PANELS>) {
+    const float* rows[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) rows[r] = weights + r * SCORE_STRIDE;
+    for (i64 count = queue.empty() ? block_count : 0; b < count; b++) {
+      const Stored<D>* values[PANELS];
+      UNROLL for (int p = 0; p < PANELS; p++) values[p] = blocks[b] + offset + p * BLOCK * PANEL;
+      _Pragma("GCC unroll 1") for (i64 k = 0; k < BLOCK; k += LONG_STEP) add_long_step<D>(sums, rows, values);
+    }
+  }
+  for (; b < block_count; b++) {
     const Stored<D>* values[PANELS];
     UNROLL for (int p = 0; p < PANELS; p++) values[p] = blocks[b] + offset + p * BLOCK * PANEL;
     add_chunk<D>(sums, weights + b * BLOCK, SCORE_STRIDE, values, BLOCK, queue);

@@ -137,8 +137,6 @@ class Multiplier {
   }
 
  private:
-  static constexpr i64 TWO_STEPS_BYTES = 2 * PANEL * sizeof(Stored<D>);
-
   // Few rows wait for memory. A core reads it fastest as several long streams, which its own prefetcher follows, so
   // the panels are cut into equal runs, and a tile takes one panel from each.
   void stream(const Product& product, i64 first_panel, i64 last_panel) {
@@ -153,7 +151,7 @@ class Multiplier {
                      round_up(depth_, 2),
                      length * PANEL,
                      first + STREAM_LEAD_BYTES / sizeof(Stored<D>),
-                     TWO_STEPS_BYTES};
+                     TWO_STEPS_BYTES<D>};
       multiply_strip<D>(left, stride, product.rows, strip, product.outputs, (first_panel + i) * PANEL, false);
     }
     if (first_panel + count < last_panel) multiply(product, first_panel + count, last_panel, nullptr);
@@ -176,7 +174,7 @@ class Multiplier {
           if (!ahead) ahead = piece;
         }
         Strip<D> strip{piece, std::min(STRIP, last_panel - panel),   panel_size_, round_up(depth, 2), PANEL,
-                       ahead, ceil_div(TWO_STEPS_BYTES, tiles.count)};
+                       ahead, ceil_div(TWO_STEPS_BYTES<D>, tiles.count)};
         for (i64 tile = 0; tile < tiles.count; tile++) {
           i64 row = tiles.first(tile);
           write_tile(left + row * stride, stride, tiles.rows(tile), strip, product.outputs + row, panel * PANEL,

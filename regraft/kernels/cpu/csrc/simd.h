@@ -112,6 +112,16 @@ INLINE vec fma(vec a, vec b, vec c) {
 #endif
 }
 
+// The compiler may not move loads across this, which it would do until it runs out of registers.
+INLINE vec fma_in_order(vec a, vec b, vec c) {
+#if defined(__AVX512F__)
+  asm volatile("vfmadd231ps %1, %2, %0" : "+v"(c) : "v"(a), "v"(b) : "memory");
+  return c;
+#else
+  return fma(a, b, c);
+#endif
+}
+
 INLINE ivec lane_numbers() {
   static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<ivec>(numbers);

@@ -106,6 +106,32 @@ INLINE void add_two_steps(vec (&sums)[ROWS][WIDTH], const Left<D>* left, i64 str
 }
 #endif
 
+constexpr int LONG_STEP = 8;
+
+// Whether a tile goes LONG_STEP steps at a time. In a plain loop, a tile that fills AVX-512's registers spills sums and
+// spends half of its instructions on other things than products.
+template <int ROWS, int PANELS>
+constexpr bool TAKES_LONG_STEPS = LANES == 16 && !BF16_PRODUCTS && ROWS >= 4 && PANELS == 4;
+
+// Gives the same sums as `add_two_steps`, and advances the pointers. The empty statements keep each in a register.
+template <Dtype D, int ROWS, int PANELS>
+INLINE void add_long_step(vec (&sums)[ROWS][PANELS], const float* (&left)[ROWS], const Stored<D>* (&right)[PANELS]) {
+  UNROLL for (int k = 0; k < LONG_STEP; k++) {
+    vec columns[PANELS];
+    UNROLL for (int p = 0; p < PANELS; p++) columns[p] = load_columns<D>(right[p] + k / 2 * 2 * PANEL, k % 2, 0);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      vec x = splat(left[r][k]);
+      if (k % 2 && r < PANELS) __builtin_prefetch(right[r] + (k - 1 + LONG_STEP) * PANEL);
+      UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] = fma_in_order(x, columns[p], sums[r][p]);
+    }
+  }
+  UNROLL for (int r = 0; r < ROWS; r++) asm("" : "=r"(left[r]) : "0"(left[r] + LONG_STEP));
+  UNROLL for (int p = 0; p < PANELS; p++) asm("" : "=r"(right[p]) : "0"(right[p] + LONG_STEP * PANEL));
+}
+
+template <Dtype D>
+constexpr i64 TWO_STEPS_BYTES = 2 * PANEL * sizeof(Stored<D>);
+
 // Fetches as much as two steps of one panel take.
 template <Dtype D>
 INLINE void fetch_two_steps(const char* address) {
@@ -165,7 +191,26 @@ NOINLINE void multiply_tile(const Left<D>* left, i64 stride, const Strip<D>& str
     right[p] = strip.first + (first_panel + p) * strip.panel_step;
     ahead[p] = reinterpret_cast<const char*>(strip.ahead + (first_panel + p) * strip.panel_step);
   }
-  for (i64 k = 0, fetched = 0; k < depth; k += 2, fetched += ahead_step) {
+  i64 k = 0;
+  if constexpr (TAKES_LONG_STEPS<ROWS, PANELS>) {
+    const float* rows[ROWS];
+    const Stored<D>* columns[PANELS];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      rows[r] = left + r * stride;
+      UNROLL for (int v = 0; v < WIDTH; v++) __builtin_prefetch(out[r] + place(v), 0, 2);
+    }
+    UNROLL for (int p = 0; p < PANELS; p++) columns[p] = right[p];
+    const i64 apart = strip.panel_step * sizeof(Stored<D>), stretch = ahead_step * LONG_STEP / 2;
+    if (ahead_step < TWO_STEPS_BYTES<D>) k = depth / LONG_STEP * LONG_STEP;  // a lone tile waits for memory instead
+    for (const char* next = ahead[0]; rows[0] != left + k; next += stretch) {
+      UNROLL for (int p = 0; p < PANELS; p++) fetch_two_steps<D>(next + p * apart);
+      if (stretch > TWO_STEPS_BYTES<D>) {
+        UNROLL for (int p = 0; p < PANELS; p++) fetch_two_steps<D>(next + p * apart + TWO_STEPS_BYTES<D>);
+      }
+      add_long_step<D>(sums, rows, columns);
+    }
+  }
+  for (i64 fetched = k / 2 * ahead_step; k < depth; k += 2, fetched += ahead_step) {
     UNROLL for (int p = 0; p < PANELS; p++) fetch_two_steps<D>(ahead[p] + fetched);
     add_two_steps<D>(sums, left + k, stride, right, k * PANEL);
   }
