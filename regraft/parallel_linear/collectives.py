@@ -62,6 +62,7 @@ class Group:
         self._failure: str | None = None
         self._sending: deque[tuple[Any, Tensor]] = deque()
         self._group: Any = None
+        self._buffers: tuple[Tensor, Tensor, memoryview] | None = None
         with self.talking(), _starting_polite_threads() if device.type == "cpu" else contextlib.nullcontext():
             backend, limit = dist.get_default_backend_for_device(device), timedelta(seconds=timeout)
             self._group, _ = dist.new_subgroups_by_enumeration([list(part) for part in partition], limit, backend)
@@ -100,7 +101,7 @@ class Group:
     def sum(self, x: Tensor) -> Tensor:
         """The same bits on every rank."""
         if self._is_gloo_pair:
-            return self._swap(x).add_(x)
+            return self._swap(x) + x
         total = x.clone(memory_format=torch.contiguous_format)
         with self.talking() as group:
             group.allreduce([total]).wait()
@@ -109,7 +110,8 @@ class Group:
     def gather(self, x: Tensor) -> list[Tensor]:
         """Every rank's tensor. They have one shape."""
         if self._is_gloo_pair:
-            return [self._swap(x), x] if self.rank else [x, self._swap(x)]
+            other = self._swap(x).clone()
+            return [other, x] if self.rank else [x, other]
         parts = list(x.new_empty(self.size, *x.shape))
         with self.talking() as group:
             group.allgather([parts], [x.contiguous()]).wait()
@@ -163,15 +165,20 @@ class Group:
         return self.size == 2 and self.device.type == "cpu"
 
     def _swap(self, x: Tensor) -> Tensor:
-        """One exchange on the caller's thread, where Gloo's collectives take two, and a hand-over to a worker."""
-        x = x.contiguous()
-        other = torch.empty_like(x)
-        # Gloo cannot be asked whether a receive has ended, but the last bytes of the buffer give a hint.
-        end = other.view(-1).view(torch.uint8).numpy().data[-len(_NOT_YET) :]
+        """One exchange on the caller's thread, where Gloo's collectives take two, and a hand-over to a worker.
+
+        The result is valid until the next one. A step has dozens of one shape, and they share their buffers.
+        """
+        if self._buffers is None or self._buffers[0].shape != x.shape or self._buffers[0].dtype != x.dtype:
+            with torch.inference_mode(False):
+                mine, other = (torch.empty(x.shape, dtype=x.dtype, device=x.device) for _ in range(2))
+            # Gloo cannot be asked whether a receive has ended, but the last bytes of the buffer give a hint.
+            self._buffers = mine, other, other.view(-1).view(torch.uint8).numpy().data[-len(_NOT_YET) :]
+        mine, other, end = self._buffers
         end[:] = mark = _NOT_YET[: len(end)]
         with self.talking() as group:
             # Gloo sends only once the receiver has said that it is ready, so that goes out first.
-            works = group.recv([other], 1 - self.rank, 0), group.send([x], 1 - self.rank, 0)
+            works = group.recv([other], 1 - self.rank, 0), group.send([mine.copy_(x)], 1 - self.rank, 0)
             _stay_awake(lambda: end != mark or not mark)
             for work in works:
                 work.wait()
