@@ -160,12 +160,20 @@ def test_the_largest_step_has_all_tokens_and_logit_rows(monkeypatch):
     assert (shapes[0], shapes[-1]) == (5, 3)
 
 
+def with_every_expert(model_type):
+    """Rounding tips a router's near ties, in transformers too, and one such token changes the mean error tenfold."""
+    config = tiny_model(model_type).config.to_dict()
+    names = ("num_local_experts", "num_experts", "n_routed_experts")
+    counts = {"num_experts_per_tok": config[name] for name in names if name in config}
+    return tiny_model(model_type, **counts, **({"topk_group": config["n_group"]} if "n_group" in config else {}))
+
+
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_architectures_on_the_gpu(model_type, dtype):
     """In 16 bits, the error may be that of transformers itself in that dtype, on the same tokens."""
-    model = tiny_model(model_type).to(dtype)
+    model = tiny_model(model_type) if dtype == torch.float32 else with_every_expert(model_type).to(dtype)
     exact, prompts = copy.deepcopy(model).float(), [ids(length) for length in (2, 7, 21, 73, 300)]
     with regraft.wrap(model.to(DEVICE), strict=True, max_batch_tokens=24, cache_tokens=4096) as engine:
         completions = engine.generate(prompts, max_new_tokens=40, ignore_eos=True, **GREEDY)
@@ -179,9 +187,7 @@ def test_architectures_on_the_gpu(model_type, dtype):
         for each in (exact, model)
     )
     actual = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
-    # Rounding can tip a router, in either engine, and the few tokens that follow then outweigh all others in a mean.
-    typical = torch.median if any("experts" in name for name, _ in model.named_modules()) else torch.mean
-    assert typical((actual - expected).abs()) < 2 * typical((stock - expected).abs())
+    assert (actual - expected).abs().mean() < 2 * (stock - expected).abs().mean()
 
 
 @needs_gpu
