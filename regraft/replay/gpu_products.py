@@ -42,7 +42,8 @@ def join_products(tape: Tape, backend: Backend) -> Counter[str]:
             each.weight.data.new_zeros(each.weight.columns) if each.bias is None else each.bias for each in linears
         ]
         bias = torch.cat(biases) if any(each.bias is not None for each in linears) else None
-        operation = fused.Products(tuple(each.weight for each in linears), bias, activation and activation.activation)
+        weights = tuple(each.weight for each in linears)
+        operation = fused.Products(weights, bias, activation.activation if activation else None)
         function = functools.partial(_project, backend.execute, operation, linears, activation)
         outs = calls[0].outs if activation else [call.outs[0] for call in calls]
         replaced.update(dict.fromkeys(calls) | {place: Call(function, place.args, {}, outs, operation)})

@@ -164,8 +164,9 @@ def with_every_expert(model_type):
     """Rounding tips a router's near ties, in transformers too, and one such token changes the mean error tenfold."""
     config = tiny_model(model_type).config.to_dict()
     names = ("num_local_experts", "num_experts", "n_routed_experts")
-    counts = {"num_experts_per_tok": config[name] for name in names if name in config}
-    return tiny_model(model_type, **counts, **({"topk_group": config["n_group"]} if "n_group" in config else {}))
+    experts = next((config[name] for name in names if name in config), None)
+    overrides = {"num_experts_per_tok": experts, "topk_group": config.get("n_group")}
+    return tiny_model(model_type, **{name: value for name, value in overrides.items() if value})
 
 
 @needs_gpu

@@ -23,7 +23,8 @@ from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.products import tile_for
 
 BACKEND = TritonBackend(torch.device("meta"))
-STEPS = [[1], [1] * 2, [1] * 16, [1] * 32, [1] * 256, [1, 1, 7, 300], [8192]]  # the lengths of their segments
+MIXED_STEP = [1, 1, 7, 300]  # the lengths of its segments
+STEPS = [[1], [1] * 2, [1] * 16, [1] * 32, [1] * 256, MIXED_STEP, [8192]]
 
 
 def half(*shape):
@@ -164,7 +165,7 @@ def main(capability, *names):
     compile_in_place_of_launching(int(capability))
     batch = Batch(256, 8192, 1)
     for name in names:
-        for lengths in STEPS if name in CONFIGS else [STEPS[4]]:
+        for lengths in STEPS if name in CONFIGS else [MIXED_STEP]:
             batch.fill([Segment(sum(lengths[:index]), length, 0) for index, length in enumerate(lengths)], [])
             if name in CONFIGS:
                 dense(batch, sum(lengths), CONFIGS[name])

@@ -173,7 +173,7 @@ class Multiplier {
           ahead = deeper ? weight + first_panel * panel_size_ + (start + block) * PANEL : next_weight;
           if (!ahead) ahead = piece;
         }
-        Strip<D> strip{piece, std::min(STRIP, last_panel - panel),   panel_size_, round_up(depth, 2), PANEL,
+        Strip<D> strip{piece, std::min(STRIP, last_panel - panel),      panel_size_, round_up(depth, 2), PANEL,
                        ahead, ceil_div(TWO_STEPS_BYTES<D>, tiles.count)};
         for (i64 tile = 0; tile < tiles.count; tile++) {
           i64 row = tiles.first(tile);
