@@ -20,7 +20,7 @@ from regraft.errors import RankError, describe
 _LENGTH = 8  # bytes in front of a message
 _UNUSED_TAG = 1
 _AWAKE_SECONDS = 0.02
-_NOT_YET = b"\xa5\xff\xd3\xff"  # NaN in every float dtype
+_NOT_YET = b"\xa5\xff\xd3\xff"  # NaN in floats of 16 and 32 bits
 
 
 @contextlib.contextmanager
@@ -86,6 +86,7 @@ class Group:
     def close(self, reason: str) -> None:
         """Hangs up, so that ranks which wait for this one fail at once. `reason` is what later uses raise."""
         group, self._group, self._failure = self._group, None, self._failure or reason
+        self._buffers = None
         if group is None:
             return
         if self.device.type != "cpu":

@@ -171,6 +171,17 @@ def test_a_fault_fails_only_its_row(chooser, options):
     assert results[8].token >= 40
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_fault_among_rows_that_want_only_tokens(temperature):
+    logits, launched = random_logits(4, 50).bfloat16(), []
+    logits[0, 7], logits[1, 7], logits[2], logits[3, 9] = math.nan, math.inf, -math.inf, 99
+    generations = [started(resolved(temperature=temperature)) for _ in logits]
+    results = choose_on_device(logits.to(DEVICE), generations, launched.append)
+    assert [type(result) for result in results[:3]] == [FloatingPointError] * 3
+    assert results[3] == Choice(9)
+    assert all(0 <= token < 50 for token in launched[0].tolist())  # the next step has already read them
+
+
 def test_remove_invalid_values_lets_nan_through(chooser):
     logits = torch.tensor([[math.nan, 1.0, 2.0]])
     assert chooser(logits, [started(resolved({"remove_invalid_values": True}, vocab_size=3))]) == [Choice(2)]

@@ -76,6 +76,16 @@ def test_free_places_are_filled_in_groups(running, waiting, admits):
     assert gpu_runner.GpuRunner._may_admit(runner, running) == admits
 
 
+def test_a_queue_is_served_when_places_are_filled_in_groups():
+    model, prompts = reference("llama"), [ids(2, seed) for seed in range(19)]
+    sampling = [Sampling(max_new_tokens=2 + min(at, 2), temperature=0, logprobs=True) for at in range(19)]
+    engine = on_triton(model, max_requests=16, max_batch_tokens=32, cache_tokens=256)
+    completions = engine.generate(prompts, sampling, progress=False)
+    assert [len(each.token_ids) for each in completions] == [each.max_new_tokens for each in sampling]
+    assert max(deviation(model, *pair) for pair in zip(prompts, completions, strict=True)) < TOLERANCE
+    assert_idle(engine)
+
+
 def test_a_stream_that_is_dropped_with_a_step_in_flight():
     engine = shared_engine("llama")
     pieces = engine.stream(ids(2), max_new_tokens=9, temperature=0)

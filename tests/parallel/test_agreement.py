@@ -1,6 +1,7 @@
 """Ranks take the same decisions, or raise. The functions without `test_` run on every rank."""
 
 import asyncio
+import importlib.util
 import os
 import signal
 import time
@@ -225,3 +226,18 @@ def test_a_hook_on_one_rank_is_refused(two):
 def test_a_silent_rank_is_given_up_after_the_time_out(two):
     waiting, _ = two(one_rank_fails, "is silent", rank_timeout=5, **TENSOR)
     assert "rank_timeout=5 seconds" in waiting[0]
+
+
+def steps_on_unlike_gpus():
+    os.environ["TRITON_INTERPRET"] = "1"
+    from regraft.engine import gpu_runner
+
+    gpu_runner.default_step_tokens = lambda device: 8 << dist.get_rank()
+    with regraft.wrap(tiny_model("llama", num_hidden_layers=1), backend="triton", cache_tokens=64, **TENSOR) as engine:
+        return engine.generate(PROMPTS[0], max_new_tokens=1, temperature=0).token_ids, engine.stats.steps
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_the_smallest_gpu_sizes_the_steps_of_all_ranks():
+    with World(2) as world:
+        assert world.same(steps_on_unlike_gpus)[1] == 2

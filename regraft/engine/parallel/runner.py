@@ -79,10 +79,8 @@ class SplitRunner(PagedRunner):
         from regraft.engine.gpu_runner import GpuRunner, default_step_tokens, run_largest_step  # Triton is optional
 
         self.executor_class = GpuRunner.executor_class
-        self.default_tokens, self.default_requests = (
-            default_step_tokens(model.backend.device),
-            GpuRunner.default_requests,
-        )
+        self.default_tokens = min(self._ranks.share("sizing a step", default_step_tokens(model.backend.device)))
+        self.default_requests = GpuRunner.default_requests
         if model.backend.device.type == "cuda":
             torch.cuda.empty_cache()
             tokens, requests = (
