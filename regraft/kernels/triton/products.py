@@ -44,7 +44,7 @@ def can_read(op: ops.Linear, dtype: torch.dtype) -> bool:
 @triton.jit(do_not_specialize=["count"])
 def _project(
     x, out, first, second, third, bias, x_stride, count, second_start, third_start, columns, depth,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """Columns are counted through the matrices. With an activation, a tile takes turns between the first two."""
     places = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -52,7 +52,10 @@ def _project(
     if ACTIVATION is not None:
         column = column // 2 + column % 2 * second_start
     lines = tl.where(column < second_start, first + column * depth, second + (column - second_start) * depth)
-    lines = tl.where(column < third_start, lines, third + (column - third_start) * depth)[:, None]
+    lines = tl.where(column < third_start, lines, third + (column - third_start) * depth)
+    if ALIGNED:  # Triton 3.9 forgets this at a `where`, and would then load one element at a time
+        lines = tl.multiple_of(lines, 16)
+    lines = lines[:, None]
     rows, at = tl.arange(0, ROWS)[None, :], tl.arange(0, DEPTH)
     total = tl.zeros((COLUMNS, DEPTH if ROWS == 1 else ROWS), tl.float32)
     if ROWS == 1:  # its first weights are on their way while it waits
@@ -90,9 +93,10 @@ def products(op: Products, x: Tensor) -> Tensor:
         raise ValueError(f"a kernel for few rows got {len(x)}")
     columns = max(tile.columns, FEWEST_COLUMNS_ON_A_CPU) if x.is_cpu else tile.columns
     matrices = [weight.data for weight in op.weights] * MOST_MATRICES
+    aligned = depth % 8 == 0 and all(weight.data.data_ptr() % 16 == 0 for weight in op.weights)
     _project[(cdiv(sum(widths), columns),)](
         x, out, *matrices[:MOST_MATRICES], op.bias, x.stride(0), len(x), widths[0], sum(widths[:2]), sum(widths), depth,
-        op.activation, tile.rows, columns, block_for(depth, 16, tile.depth),
+        op.activation, tile.rows, columns, block_for(depth, 16, tile.depth), aligned,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x),
     )  # fmt: skip
     return out
