@@ -1,13 +1,16 @@
 """Split models against their own uncached forward pass. The functions without `test_` run on every rank."""
 
 import copy
+import time
 
 import pytest
 import torch
+from torch import distributed as dist
 
 import regraft
 from regraft.adapter.parallel import attention, mamba
 from regraft.adapter.parallel.planner import plan_slices
+from regraft.parallel_linear.collectives import Group
 from regraft.parallel_linear.shards import dealt, fused
 from tests.conform import TOLERANCE, deviation
 from tests.parallel.conform import check
@@ -93,6 +96,26 @@ def refusal(model_type, overrides, **options):
 )
 def test_every_rank_names_what_cannot_be_split(two, model_type, overrides, options, named):
     assert all(named in message for message in two(refusal, model_type, overrides, **options))
+
+
+def refusal_while_rank_1_is_slow_to_connect(hung_up):
+    make, close = dist.new_subgroups_by_enumeration, Group.close
+
+    def slow_make(*arguments):
+        groups = make(*arguments)
+        time.sleep(0.5 * dist.get_rank())
+        if hung_up.exists():
+            raise RuntimeError("Connection closed by peer")
+        return groups
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "new_subgroups_by_enumeration", slow_make)
+        patch.setattr(Group, "close", lambda *arguments: (hung_up.touch(), close(*arguments)))
+        return refusal("llama", {}, **TENSOR, **EXPERTS)
+
+
+def test_a_rank_that_is_still_connecting_learns_the_cause_too(two, tmp_path):
+    assert "has no experts" in two.same(refusal_while_rank_1_is_slow_to_connect, tmp_path / "hung-up")
 
 
 def with_a_wrong_slice(model_type):

@@ -91,6 +91,8 @@ class Ranks:
             self.tensor = self._join([ranks[at : at + self.slices] for at in ranks[:: self.slices]])
         if self.stages > 1:
             self.pipe = self._join([ranks[at :: self.slices] for at in range(self.slices)])
+        # Gloo lets one rank go on while another still connects. If it hung up then, the other would take it for dead.
+        self.share("connecting", None)
 
     def disconnect(self, reason: str) -> None:
         while self._connected:
