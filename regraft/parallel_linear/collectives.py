@@ -19,7 +19,8 @@ from regraft.errors import RankError, describe
 
 _LENGTH = 8  # bytes in front of a message
 _UNUSED_TAG = 1
-_AWAKE_SECONDS = 0.02
+_AWAKE_SECONDS = 0.001
+_KEPT_BYTES = 16 << 20  # of a buffer, once smaller tensors follow
 _NOT_YET = b"\xa5\xff\xd3\xff"  # NaN in floats of 16 and 32 bits
 
 
@@ -38,14 +39,39 @@ def _starting_polite_threads() -> Iterator[None]:
         yield
 
 
+def _give_way() -> None:
+    if hasattr(os, "sched_yield"):
+        os.sched_yield()
+
+
 def _stay_awake(until: Callable[[], bool]) -> None:
     """Yields the core without letting it sleep, for a short while. A real wait must follow.
 
     A message wakes several threads in turn, and waking a core that sleeps takes longer than all else that it costs.
     """
     deadline = time.perf_counter() + _AWAKE_SECONDS
-    while hasattr(os, "sched_yield") and not until() and time.perf_counter() < deadline:
-        os.sched_yield()
+    while not until() and time.perf_counter() < deadline:
+        _give_way()
+
+
+class _Buffers:
+    """What a rank sends to its partner, and what it receives. Fresh memory would cost more than the exchange."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(2, 0, dtype=torch.uint8, device="cpu")
+        self._views: tuple[Tensor, Tensor, memoryview] | None = None
+
+    def shaped(self, shape: torch.Size, dtype: torch.dtype) -> tuple[Tensor, Tensor, memoryview]:
+        """Both tensors, and the last bytes of the second. A step has dozens of exchanges of one shape."""
+        if self._views is None or (self._views[0].shape, self._views[0].dtype) != (shape, dtype):
+            size = shape.numel() * dtype.itemsize
+            with torch.inference_mode(False):
+                if not size <= self._memory.shape[1] <= max(size, _KEPT_BYTES):
+                    self._memory = self._memory.new_empty(2, size + -size % 64)
+                sent, received = self._memory[0, :size], self._memory[1, :size]
+                end = received.numpy().data[-len(_NOT_YET) :]
+                self._views = sent.view(dtype).view(shape), received.view(dtype).view(shape), end
+        return self._views
 
 
 class Group:
@@ -62,7 +88,7 @@ class Group:
         self._failure: str | None = None
         self._sending: deque[tuple[Any, Tensor]] = deque()
         self._group: Any = None
-        self._buffers: tuple[Tensor, Tensor, memoryview] | None = None
+        self._buffers = _Buffers()
         with self.talking(), _starting_polite_threads() if device.type == "cpu" else contextlib.nullcontext():
             backend, limit = dist.get_default_backend_for_device(device), timedelta(seconds=timeout)
             self._group, _ = dist.new_subgroups_by_enumeration([list(part) for part in partition], limit, backend)
@@ -86,7 +112,7 @@ class Group:
     def close(self, reason: str) -> None:
         """Hangs up, so that ranks which wait for this one fail at once. `reason` is what later uses raise."""
         group, self._group, self._failure = self._group, None, self._failure or reason
-        self._buffers = None
+        self._buffers = _Buffers()
         if group is None:
             return
         if self.device.type != "cpu":
@@ -121,7 +147,11 @@ class Group:
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """[..., widths[rank]] -> [..., sum(widths)]"""
         missing = max(widths) - x.shape[-1]
-        parts = self.gather(functional.pad(x, (0, missing)) if missing else x)
+        if self._is_gloo_pair:
+            other = self._swap(x, missing)
+            parts = [other, x] if self.rank else [x, other]
+        else:
+            parts = self.gather(functional.pad(x, (0, missing)) if missing else x)
         return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
 
     def deal(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
@@ -165,21 +195,20 @@ class Group:
     def _is_gloo_pair(self) -> bool:
         return self.size == 2 and self.device.type == "cpu"
 
-    def _swap(self, x: Tensor) -> Tensor:
+    def _swap(self, x: Tensor, padding: int = 0) -> Tensor:
         """One exchange on the caller's thread, where Gloo's collectives take two, and a hand-over to a worker.
 
-        The result is valid until the next one. A step has dozens of one shape, and they share their buffers.
+        Rows grow by `padding` columns of any value. The result is valid until the next exchange.
         """
-        if self._buffers is None or self._buffers[0].shape != x.shape or self._buffers[0].dtype != x.dtype:
-            with torch.inference_mode(False):
-                mine, other = (torch.empty(x.shape, dtype=x.dtype, device=x.device) for _ in range(2))
-            # Gloo cannot be asked whether a receive has ended, but the last bytes of the buffer give a hint.
-            self._buffers = mine, other, other.view(-1).view(torch.uint8).numpy().data[-len(_NOT_YET) :]
-        mine, other, end = self._buffers
+        shape = torch.Size((*x.shape[:-1], x.shape[-1] + padding)) if padding else x.shape
+        mine, other, end = self._buffers.shaped(shape, x.dtype)
+        (mine[..., :-padding] if padding else mine).copy_(x)
+        # Gloo cannot be asked whether a receive has ended, but the last bytes of the buffer give a hint.
         end[:] = mark = _NOT_YET[: len(end)]
+        _give_way()  # Gloo's socket thread may be waiting for this core. It must not get it while we hold its lock.
         with self.talking() as group:
             # Gloo sends only once the receiver has said that it is ready, so that goes out first.
-            works = group.recv([other], 1 - self.rank, 0), group.send([mine.copy_(x)], 1 - self.rank, 0)
+            works = group.recv([other], 1 - self.rank, 0), group.send([mine], 1 - self.rank, 0)
             _stay_awake(lambda: end != mark or not mark)
             for work in works:
                 work.wait()
