@@ -213,3 +213,4 @@ class Callback(Operation):
 
     name: str
     function: Callable[..., Tensor]
+    takes_out: bool = False  # the function writes to `out=`, if given, a tensor of its result's shape and dtype

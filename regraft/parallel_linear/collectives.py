@@ -125,14 +125,14 @@ class Group:
         with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # the user has destroyed all groups
             dist.destroy_process_group(group)
 
-    def sum(self, x: Tensor) -> Tensor:
+    def sum(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """The same bits on every rank."""
         if self._is_gloo_pair:
-            return self._swap(x) + x
+            return torch.add(self._swap(x), x, out=out)
         total = x.clone(memory_format=torch.contiguous_format)
         with self.talking() as group:
             group.allreduce([total]).wait()
-        return total
+        return total if out is None else out.copy_(total)
 
     def gather(self, x: Tensor) -> list[Tensor]:
         """Every rank's tensor. They have one shape."""
@@ -144,7 +144,7 @@ class Group:
             group.allgather([parts], [x.contiguous()]).wait()
         return parts
 
-    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+    def gather_columns(self, x: Tensor, widths: Sequence[int], out: Tensor | None = None) -> Tensor:
         """[..., widths[rank]] -> [..., sum(widths)]"""
         missing = max(widths) - x.shape[-1]
         if self._is_gloo_pair:
@@ -152,7 +152,7 @@ class Group:
             parts = [other, x] if self.rank else [x, other]
         else:
             parts = self.gather(functional.pad(x, (0, missing)) if missing else x)
-        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1)
+        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1, out=out)
 
     def deal(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """All to all: the lists say how many rows go to each rank, and how many come from it."""

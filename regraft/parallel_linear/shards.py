@@ -80,18 +80,19 @@ class Wire:
     backend: Backend
     group: Group
 
-    def run(self, name: str, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def run(self, name: str, function: Callable[..., Tensor], x: Tensor, takes_out: bool = False) -> Tensor:
         """x is [tokens, ...] or [1, tokens, ...]."""
-        callback = Callback(name, function)
+        callback = Callback(name, function, takes_out)
         if x.ndim > 2 and len(x) == 1:
             return self.backend.run(callback, x[0])[None]
         return self.backend.run(callback, x)
 
     def sum(self, x: Tensor) -> Tensor:
-        return self.run("sum over ranks", self.group.sum, x)
+        return self.run("sum over ranks", self.group.sum, x, takes_out=True)
 
     def gather(self, x: Tensor, cut: Cut) -> Tensor:
-        return self.run("gather from ranks", functools.partial(self.group.gather_columns, widths=cut.widths), x)
+        gather = functools.partial(self.group.gather_columns, widths=cut.widths)
+        return self.run("gather from ranks", gather, x, takes_out=True)
 
 
 # Each of these wraps the `forward` of a module that has a `wire`, and the `cut` of its weight.

@@ -28,12 +28,16 @@ class _Callback:
     inputs: list[Tensor]
     dtypes: list[torch.dtype]
     out: Tensor
+    takes_out: bool
     _views: tuple[int, list[Tensor], Tensor] | None = None  # most steps have as many rows as the one before
 
     def run(self, count: int) -> None:
         if self._views is None or self._views[0] != count:
             self._views = count, [tensor[:count] for tensor in self.inputs], self.out[:count]
         _, inputs, out = self._views
+        if self.takes_out:
+            self.function(*inputs, out=out)
+            return
         given = [x if x.dtype == dtype else x.to(dtype) for x, dtype in zip(inputs, self.dtypes, strict=True)]
         result = self.function(*given)
         out.copy_(result if result.ndim == 2 else result.reshape(count, -1))
@@ -107,7 +111,11 @@ class _Encoder:
         if isinstance(first.operation, ops.Callback):
             out = self._graph.whole(first.out)
             tensors = [self.tensor(*each) for each in given]
-            return _Callback(first.operation.function, rows, tensors, first.dtypes, self.tensor(out, out.shape))
+            as_stored = all(x.ndim == 2 and x.dtype == dtype for x, dtype in zip(tensors, first.dtypes, strict=True))
+            takes_out = first.operation.takes_out and as_stored
+            return _Callback(
+                first.operation.function, rows, tensors, first.dtypes, self.tensor(out, out.shape), takes_out
+            )
         operations: list[Any] = [node.operation for node in stage if isinstance(node, KernelNode)]
         self.pointed_at += operations
         inputs = [self._rows(int(row[0]), shape) for row, shape in given]
