@@ -79,10 +79,7 @@ class Builder:
         order, rows = self._by_token([operand.reshape(-1, operand.shape[-1]) for operand in operands])
         kind, blocks = self._kinds[len(order)], order.shape[1]
         if code == "sum" and length <= UNROLLED and blocks >= SHORTEST_RUN and _runs(rows[0]) % length:
-            total = operands[0][..., 0]
-            for term in range(1, length):
-                total = self.each("add", total, operands[0][..., term])
-            return total[..., None]
+            return self._unrolled_sum(operands[0])[..., None]
         if code == "sum" and (factors := self._factors(rows[0])):
             code, rows = "dot", factors
         rows = [row if self._is_in_runs(row, len(row) // blocks) else self._copied(row, kind) for row in rows]
@@ -182,6 +179,20 @@ class Builder:
 
     def _copied(self, row: Cells, kind: int) -> Cells:
         return self.graph.whole(self._node("copy", [row], kind))
+
+    def _unrolled_sum(self, terms: Cells) -> Cells:
+        """Over the last axis. Products, such as weighted experts, are taken as they are added, and never stored."""
+        values = (terms & WITHOUT_TOKEN) >> VALUE_SHIFT
+        node = self._products.get(int(values.flat[0])) if (values == values.flat[0]).all() else None
+        if node is None:
+            code, parts, total = "add", [terms], terms[..., 0]
+        else:
+            factors = [row[terms & OFFSET] for row in node.operands]
+            code, parts = "add_product", [cells + (terms & ~WITHOUT_TOKEN) * (cells > OFFSET) for cells in factors]
+            total = self.each("mul", *(part[..., 0] for part in parts))
+        for term in range(1, terms.shape[-1]):
+            total = self.each(code, total, *(part[..., term] for part in parts))
+        return total
 
     def _factors(self, row: Cells) -> list[Cells] | None:
         """If the row is a product, its factors."""

@@ -75,6 +75,7 @@ FUNCTIONS = {
         torch.addmm(VECTOR, x, MATRIX) + (MATRIX @ x.T).T + (heads(x) @ MATRIX[:12, :12]).flatten(1)
     ),
     "a matrix for each head": lambda x, _: torch.bmm(heads(x).transpose(0, 1), MATRIX.view(3, 12, -1)).transpose(0, 1),
+    "weighted sums": lambda x, _: sum((heads(x) * w).sum(1) for w in (x[:, :3, None], heads(x), VECTOR.view(3, 12))),
     "two activations": lambda x, _: heads(x) @ heads(x).mT,
     "tables": lambda x, at: x + TABLE[at] + F.embedding(at + 1, TABLE),
     "float16": lambda x, _: ((x * 3e4).half() * 1.5).float().clamp(-1e5, 1e5) / 1e4,

@@ -42,6 +42,7 @@ enum class RowCode : i64 {
   lt,
   le,
   where,
+  add_product,
   sum,
   dot,
   max,
@@ -169,6 +170,8 @@ class RowRunner {
         return map2(s, [=](vec a, vec b) { return truth(a <= b); });
       case C::where:
         return where(s);
+      case C::add_product:
+        return add_product(s);
       case C::sum:
         return sum<false>(s);
       case C::dot:
@@ -238,6 +241,18 @@ class RowRunner {
       for (i64 i = 0; i < s.length; i += LANES) {
         auto get = [&](int which) { return read(operand(s, which, block), i, s.operands[which].step); };
         store(out + i, select(get(0) != 0.0f, get(1), get(2)));
+      }
+    }
+  }
+
+  // a + b * c, with the product rounded as it is by `mul`.
+  void add_product(const RowStep s) const {
+    float* out = at(s.out);
+    for (i64 block = 0; block < s.blocks; block++, out += s.length) {
+      const float *a = operand(s, 0, block), *b = operand(s, 1, block), *c = operand(s, 2, block);
+      for (i64 i = 0; i < s.length; i += LANES) {
+        vec product = read(b, i, s.operands[1].step) * read(c, i, s.operands[2].step);
+        store(out + i, read(a, i, s.operands[0].step) + product);
       }
     }
   }
