@@ -21,6 +21,7 @@ _LENGTH = 8  # bytes in front of a message
 _UNUSED_TAG = 1
 _AWAKE_SECONDS = 0.001
 _KEPT_BYTES = 16 << 20  # of a buffer, once smaller tensors follow
+_LINE = 64  # bytes, at a multiple of which a buffer starts
 _NOT_YET = b"\xa5\xff\xd3\xff"  # NaN in floats of 16 and 32 bits
 
 
@@ -58,7 +59,7 @@ class _Buffers:
     """What a rank sends to its partner, and what it receives. Fresh memory would cost more than the exchange."""
 
     def __init__(self) -> None:
-        self._memory = torch.empty(2, 0, dtype=torch.uint8, device="cpu")
+        self._memory = torch.empty(2, _LINE, dtype=torch.uint8, device="cpu")
         self._views: tuple[Tensor, Tensor, memoryview] | None = None
 
     def shaped(self, shape: torch.Size, dtype: torch.dtype) -> tuple[Tensor, Tensor, memoryview]:
@@ -66,8 +67,8 @@ class _Buffers:
         if self._views is None or (self._views[0].shape, self._views[0].dtype) != (shape, dtype):
             size = shape.numel() * dtype.itemsize
             with torch.inference_mode(False):
-                if not size <= self._memory.shape[1] <= max(size, _KEPT_BYTES):
-                    self._memory = self._memory.new_empty(2, size + -size % 64)
+                if not size <= self._memory.shape[1] <= max(size + _LINE, _KEPT_BYTES):
+                    self._memory = self._memory.new_empty(2, (size // _LINE + 1) * _LINE)
                 sent, received = self._memory[0, :size], self._memory[1, :size]
                 end = received.numpy().data[-len(_NOT_YET) :]
                 self._views = sent.view(dtype).view(shape), received.view(dtype).view(shape), end

@@ -9,12 +9,12 @@ from regraft.parallel_linear.collectives import Group
 def exchanges():
     def given(rank):
         rows = torch.arange(12.0).view(3, 4) + 20 * rank
-        return [rows, 2 * rows, rows[:, :2], rows.bfloat16(), rows[0, :1].half(), rows[:0], rows.repeat(50, 1), rows]
+        return [rows[:0], rows, 2 * rows, rows[:, :2], rows.bfloat16(), rows[0, :1].half(), rows.repeat(50, 1), rows]
 
     group = Group([[0, 1]], torch.device("cpu"), timeout=30)
     own = given(dist.get_rank())
     with torch.inference_mode():
-        group.sum(own[0])
+        group.sum(own[0]), group.sum(own[1])
     results = [(group.sum(x), group.gather(x)) for x in own]
     group.close("the test has ended")
     for (total, parts), *both in zip(results, given(0), given(1), strict=True):
