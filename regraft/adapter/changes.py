@@ -119,6 +119,7 @@ class HookBridge:
     def __init__(self, source: nn.Module, target: nn.Module) -> None:
         twins = dict(target.named_modules(remove_duplicate=False))
         self._pairs = [(module, twins[name]) for name, module in source.named_modules() if name in twins]
+        self._modules = list(source.modules())  # a stage has no twins in other stages' layers, yet must step as they do
         self._copied: list[int] = []
 
     @property
@@ -140,5 +141,5 @@ class HookBridge:
     def _present(self) -> list[int]:
         """Every registration has a key of its own."""
         tables = [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
-        tables += [vars(module)[name] for module, _ in self._pairs for name in _HOOKS]
+        tables += [vars(module)[name] for module in self._modules for name in _HOOKS]
         return [key for table in tables if table for key, hook in table.items() if _is_users(hook)]

@@ -122,9 +122,7 @@ class Checkpoint:
             f"{self.name!r} brings its own code ({what}). Read it, and pass trust_remote_code=True to let it run."
         )
 
-    @contextmanager
-    def open_tensors(self, config: PreTrainedConfig) -> Iterator[dict[str, Reader]]:
-        """A function for each tensor's name, which reads it. Call each at most once."""
+    def weight_files(self, config: PreTrainedConfig) -> list[Path]:
         named = getattr(config, "transformers_weights", None)
         first = self._require_inside(named) if named else self.require(*_WEIGHT_FILES)
         paths = [first]
@@ -133,10 +131,14 @@ class Checkpoint:
             with reading(first):
                 shards = sorted(set(index["weight_map"].values()))
             paths = [self._require_inside(shard) for shard in shards]
-        paths += filter(None, map(self.find, type(config).extra_files))
+        return [*paths, *filter(None, map(self.find, type(config).extra_files))]
+
+    @contextmanager
+    def open_tensors(self, config: PreTrainedConfig) -> Iterator[dict[str, Reader]]:
+        """A function for each tensor's name, which reads it. Call each at most once."""
         with ExitStack() as stack:
             readers: dict[str, Reader] = {}
-            for path in paths:
+            for path in self.weight_files(config):
                 with reading(path):
                     readers |= _safetensors_readers(path, stack) if path.suffix == ".safetensors" else _unpickle(path)
             yield readers

@@ -74,6 +74,7 @@ def load_model(
         _finish(checkpoint, model, info, device)
     if part:
         part.shrink(model, device)
+        part.note_checkpoint(checkpoint.weight_files(config))
         model.loaded_part = part
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint, config_overrides or {})

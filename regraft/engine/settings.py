@@ -60,6 +60,7 @@ class Settings:
     top_logprobs: int = 0
     seed: int | None = None
     adapter: str | None = None
+    given: Sampling | None = None  # what the caller asked for; None in a call to `model.generate`
 
     # A row passes through its processors, then through these filters, which apply only when sampling.
     make_processors: processors.Factory | None = None
@@ -200,6 +201,7 @@ class Defaults:
             top_logprobs=min(sampling.top_logprobs or 0, self._vocab_size),
             seed=sampling.seed,
             adapter=sampling.adapter,
+            given=sampling,
             make_processors=self._grammars.constrain(given, eos, make) if constrained else make,
             do_sample=do_sample,
             **{name: options[name] for name in own_filters if name in options},

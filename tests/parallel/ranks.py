@@ -42,7 +42,12 @@ def _serve(rank, count, store, connection):
 class World:
     """`world(function, ...)` runs the function on every rank, and returns what each returned."""
 
-    def __init__(self, count):
+    def __init__(self, count, may_die=False):
+        self._count, self._may_die = count, may_die
+        self._start()
+
+    def _start(self):
+        count, self._lost = self._count, False
         self._folder = tempfile.TemporaryDirectory()
         store = (Path(self._folder.name) / "store").as_uri()
         self._connections, self.processes = [], []
@@ -54,6 +59,9 @@ class World:
             theirs.close()
 
     def __call__(self, function, *args, **kwargs):
+        if self._lost:  # a late reply would be taken for this job's
+            self.__exit__()
+            self._start()
         for connection in self._connections:
             connection.send((function, args, kwargs))
         results = [self._result(connection) for connection in self._connections]
@@ -67,13 +75,13 @@ class World:
         assert all(other == first for other in others), (first, others)
         return first
 
-    @staticmethod
-    def _result(connection):
-        """None from a rank that has died."""
-        if not connection.poll(PATIENCE):
-            return Failed("a rank hangs")
-        with contextlib.suppress(EOFError, ConnectionError):
-            return connection.recv()
+    def _result(self, connection):
+        """None from a rank that has died, where one may."""
+        if answers := connection.poll(PATIENCE):
+            with contextlib.suppress(EOFError, ConnectionError):
+                return connection.recv()
+        self._lost = True
+        return None if answers and self._may_die else Failed("a rank has died" if answers else "a rank hangs")
 
     def __enter__(self):
         return self

@@ -95,22 +95,100 @@ def test_threads_coroutines_and_withdrawals(two, options):
     assert max(deviation(small(), *each) for each in zip(PROMPTS, completions, strict=True)) < TOLERANCE
 
 
-def batches_in_flight():
-    """The first stage must begin a second batch while the last has not finished the first."""
+def seed_sweep(**options):
+    """Calls on one prompt that differ in one setting, in another order on each rank."""
+    variants = [{"seed": 1}, {"seed": 2}, {"seed": 2, "repetition_penalty": 0.01}]
+    with regraft.wrap(small(), **options) as engine:
+
+        async def gathered(order):
+            calls = (engine.agenerate(PROMPTS[0], temperature=1, max_new_tokens=6, **variants[at]) for at in order)
+            return sorted(zip(order, tokens(await asyncio.gather(*calls)), strict=True))
+
+        return asyncio.run(gathered([2, 1, 0] if options and dist.get_rank() else [0, 1, 2]))
+
+
+@both
+def test_concurrent_calls_on_one_prompt_get_their_own_answers(two, options):
+    assert two.same(seed_sweep, **options) == seed_sweep()
+
+
+def seeded(seeds, **options):
+    with regraft.wrap(small(), **options) as engine:
+        seed = seeds[dist.get_rank() if options else 0]
+        return engine.generate(PROMPTS[0], temperature=1, max_new_tokens=6, seed=seed).token_ids
+
+
+def test_of_different_seeds_the_sampling_ranks_counts(two):
+    assert two.same(seeded, [1, 2], **TENSOR) == seeded([1])
+
+
+def batches_in_flight(begun):
+    """The last stage does not finish its first batch until the first stage has begun a second."""
     model, starts, ends = small(), [], []
-    layer = model.model.layers[dist.get_rank()].mlp
-    layer.register_forward_pre_hook(lambda *_: starts.append(time.time()))
-    layer.register_forward_hook(
-        lambda *_: (time.sleep(0.5 * dist.get_rank() * (not ends)), ends.append(time.time()))[1]
-    )
+
+    def start(*_):
+        starts.append(time.time())
+        if len(starts) == 2:
+            begun.touch()
+
+    def end(*_):
+        while not begun.exists() and time.time() < starts[0] + 30:
+            time.sleep(0.01)
+        ends.append(time.time())
+
+    model.model.layers[dist.get_rank()].mlp.register_forward_pre_hook(start)
+    model.model.layers[1].mlp.register_forward_hook(end)
     with regraft.wrap(model, **STAGES) as engine:
         engine.generate(PROMPTS, **GREEDY)
     return starts, ends
 
 
-def test_a_pipeline_has_several_batches_in_flight(two):
-    (first_starts, _), (_, last_ends) = two(batches_in_flight)
+def test_a_pipeline_has_several_batches_in_flight(two, tmp_path):
+    (first_starts, _), (_, last_ends) = two(batches_in_flight, tmp_path / "begun")
     assert first_starts[1] < last_ends[0] < first_starts[2]
+
+
+def hook_inside_the_last_layer():
+    model = small()
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: -out)
+    with regraft.wrap(model, **STAGES) as engine:
+        return deviation(model, PROMPTS[0], engine.generate(PROMPTS[0], **GREEDY))
+
+
+def test_every_stage_may_have_a_hook_that_only_one_runs(two):
+    assert two.same(hook_inside_the_last_layer) < TOLERANCE
+
+
+def hook_on_an_absorbed_module(**options):
+    model = tiny_model("deepseek_v3")
+    with regraft.wrap(model, **options) as engine:
+        absorbed = model.model.layers[-1].self_attn.kv_b_proj
+        with absorbed.register_forward_hook(lambda *_: None), pytest.raises(regraft.UnsupportedModelError) as caught:
+            engine.generate(PROMPTS[0], **GREEDY)
+        return str(caught.value), deviation(model, PROMPTS[0], engine.generate(PROMPTS[0], **GREEDY))
+
+
+@both
+def test_a_hook_that_a_kernel_would_pass_over_is_refused(two, options):
+    message, gap = two.same(hook_on_an_absorbed_module, **options)
+    assert "kv_b_proj has a hook" in message
+    assert gap < TOLERANCE
+
+
+def shrunk_cache(**options):
+    with regraft.wrap(small(), **options) as engine, pytest.MonkeyPatch.context() as patch:
+        pieces = engine.stream(list(range(3, 300)), max_new_tokens=50, ignore_eos=True)
+        next(pieces)
+        patch.setattr(runner, "free_memory", lambda device: 1 << 17)
+        engine.refresh()
+        with pytest.raises(MemoryError, match="holds only"):
+            list(pieces)
+        return deviation(small(), PROMPTS[0], engine.generate(PROMPTS[0], **GREEDY))
+
+
+@both
+def test_a_request_that_no_longer_fits_the_cache_is_refused(two, options):
+    assert two.same(shrunk_cache, **options) < TOLERANCE
 
 
 def cache_size():
@@ -155,6 +233,8 @@ def different_prompts(**options):
     with regraft.wrap(small(), **options) as engine:
         with pytest.raises(regraft.RankError, match="different prompts"):
             engine.generate(PROMPTS[dist.get_rank()], **GREEDY)
+        with pytest.raises(regraft.RankError, match="different prompts or settings"):
+            engine.generate(PROMPTS[0], repetition_penalty=1.0 + dist.get_rank(), **GREEDY)
         with pytest.raises(ZeroDivisionError):
             engine.generate(PROMPTS[0], logits_processor=[lambda ids, scores: 1 / 0], **GREEDY)
         return deviation(small(), PROMPTS[0], engine.generate(PROMPTS[0], **GREEDY))
@@ -205,7 +285,7 @@ def one_rank_fails(how, **options):
 
 @both
 def test_a_killed_rank_gives_the_others_an_error(options):
-    with World(2) as world:
+    with World(2, may_die=True) as world:
         survivor, killed = world(one_rank_fails, "dies", **options)
     assert killed is None
     assert all("Rank 0 has lost another rank" in error for error in survivor)

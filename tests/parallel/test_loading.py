@@ -63,6 +63,22 @@ def test_each_rank_reads_and_holds_its_part(two, tmp_path, model_type, overrides
         assert read_whole < (0.6 if options is STAGES else 0.02) * weight_bytes(model)
 
 
+def from_own_folder(folders, **options):
+    with pytest.raises(regraft.RankError) as caught:
+        regraft.load(folders[torch.distributed.get_rank()], **options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("options", [TENSOR, STAGES])
+def test_checkpoints_that_differ_only_in_split_tensors_are_refused(two, tmp_path, options):
+    model, folders = tiny_model("llama"), [tmp_path / "base", tmp_path / "tuned"]
+    for folder in folders:
+        model.save_pretrained(folder)
+        for layer in model.model.layers:
+            layer.self_attn.v_proj.weight.data += 0.01
+    assert "different checkpoints" in two.same(from_own_folder, folders, **options)
+
+
 def failure(folder, **options):
     with pytest.raises((regraft.CheckpointError, regraft.UnsupportedModelError, regraft.RankError)) as caught:
         regraft.load(folder, **options)

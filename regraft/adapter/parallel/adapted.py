@@ -1,8 +1,7 @@
 """`Adapted` for one rank's part. It has no fallback, since the model's own cache knows nothing of ranks."""
 
 import functools
-import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -18,21 +17,11 @@ from regraft.adapter.parallel.adapters import slice_adapter
 from regraft.adapter.parallel.check import check_blocks
 from regraft.adapter.parallel.part import Part
 from regraft.adapter.parallel.ranks import Ranks
-from regraft.adapter.twin import is_plain, twin
+from regraft.adapter.twin import twin
 from regraft.errors import RankError, UnsupportedModelError, describe
 from regraft.parallel_linear.shards import Wire
 
-_SAMPLES = 16  # of each tensor, for telling models apart
 _ROUNDED_BLOCK = 0.1  # when products round their inputs; a wrong slice gives errors of about 1
-
-
-def weights_digest(model: Any, skipped: Iterable[str] = ()) -> bytes:
-    digest, skipped = hashlib.blake2b(type(model).__name__.encode(), digest_size=8), set(skipped)
-    for name, tensor in model.named_parameters():
-        if is_plain(tensor) and name not in skipped:
-            sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLES + 1]
-            digest.update(sample.float().cpu().numpy().tobytes())
-    return digest.digest()
 
 
 class SplitAdapted(Adapted):
@@ -66,6 +55,21 @@ class SplitAdapted(Adapted):
             raise UnsupportedModelError(message) from error.__cause__
         self.parameters = part.parameters
         self.hooks, self.watch = HookBridge(source, self.model.module), WeightWatch(source)
+
+    @property
+    def absorbed(self) -> list[str]:
+        """The modules of this part whose place a kernel takes."""
+        return list(self._absorbed)
+
+    def watch_absorbed(self, source: Any, names: Collection[str]) -> UnsupportedModelError | None:
+        """`names` are those of all stages, so that a hook makes every rank stale. Returns the refusal of one."""
+        self._absorbed = {name: each for name, each in source.named_modules() if name in names}
+        if not (hooked := self._hooked()):
+            return None
+        return UnsupportedModelError(
+            f"{hooked[0]} has a hook, and on several ranks a kernel takes that module's place. Remove the hook, or "
+            "run the model on one rank."
+        )
 
     def _paged(self, model: Any) -> PagedModel:
         part, rewrite = self.part, self.rewrite

@@ -1,12 +1,14 @@
 """One rank's part of a model: planned on the whole, taken from it or from a checkpoint, and connected to the others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from regraft.adapter.checkpoint import Reader
+from regraft.adapter.parallel.digests import files_digest
 from regraft.adapter.parallel.plan import put, tensors_of
 from regraft.adapter.parallel.planner import plan_slices
 from regraft.adapter.parallel.ranks import Ranks
@@ -44,6 +46,10 @@ class Part:
         self.head_widths.discard(self.logit_width)
         ties = getattr(model, "all_tied_weights_keys", None) or {}
         self._borrowed = {name for tie in ties.items() if any(map(self.holds, tie)) for name in tie}
+        self.checkpoint_digest = b""
+
+    def note_checkpoint(self, paths: Sequence[Path]) -> None:
+        self.checkpoint_digest = files_digest(paths)
 
     def holds(self, name: str) -> bool:
         return self.stage is None or self.stage.holds(name)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from regraft.adapter.parallel.ranks import Ranks
+from regraft.engine import structured
 from regraft.engine.requests import Generating, Request
 from regraft.errors import RankError
 from regraft.parallel_linear.collectives import Mail
@@ -17,11 +18,13 @@ from regraft.parallel_linear.collectives import Mail
 # Threads may submit their calls in another order on each rank, so a call with no match waits this long for one.
 _PATIENCE, _PAUSE = 100, 0.02  # rounds, and seconds between them
 _SETTINGS = ["stop_strings", "logprobs", "top_logprobs", "do_sample", "temperature", "top_k", "top_p", "min_p"]
+_GIVEN = ["min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", *structured.FIELDS]
+_SEED_BYTES = 4  # at the end of a fingerprint
 
 
 def fingerprint(requests: Sequence[Request]) -> bytes:
-    """Seeds and processors are left out: only one rank draws tokens."""
-    digest = hashlib.blake2b(digest_size=8)
+    """The caller's own processors are left out: functions cannot be compared between processes."""
+    digest, seeds = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=_SEED_BYTES)
     for request in requests:
         facts = [type(request).__name__, request.prompt.token_ids, request.adapter]
         facts += [getattr(request, name, None) for name in ("targets", "_pooling")]
@@ -29,10 +32,13 @@ def fingerprint(requests: Sequence[Request]) -> bytes:
             settings = request.generation.settings
             facts += [request.generation.limit, sorted(settings.eos_token_ids)]
             facts += [getattr(settings, name) for name in _SETTINGS]
+            if settings.given:
+                facts += [getattr(settings.given, name) for name in _GIVEN]
+                seeds.update(f"{settings.given.seed},".encode())
         digest.update(repr(facts).encode())
         if request.prompt.embeddings is not None:
             digest.update(request.prompt.embeddings.detach().to("cpu", torch.float32).numpy().tobytes())
-    return digest.digest()
+    return digest.digest() + seeds.digest()
 
 
 class Agreed(NamedTuple):
@@ -92,13 +98,19 @@ class Agreement:
             self._take_up(self._ranks.read(self._rounds.popleft()), agreed)
         return agreed
 
-    def note_progress(self, made: bool) -> None:
-        """Fails the unmatched calls, on all ranks in the same round, once they have long been all that there is."""
+    def note_progress(self, made: bool) -> list[Sequence[Request]]:
+        """Settles the unmatched calls, on all ranks in the same round, once they have long been all that there is.
+
+        Those that differ only in their seeds are returned, since only one rank draws tokens. The others fail.
+        """
         self._idle_rounds = 0 if made else self._idle_rounds + 1
         if self._idle_rounds < _PATIENCE:
             if not made:
                 time.sleep(_PAUSE)
-            return
+            return []
+        self._idle_rounds = 0
+        if calls := self._match_across_seeds():
+            return calls
         first = next(iter(self._offers.values()), [])
         having = ", ".join(str(rank) for rank, count in enumerate(first) if count)
         error = RankError(
@@ -108,7 +120,15 @@ class Agreement:
         for request in (request for calls in self._unmatched.values() for call in calls for request in call):
             request.error = error
             request.outbox.append(request)
-        self._unmatched, self._offers, self._idle_rounds = {}, {}, 0
+        self._unmatched, self._offers = {}, {}
+        return []
+
+    def _match_across_seeds(self) -> list[Sequence[Request]]:
+        alike: dict[bytes, list[list[bytes]]] = {}  # each rank's fingerprints
+        for key, counts in self._offers.items():
+            for keys, count in zip(alike.setdefault(key[:-_SEED_BYTES], [[] for _ in counts]), counts, strict=True):
+                keys += [key] * count
+        return [self._match(keys) for each in alike.values() for keys in zip(*each, strict=False)]
 
     def _take_up(self, messages: list[Any], agreed: Agreed) -> None:
         for rank, (state, calls, leaving) in enumerate(messages):
@@ -118,20 +138,23 @@ class Agreement:
                 counts = self._offers.setdefault(key, [0] * len(messages))
                 counts[rank] += 1
                 if all(counts):
-                    agreed.calls.append(self._match(key))
+                    agreed.calls.append(self._match([key] * len(messages)))
             for number in filter(self._requests.__contains__, leaving):
                 self._votes[number].add(rank)
                 if len(self._votes[number]) == len(messages):
                     agreed.withdrawn.append(self._requests[number])
                     self.forget(self._requests[number])
 
-    def _match(self, key: bytes) -> Sequence[Request]:
-        requests = self._unmatched[key].popleft()
-        self._offers[key] = [count - 1 for count in self._offers[key]]
-        if not any(self._offers[key]):
-            del self._offers[key]
-        if not self._unmatched[key]:
-            del self._unmatched[key]
+    def _match(self, keys: Sequence[bytes]) -> Sequence[Request]:
+        """Takes one call from each rank, and returns this rank's."""
+        for rank, key in enumerate(keys):
+            self._offers[key][rank] -= 1
+            if not any(self._offers[key]):
+                del self._offers[key]
+        own = keys[self._ranks.rank]
+        requests = self._unmatched[own].popleft()
+        if not self._unmatched[own]:
+            del self._unmatched[own]
         for request in requests:
             self._count += 1
             self._numbers[request], self._requests[self._count] = self._count, request

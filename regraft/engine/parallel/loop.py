@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from regraft.adapter.parallel.adapted import SplitAdapted, weights_digest
+from regraft.adapter.parallel.adapted import SplitAdapted
+from regraft.adapter.parallel.digests import adapter_digest, weights_digest
 from regraft.adapter.parallel.part import Part
 from regraft.adapter.parallel.ranks import Ranks
 from regraft.engine.loop import Loop
@@ -101,6 +102,11 @@ class RanksLoop(Loop):
             ranks.abandon("This engine has stopped, after an interrupt. Start all ranks again.")
             raise
         self._share_verdict(None)
+        absorbed = ranks.share("finding absorbed modules", adapted.absorbed)
+        refusal = adapted.watch_absorbed(self.model, set().union(*absorbed))
+        self._share_verdict(refusal)
+        if refusal:
+            raise refusal
         return adapted
 
     def _share_verdict(self, failure: Exception | None) -> None:
@@ -116,7 +122,8 @@ class RanksLoop(Loop):
         kernels = choose_backend(options.backend, self.model.device).description
         facts = {
             "options": (None, repr(settings)),
-            "adapters": (None, list(self._adapters)),
+            "checkpoints": (None, loaded and loaded.checkpoint_digest),
+            "adapters": (None, [(name, adapter_digest(each)) for name, each in self._adapters.items()]),
             "dtypes": (None, str(self.model.dtype)),
             "kernels": (ranks.stage, kernels),
             "weights": (loaded and ranks.stage, weights_digest(self.model, loaded.plan.cuts if loaded else ())),
@@ -145,7 +152,7 @@ class RanksLoop(Loop):
             self._inbox.extend(calls)
             for request in withdrawn:
                 request.withdrawn = self._withdrawals = True
-            self._agreement.note_progress(bool(self._open or calls or runner.batches_in_flight))
+            self._inbox.extend(self._agreement.note_progress(bool(self._open or calls or runner.batches_in_flight)))
             super()._step()
         except BaseException as error:
             stopped = f"This engine has stopped, after a step failed ({describe(error)}). Start all ranks again."

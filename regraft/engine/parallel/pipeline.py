@@ -40,7 +40,9 @@ class PipelineRunner(SplitRunner):
         self.counters.preemptions += scheduler.preemptions - before
         if shares:
             self._in_flight.append(self._launch(shares))
-        if self._in_flight and (not shares or len(self._in_flight) == stages):
+        if not self._in_flight:
+            return self._refuse_first()
+        if not shares or len(self._in_flight) == stages:
             return self._land(self._in_flight.popleft())
         return []
 
