@@ -20,10 +20,12 @@ def not_built(monkeypatch):
 
 
 @native
-def test_the_fastest_level_is_the_default(monkeypatch):
+@pytest.mark.parametrize(("intel", "widest"), [(False, ["avx512", "avx512f"]), (True, ["avx512f", "avx512"])])
+def test_the_fastest_level_is_the_default(monkeypatch, intel, widest):
     monkeypatch.delenv(levels.SETTING, raising=False)
+    monkeypatch.setattr(levels.module("portable"), "is_intel", lambda: intel)
     offered = levels.available()
-    assert offered == ["avx512", "avx512f", "avx2", "portable"][-len(offered) :]
+    assert offered == [level for level in [*widest, "avx2", "portable"] if level in offered]
     assert choose_backend("auto", CPU).description == f"native {offered[0]}"
 
 

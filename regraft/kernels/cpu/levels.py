@@ -23,13 +23,11 @@ def available() -> list[str]:
     portable = module("portable")
     if portable is None:
         return []
-    runnable = {
-        "avx512": portable.has_avx512(),
-        "avx512f": portable.has_avx512f(),
-        "avx2": portable.has_avx2(),
-        "portable": True,
-    }
-    return [level for level, can_run in runnable.items() if can_run and module(level)]
+    runnable = [("avx512", portable.has_avx512()), ("avx512f", portable.has_avx512f())]
+    if portable.is_intel():  # its cores multiply pairs of bfloat16 at half the rate of float32
+        runnable.reverse()
+    runnable += [("avx2", portable.has_avx2()), ("portable", True)]
+    return [level for level, can_run in runnable if can_run and module(level)]
 
 
 def chosen() -> str:

@@ -31,6 +31,14 @@ bool has_avx512() {
 #endif
 }
 
+bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 void run(uintptr_t words, int64_t length, int64_t tokens, int64_t logit_rows, int64_t segments, int threads,
          uintptr_t seconds) {
   regraft::run_program(reinterpret_cast<const int64_t*>(words), length, {tokens, logit_rows, segments}, threads,
@@ -46,5 +54,6 @@ DEFINE_MODULE(REGRAFT_MODULE) {
   module.def("has_avx2", has_avx2);
   module.def("has_avx512f", has_avx512f);
   module.def("has_avx512", has_avx512);
+  module.def("is_intel", is_intel);
   module.def("run", run, nb::call_guard<nb::gil_scoped_release>());
 }
