@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <iterator>
 
 #include "simd.h"
 
@@ -30,19 +31,23 @@ constexpr float LOG2_E = 1.44269504f;
 
 // x[i] = 2^x[i], for x <= 127. Exactly 1 at 0 and exactly 0 from -127 down. One vector's chain of operations is too
 // long for the processor to overlap with the next's, so this takes several through each stage together.
-template <int N>
+// A result that is to be rounded to bfloat16 takes a shorter series, whose relative error is 1e-4.
+template <Dtype RESULT = Dtype::f32, int N>
 INLINE void exp2_together(vec (&x)[N]) {
   constexpr float ROUNDER = 12582912.0f + 127;
-  constexpr float SERIES[] = {0.00132647f, 0.009671534f, 0.05550734f, 0.24022242f, 0.693147f, 1.0f};
+  constexpr float FULL[] = {0.00132647f, 0.009671534f, 0.05550734f, 0.24022242f, 0.693147f, 1.0f};
+  constexpr float SHORT[] = {0.05500893f, 0.24221096f, 0.69328293f, 1.0f};
+  constexpr int TERMS = RESULT == Dtype::bf16 ? std::size(SHORT) : std::size(FULL);
+  const float* terms = RESULT == Dtype::bf16 ? SHORT : FULL;
   vec shifted[N], series[N];
   UNROLL for (int i = 0; i < N; i++) {
     x[i] = max(splat(-127.0f), x[i]);
     shifted[i] = x[i] + ROUNDER;
     x[i] -= shifted[i] - ROUNDER;
-    series[i] = splat(SERIES[0]);
+    series[i] = splat(terms[0]);
   }
-  UNROLL for (int power = 1; power < 6; power++) {
-    UNROLL for (int i = 0; i < N; i++) series[i] = fma(series[i], x[i], splat(SERIES[power]));
+  UNROLL for (int power = 1; power < TERMS; power++) {
+    UNROLL for (int i = 0; i < N; i++) series[i] = fma(series[i], x[i], splat(terms[power]));
   }
   UNROLL for (int i = 0; i < N; i++) x[i] = series[i] * (vec)((uvec)shifted[i] << 23);
 }

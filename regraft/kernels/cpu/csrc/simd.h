@@ -213,9 +213,20 @@ INLINE auto narrow(vec x) {
   }
 }
 
+// For the factors of a product. Subnormals may become zero, as they do in the product itself.
+template <Dtype D>
+INLINE void store_narrowed(Stored<D>* target, vec first, vec second) {
+#if defined(__AVX512BF16__)
+  if constexpr (D == Dtype::bf16) return store(target, (uvec)_mm512_cvtne2ps_pbh(second, first));
+#endif
+  store(target, narrow<D>(first));
+  store(target + LANES, narrow<D>(second));
+}
+
 template <Dtype D>
 INLINE void narrow_row(Stored<D>* target, const float* source, i64 count) {
   i64 i = 0;
+  for (; i + 2 * LANES <= count; i += 2 * LANES) store_narrowed<D>(target + i, load(source + i), load(source + i + LANES));
   for (; i + LANES <= count; i += LANES) store(target + i, narrow<D>(load(source + i)));
   if (i < count) store_first(target + i, narrow<D>(load_first(source + i, count - i)), count - i);
 }

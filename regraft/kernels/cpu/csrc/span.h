@@ -152,8 +152,8 @@ class SpanAttention {
     for (i64 i = low; i < high; i += RUN) {
       vec x[TOGETHER];
       UNROLL for (int v = 0; v < TOGETHER; v++) x[v] = (load(scores + i + v * LANES) - top) * (scale * LOG2_E);
-      exp2_together(x);
-      UNROLL for (int v = 0; v < TOGETHER; v++) store(weights + i + v * LANES, narrow<LEFT<D>>(x[v]));
+      exp2_together<LEFT<D>>(x);
+      UNROLL for (int v = 0; v < TOGETHER; v += 2) store_narrowed<LEFT<D>>(weights + i + v * LANES, x[v], x[v + 1]);
       sum += (x[0] + x[1]) + (x[2] + x[3]);
     }
     return sum_lanes(sum);

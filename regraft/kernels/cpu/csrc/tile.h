@@ -20,7 +20,7 @@ constexpr int SUM_REGISTERS = 12;
 constexpr int TILE_ROWS = std::min(6, SUM_REGISTERS / PANEL_VECTORS);
 
 // Whether few rows read a weight as several long streams. It is unmeasured with bfloat16 products.
-constexpr bool LONG_STREAMS = LANES >= 8 && !BF16_PRODUCTS;
+constexpr bool LONG_STREAMS = LANES >= 8;
 
 constexpr int fitting_panels(i64 rows) { return std::min(SUM_REGISTERS / (rows * PANEL_VECTORS), STRIP); }
 
