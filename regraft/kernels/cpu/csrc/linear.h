@@ -78,20 +78,17 @@ inline void add_bias(const Product& product, i64 first_panel, i64 last_panel) {
   }
 }
 
-// Threads take runs of panels in rounds, each of which deals out half of the remaining cost, and the last all of it.
+// Each thread owns an equal part of the panels, cut into runs that each hold half of what remains, and the last all.
 // Long runs stage their rows once and keep memory streaming; short ones at the end even out the threads.
 template <typename Multiply>
 void deal_panels(const std::vector<Product>& products, i64 depth, const Worker& worker, Multiply multiply) {
   i64 total = 0;
   for (const Product& product : products) total += product.panel_count() * product.panel_cost();
-  i64 rounds = 1, threads = worker.threads;
-  while ((total * depth / threads >> rounds) >= LEAST_SHARE) rounds++;
-  auto cost_before = [&](i64 share) {
-    i64 round = share / threads, rest = total >> round, size = round + 1 < rounds ? rest - rest / 2 : rest;
-    return round == rounds ? total : total - rest + size * (share % threads) / threads;
-  };
-  worker.share(rounds * threads, [&](i64 share) {
-    i64 begin = cost_before(share), end = cost_before(share + 1), passed = 0;
+  i64 runs = 1, threads = worker.threads;
+  while ((total * depth / threads >> runs) >= LEAST_SHARE) runs++;
+  worker.share_leftovers(runs, [&](i64 owner, i64 run) {
+    i64 part_end = total * (owner + 1) / threads, part = part_end - total * owner / threads;
+    i64 begin = part_end - (part >> run), end = part_end - (run + 1 < runs ? part >> (run + 1) : 0), passed = 0;
     for (size_t i = 0; i < products.size() && passed < end; i++) {
       const Product& product = products[i];
       auto panel_at = [&](i64 cost) {

@@ -52,16 +52,16 @@ void run_instructions(const i64* words, i64 length, const Worker& worker, double
 
 }  // namespace
 
-void run_program(const i64* words, i64 length, Counts counts, [[maybe_unused]] int threads, double* seconds) {
-  Meeting meeting;
+void run_program(const i64* words, i64 length, Counts counts, int threads, double* seconds) {
+  std::vector<Seat> seats(threads);
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
   run_instructions(
       words, length,
-      {omp_get_thread_num(), omp_get_num_threads(), counts.tokens, counts.logit_rows, counts.segments, meeting},
+      {omp_get_thread_num(), omp_get_num_threads(), counts.tokens, counts.logit_rows, counts.segments, seats.data()},
       seconds);
 #else
-  run_instructions(words, length, {0, 1, counts.tokens, counts.logit_rows, counts.segments, meeting}, seconds);
+  run_instructions(words, length, {0, 1, counts.tokens, counts.logit_rows, counts.segments, seats.data()}, seconds);
 #endif
 }
 

@@ -79,7 +79,8 @@ struct RowProgram {
 
 class RowRunner {
  public:
-  RowRunner(float* scratch, i64 token) : scratch_(reinterpret_cast<i64>(scratch)), token_(token) {}
+  RowRunner(float* scratch, i64 token, bool has_next)
+      : scratch_(reinterpret_cast<i64>(scratch)), token_(token), has_next_(has_next) {}
 
   // Weights have pushed a program's tables and constants out of the cache since it last ran. Asking for the start of
   // each at once spares waiting for them one after another.
@@ -169,9 +170,9 @@ class RowRunner {
       case C::le:
         return map2(s, [=](vec a, vec b) { return truth(a <= b); });
       case C::where:
-        return where(s);
+        return map3(s, [](vec a, vec b, vec c) { return select(a != 0.0f, b, c); });
       case C::add_product:
-        return add_product(s);
+        return map3(s, [](vec a, vec b, vec c) { return a + b * c; });  // rounded as by `mul` and `add`
       case C::sum:
         return sum<false>(s);
       case C::dot:
@@ -194,7 +195,21 @@ class RowRunner {
   INLINE const float* operand(const RowStep& s, int which, i64 block) const {
     return at(s.operands[which].places[block]);
   }
-  static INLINE vec read(const float* run, i64 i, i64 step) { return step ? load(run + i) : splat(*run); }
+
+  // A run of the current token. Each access fetches the same floats of the next token: runs are too short for the
+  // processor's own prefetcher, and without it most of a program's time goes to waiting.
+  struct Run {
+    float *floats, *next;
+    INLINE vec read(i64 i) const { return __builtin_prefetch(next + i, 0, 2), load(floats + i); }
+    INLINE vec read(i64 i, i64 step) const { return step ? read(i) : splat(*floats); }
+    INLINE void write(i64 i, vec v) const { __builtin_prefetch(next + i, 0, 2), store(floats + i, v); }
+  };
+  INLINE Run run_at(const Place& place, i64 offset = 0) const {
+    float* floats = at(place) + offset;
+    return {floats, floats + (has_next_ ? std::max<i64>(place.stride, 0) / sizeof(float) : 0)};
+  }
+  INLINE Run input(const RowStep& s, int which, i64 block) const { return run_at(s.operands[which].places[block]); }
+  INLINE Run output(const RowStep& s, i64 block) const { return run_at(s.out, block * s.length); }
 
   void gather(const RowStep& s) const {
     float* out = at(s.out);
@@ -203,10 +218,9 @@ class RowRunner {
 
   template <typename Function>
   void map1(const RowStep s, Function function) const {
-    float* out = at(s.out);
-    for (i64 block = 0; block < s.blocks; block++, out += s.length) {
-      const float* x = operand(s, 0, block);
-      for (i64 i = 0; i < s.length; i += LANES) store(out + i, function(read(x, i, s.operands[0].step)));
+    for (i64 block = 0; block < s.blocks; block++) {
+      Run x = input(s, 0, block), out = output(s, block);
+      for (i64 i = 0; i < s.length; i += LANES) out.write(i, function(x.read(i, s.operands[0].step)));
     }
   }
 
@@ -221,38 +235,26 @@ class RowRunner {
 
   template <typename Function>
   void map2(const RowStep s, Function function) const {
-    float* out = at(s.out);
-    for (i64 block = 0; block < s.blocks; block++, out += s.length) {
-      const float *a = operand(s, 0, block), *b = operand(s, 1, block);
+    for (i64 block = 0; block < s.blocks; block++) {
+      Run a = input(s, 0, block), b = input(s, 1, block), out = output(s, block);
       if (s.operands[0].step && s.operands[1].step) {
-        for (i64 i = 0; i < s.length; i += LANES) store(out + i, function(load(a + i), load(b + i)));
-      } else if (vec second = splat(*b); s.operands[0].step) {
-        for (i64 i = 0; i < s.length; i += LANES) store(out + i, function(load(a + i), second));
+        for (i64 i = 0; i < s.length; i += LANES) out.write(i, function(a.read(i), b.read(i)));
+      } else if (vec second = splat(*b.floats); s.operands[0].step) {
+        for (i64 i = 0; i < s.length; i += LANES) out.write(i, function(a.read(i), second));
       } else {
-        vec first = splat(*a);
-        for (i64 i = 0; i < s.length; i += LANES) store(out + i, function(first, read(b, i, s.operands[1].step)));
+        vec first = splat(*a.floats);
+        for (i64 i = 0; i < s.length; i += LANES) out.write(i, function(first, b.read(i, s.operands[1].step)));
       }
     }
   }
 
-  void where(const RowStep s) const {
-    float* out = at(s.out);
-    for (i64 block = 0; block < s.blocks; block++, out += s.length) {
+  template <typename Function>
+  void map3(const RowStep s, Function function) const {
+    for (i64 block = 0; block < s.blocks; block++) {
+      Run a = input(s, 0, block), b = input(s, 1, block), c = input(s, 2, block), out = output(s, block);
       for (i64 i = 0; i < s.length; i += LANES) {
-        auto get = [&](int which) { return read(operand(s, which, block), i, s.operands[which].step); };
-        store(out + i, select(get(0) != 0.0f, get(1), get(2)));
-      }
-    }
-  }
-
-  // a + b * c, with the product rounded as it is by `mul`.
-  void add_product(const RowStep s) const {
-    float* out = at(s.out);
-    for (i64 block = 0; block < s.blocks; block++, out += s.length) {
-      const float *a = operand(s, 0, block), *b = operand(s, 1, block), *c = operand(s, 2, block);
-      for (i64 i = 0; i < s.length; i += LANES) {
-        vec product = read(b, i, s.operands[1].step) * read(c, i, s.operands[2].step);
-        store(out + i, read(a, i, s.operands[0].step) + product);
+        out.write(
+            i, function(a.read(i, s.operands[0].step), b.read(i, s.operands[1].step), c.read(i, s.operands[2].step)));
       }
     }
   }
@@ -318,6 +320,7 @@ class RowRunner {
   }
 
   i64 scratch_, token_;
+  bool has_next_;
 };
 
 inline void run(const RowProgram& op, const Worker& worker) {
@@ -325,9 +328,9 @@ inline void run(const RowProgram& op, const Worker& worker) {
   float* scratch = memory.get<float>(op.scratch_floats);
   i64 rows = worker.count(op.rows);
   i64 first = rows * worker.index / worker.threads, last = rows * (worker.index + 1) / worker.threads;
-  if (first < last) RowRunner(scratch, first).fetch(op);
+  if (first < last) RowRunner(scratch, first, false).fetch(op);
   for (i64 token = first; token < last; token++) {
-    RowRunner runner(scratch, token);
+    RowRunner runner(scratch, token, token + 1 < last);
     for (i64 i = 0; i < op.step_count; i++) runner.run(op.steps()[i]);
   }
 }

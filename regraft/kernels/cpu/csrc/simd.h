@@ -226,7 +226,8 @@ INLINE void store_narrowed(Stored<D>* target, vec first, vec second) {
 template <Dtype D>
 INLINE void narrow_row(Stored<D>* target, const float* source, i64 count) {
   i64 i = 0;
-  for (; i + 2 * LANES <= count; i += 2 * LANES) store_narrowed<D>(target + i, load(source + i), load(source + i + LANES));
+  for (; i + 2 * LANES <= count; i += 2 * LANES)
+    store_narrowed<D>(target + i, load(source + i), load(source + i + LANES));
   for (; i + LANES <= count; i += LANES) store(target + i, narrow<D>(load(source + i)));
   if (i < count) store_first(target + i, narrow<D>(load_first(source + i, count - i)), count - i);
 }

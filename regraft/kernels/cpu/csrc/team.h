@@ -27,37 +27,35 @@ struct Segment {
   i64 first_row, length, position, source_slot, target_slot;
 };
 
-// What a team's threads have in common.
-struct Meeting {
-  alignas(64) std::atomic<i64> arrived{0};
-  alignas(64) std::atomic<i64> round{0};
-  alignas(64) std::atomic<i64> claimed{0};
-  alignas(64) const void* published = nullptr;
+// What one thread shows to the others. A line takes up to 300 ns to pass between cores, so they mostly just read it.
+struct Seat {
+  alignas(128) std::atomic<i64> waits{0};  // that the thread has begun
+  const void* published = nullptr;
+  alignas(128) std::atomic<i64> claimed[2] = {};  // tasks after an even and an odd wait; the idle count is cleared
 };
 
 // One thread's view of the team.
 struct Worker {
   i64 index, threads;
   i64 tokens, logit_rows, segments;
-  Meeting& meeting;
+  Seat* seats;  // [threads]
+  mutable i64 waits = 0;
 
   // A recorded program serves any batch, so it names its row counts: -1 for tokens, -2 for logit rows.
   i64 count(i64 rows) const { return rows >= 0 ? rows : rows == -1 ? tokens : logit_rows; }
 
   // Waits last microseconds, so this spins; it yields when the team has more threads than free cores.
   void wait_for_all() const {
-    i64 round = meeting.round.load(std::memory_order_acquire);
-    if (meeting.arrived.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
-      meeting.arrived.store(0, std::memory_order_relaxed);
-      meeting.claimed.store(0, std::memory_order_relaxed);
-      meeting.round.store(round + 1, std::memory_order_release);
-      return;
-    }
-    for (i64 spins = 0; meeting.round.load(std::memory_order_acquire) == round; spins++) {
-      if (spins > 2000) std::this_thread::yield();
+    waits++;
+    if (claimed(index).load(std::memory_order_relaxed)) claimed(index).store(0, std::memory_order_relaxed);
+    seats[index].waits.store(waits, std::memory_order_release);
+    for (i64 other = 0, spins = 0; other < threads; other++) {
+      while (other != index && seats[other].waits.load(std::memory_order_acquire) < waits) {
+        if (++spins > 2000) std::this_thread::yield();
 #if defined(__x86_64__)
-      __builtin_ia32_pause();
+        __builtin_ia32_pause();
 #endif
+      }
     }
   }
 
@@ -69,19 +67,36 @@ struct Worker {
   // Deals tasks out as threads become free. At most one call may come between two waits.
   template <typename Task>
   void share(i64 tasks, Task task) const {
-    for (i64 i = index; i < tasks; i = threads + meeting.claimed.fetch_add(1, std::memory_order_relaxed)) {
+    for (i64 i = index; i < tasks; i = threads + claim(0)) {
       task(i);
       if (tasks <= threads) break;
+    }
+  }
+
+  // Like `share`, but each thread has `each` tasks of its own, and takes another's only when it has none left. So a
+  // thread mostly gets the part of the data that is in its cache. Calls `task(owner, number)`.
+  template <typename Task>
+  void share_leftovers(i64 each, Task task) const {
+    task(index, 0);
+    for (i64 turn = 0; turn < threads && each > 1; turn++) {
+      i64 owner = (index + turn) % threads;
+      for (i64 i; claimed(owner).load(std::memory_order_relaxed) + 1 < each && (i = 1 + claim(owner)) < each;) {
+        task(owner, i);
+      }
     }
   }
 
   // Every thread gets the address that `make` returns on the first thread.
   template <typename Make>
   auto made_once(Make make) const {
-    if (index == 0) meeting.published = make();
+    if (index == 0) seats[0].published = make();
     wait_for_all();
-    return static_cast<decltype(make())>(const_cast<void*>(meeting.published));
+    return static_cast<decltype(make())>(const_cast<void*>(seats[0].published));
   }
+
+ private:
+  std::atomic<i64>& claimed(i64 owner) const { return seats[owner].claimed[waits % 2]; }
+  i64 claim(i64 owner) const { return claimed(owner).fetch_add(1, std::memory_order_relaxed); }
 };
 
 // Working memory that grows to the largest request and is aligned to cache lines.

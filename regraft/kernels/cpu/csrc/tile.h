@@ -184,6 +184,9 @@ NOINLINE void multiply_tile(const Left<D>* left, i64 stride, const Strip<D>& str
   vec sums[ROWS][WIDTH];
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = resume ? load(out[r] + place(v)) : vec{};
+    if constexpr (BF16_PRODUCTS) {
+      UNROLL for (int v = 0; v < WIDTH; v++) __builtin_prefetch(out[r] + place(v), 0, 2);
+    }
   }
   const Stored<D>* right[PANELS];
   const char* ahead[PANELS];
