@@ -92,7 +92,12 @@ void deal_panels(const std::vector<Product>& products, i64 depth, const Worker& 
     for (size_t i = 0; i < products.size() && passed < end; i++) {
       const Product& product = products[i];
       auto panel_at = [&](i64 cost) {
-        return std::min(ceil_div(std::max<i64>(cost - passed, 0), product.panel_cost()), product.panel_count());
+        i64 panel = ceil_div(std::max<i64>(cost - passed, 0), product.panel_cost());
+        if (product.rows > TILE_ROWS && panel < product.panel_count() &&
+            total > 16 * STRIP * threads * product.panel_cost()) {
+          panel = (panel + STRIP / 2) / STRIP * STRIP;  // narrower tiles are slower
+        }
+        return std::min(panel, product.panel_count());
       };
       i64 first = panel_at(begin), last = panel_at(end);
       passed += product.panel_count() * product.panel_cost();
@@ -191,7 +196,10 @@ class Multiplier {
     static thread_local Scratch scratch;
     Left<D>* left = scratch.get<Left<D>>(product.rows * stride);
     if (staged_inputs_ == product.inputs && staged_start_ == start) return {left, stride};
-    for (i64 row = 0; row < product.rows; row++) stage_left<D>(left + row * stride, product.inputs[row] + start, depth);
+    for (i64 row = 0; row < product.rows; row++) {
+      if (row + 2 < product.rows) fetch_ahead<2>(product.inputs[row + 2] + start, depth);
+      stage_left<D>(left + row * stride, product.inputs[row] + start, depth);
+    }
     staged_inputs_ = product.inputs;
     staged_start_ = start;
     return {left, stride};

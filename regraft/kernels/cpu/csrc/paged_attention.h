@@ -54,15 +54,23 @@ inline void run(const CacheWrite& op, const Worker& worker) {
     constexpr Dtype D = dtype();
     static thread_local Scratch scratch;
     Stored<D>*key = scratch.get<Stored<D>>(heads.key_dim + heads.value_dim), *value = key + heads.key_dim;
+    i64 total = 0, passed = 0;
+    for (i64 s = 0; s < worker.segments; s++) total += pages.segments[s].length * heads.key_heads;
+    // Each block has one writer. Threads take consecutive blocks, or both would wait for each page of fresh memory.
+    i64 begin = total * worker.index / worker.threads, end = total * (worker.index + 1) / worker.threads;
     for (i64 s = 0; s < worker.segments; s++) {
       const Segment& segment = pages.segments[s];
-      for (i64 t = 0; t < segment.length; t++) {
-        i64 slot = pages.slot(segment.position + t), row = segment.first_row + t;
-        for (i64 head = 0; head < heads.key_heads; head++) {
-          if ((s + slot / BLOCK + head) % worker.threads != worker.index) continue;  // one writer for each block
-          narrow_row<D>(key, op.keys[row] + head * heads.key_dim, heads.key_dim);
-          narrow_row<D>(value, op.values[row] + head * heads.value_dim, heads.value_dim);
-          write_slot<D>(pages.block<D>(s, head, slot / BLOCK), slot % BLOCK, key, value, heads);
+      for (i64 t = 0, count; t < segment.length; t += count) {
+        i64 position = segment.position + t, slot = pages.slot(position);
+        count = std::min({segment.length - t, BLOCK - slot % BLOCK, pages.page_size - position % pages.page_size});
+        for (i64 head = 0; head < heads.key_heads; head++, passed += count) {
+          if (passed < begin || passed >= end) continue;
+          Stored<D>* block = pages.block<D>(s, head, slot / BLOCK);
+          for (i64 i = 0, row = segment.first_row + t; i < count; i++, row++) {
+            narrow_row<D>(key, op.keys[row] + head * heads.key_dim, heads.key_dim);
+            narrow_row<D>(value, op.values[row] + head * heads.value_dim, heads.value_dim);
+            write_slot<D>(block, slot % BLOCK + i, key, value, heads);
+          }
         }
       }
     }

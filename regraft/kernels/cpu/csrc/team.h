@@ -17,9 +17,9 @@ struct Rows {
 };
 
 // For memory that lies too far from the last access for the processor to foresee.
-template <typename T>
+template <int LOCALITY = 3, typename T>
 INLINE void fetch_ahead(const T* address, i64 count) {
-  for (i64 i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(address + i);
+  for (i64 i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(address + i, 0, LOCALITY);
 }
 
 // The rows of one request in a step. The fields are the columns of `Batch.segments`.

@@ -19,7 +19,7 @@ constexpr int SUM_REGISTERS = 12;
 #endif
 constexpr int TILE_ROWS = std::min(6, SUM_REGISTERS / PANEL_VECTORS);
 
-// Whether few rows read a weight as several long streams. It is unmeasured with bfloat16 products.
+// Whether few rows read a weight as several long streams.
 constexpr bool LONG_STREAMS = LANES >= 8;
 
 constexpr int fitting_panels(i64 rows) { return std::min(SUM_REGISTERS / (rows * PANEL_VECTORS), STRIP); }
