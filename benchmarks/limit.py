@@ -56,11 +56,8 @@ def floor(path: str, batch: list[Request], shared: int, bandwidth: float, rate: 
     return seconds, weight_bytes
 
 
-def limits(path: str, workloads: list[str]) -> dict[str, dict[str, float]]:
+def limit(path: str, workload: str) -> dict[str, float]:
     bandwidth, rate = ceilings()
-    rows = {}
-    for workload in workloads:
-        shared = SHARED_PREFIX if workload == "prefix" else 0
-        seconds, weight_bytes = floor(path, requests(workload, path), shared, bandwidth, rate)
-        rows[workload] = {"seconds": seconds, "weight_bytes": weight_bytes, "bandwidth": bandwidth, "flops": rate}
-    return rows
+    shared = SHARED_PREFIX if workload == "prefix" else 0
+    seconds, weight_bytes = floor(path, requests(workload, path), shared, bandwidth, rate)
+    return {"seconds": seconds, "weight_bytes": weight_bytes, "bandwidth": bandwidth, "flops": rate}

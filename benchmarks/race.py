@@ -1,4 +1,4 @@
-"""Time regraft, the machine's limit and every configured peer, one after the other, and append to the results file.
+"""Time regraft, the machine's limit and every configured peer, in turns, and append to the results file.
 
 Cells that the file already holds are skipped, so a race that was interrupted goes on where it stopped.
 """
@@ -7,18 +7,18 @@ import math
 import os
 import re
 import sys
+from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
-from statistics import median
 
 from benchmarks.engines import TRANSFORMERS, VLLM
 from benchmarks.models import RACE_MODELS, gguf_path, model_path
-from benchmarks.results import Cell, Results, Row, command_line, fastest_peer, in_fresh_process
+from benchmarks.results import Cell, Results, Row, command_line, fastest_peer
 from benchmarks.worker import EngineError, Worker
 from benchmarks.workloads import WARM_UP, WORKLOADS, requests
 
 START = "start"  # in the place of a workload: the first token from a cold process
-REPEAT_WITHIN = 1.5  # a peer whose first run takes more than this times the best median so far is not run again
+REPEAT_WITHIN = 1.5  # a peer whose first run takes more than this times the best peer's is not run again
 SHORTEST_CUT_OFF = 10  # seconds
 LONGEST_WARM_UP = 5  # seconds, for transformers, which compiles nothing
 PEER_SETTINGS = {"llama.cpp": "LLAMA_SERVER"} | dict.fromkeys(VLLM, "VLLM_PYTHON")
@@ -65,87 +65,94 @@ class Effort:
     once_over: float  # seconds
 
 
-class Heat:
-    """One engine's runs on one model. Its worker is kept from one workload to the next where it can be."""
+class Entrant:
+    """One engine on one model. Its worker is kept from run to run, and is paused while the others have their turns."""
 
-    def __init__(self, results: Results, suite: str, model: str, engine: str, effort: Effort) -> None:
-        self.results, self.suite, self.model, self.engine = results, suite, model, engine
-        self.effort, self.path = effort, model_path(model)
+    def __init__(self, suite: str, model: str, engine: str) -> None:
+        self.suite, self.model, self.engine, self.path = suite, model, engine, model_path(model)
+        self.starts: list[float] = []
         self._worker: Worker | None = None
-        self._starts: list[float] = []
+        self._failure: EngineError | None = None  # to start at all
 
-    def run(self, workloads: list[str]) -> None:
-        if self.engine == "limit":
-            from benchmarks.limit import limits
+    def time(self, workload: str, seed: int, allowed: float) -> Row:
+        variant = self._variant(workload)
+        if not (self._worker and self._worker.is_open and self._worker.engine == variant):
+            self._start(variant).time(WARM_UP, LONGEST_WARM_UP if self.engine in TRANSFORMERS else math.inf)
+        assert self._worker
+        cut_off = max(allowed, SHORTEST_CUT_OFF, self._worker.start_seconds)  # a stop can cost a new start
+        batch = requests(workload, self.path, seed)  # fresh text each run, so no cache carries over
+        self._worker.resume()
+        seconds = self._worker.time(batch, cut_off)
+        self._worker.pause()
+        return {"seconds": seconds, "cut_off": seconds >= cut_off}
 
-            for workload, figures in in_fresh_process(limits, self.path, workloads).items():
-                self._record(workload, **figures)
-            return
-        try:
-            for index, workload in enumerate(workloads):
-                try:
-                    self._record(workload, **self._time_start() if workload == START else self._time(workload))
-                except EngineError as error:
-                    for failed in [workload] if self._starts else workloads[index:]:
-                        self._record(failed, error=str(error), started=bool(self._starts))
-                    if not self._starts:
-                        return
-        finally:
-            self._stop()
+    def time_start(self, run: int) -> Row:
+        while len(self.starts) <= run:
+            self._start(self._variant(START)).pause()
+        return {"seconds": self.starts[run], "cut_off": False}
 
-    def _record(self, workload: str, **figures: object) -> None:
-        self.results.record(Cell(self.suite, self.model, workload, self.engine), **figures)
-
-    def _time(self, workload: str) -> Row:
-        cut_off, worth_repeating = self._thresholds(workload, self._warm_worker(workload).start_seconds)
-        runs = []
-        for seed in range(self.effort.runs):  # fresh text each run, so no cache carries over
-            batch = requests(workload, self.path, seed)
-            runs.append(self._warm_worker(workload).time(batch, cut_off))
-            if runs[0] >= min(worth_repeating, self.effort.once_over):
-                break
-        return {"seconds": median(runs), "runs": runs, "cut_off": median(runs) >= cut_off}
-
-    def _thresholds(self, workload: str, start_seconds: float) -> tuple[float, float]:
-        """The seconds at which a run is stopped, and those from which a first run is not repeated."""
-        others = self.results.timed(self.suite, self.model, workload)
-        others.pop(self.engine, None)
-        if self.engine == "regraft":
-            return math.inf, math.inf
-        yardstick = others.get("regraft") or others.get("limit")  # so that a failure of regraft does not cost hours
-        allowed = self.effort.give_up * yardstick["seconds"] if yardstick else math.inf
-        cut_off = max(allowed, SHORTEST_CUT_OFF, start_seconds)  # a stop can cost a new start
-        best = fastest_peer(others)
-        return cut_off, min(REPEAT_WITHIN * best["seconds"], cut_off) if best else cut_off
-
-    def _time_start(self) -> Row:
-        # vLLM takes minutes to start.
-        while len(self._starts) < (1 if self.engine in VLLM else self.effort.runs):
-            self._start(self._variant(START))
-        return {"seconds": median(self._starts), "runs": self._starts, "cut_off": False}
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
 
     def _variant(self, workload: str) -> str:
         """llama.cpp is fastest with 32 slots for `batch`, and otherwise with one, where it reuses a prefix."""
         return "llama.cpp-1" if self.engine == "llama.cpp" and workload != "batch" else self.engine
 
-    def _warm_worker(self, workload: str) -> Worker:
-        variant = self._variant(workload)
-        if not (self._worker and self._worker.is_open and self._worker.engine == variant):
-            worker = self._start(variant)
-            worker.time(WARM_UP, LONGEST_WARM_UP if self.engine in TRANSFORMERS else math.inf)
-        assert self._worker
-        return self._worker
-
     def _start(self, variant: str) -> Worker:
-        self._stop()
+        self.close()
+        if self._failure:
+            raise self._failure
         python = os.path.abspath(os.environ["VLLM_PYTHON"]) if self.engine in VLLM else sys.executable
-        self._worker = Worker(variant, self.model, self.path, python, SUITES[self.suite].environment)
-        self._starts.append(self._worker.start_seconds)
+        try:
+            self._worker = Worker(variant, self.model, self.path, python, SUITES[self.suite].environment)
+        except EngineError as error:
+            self._failure = None if self.starts else error
+            raise
+        self.starts.append(self._worker.start_seconds)
         return self._worker
 
-    def _stop(self) -> None:
-        if self._worker:
-            self._worker.close()
+
+class Heat:
+    """One workload on one model. The engines take turns, so that a change in the machine's load meets them all."""
+
+    def __init__(self, results: Results, place: tuple[str, str, str], effort: Effort) -> None:
+        self.results, self.place, self.workload, self.effort = results, place, place[2], effort
+        self._runs: dict[str, list[Row]] = {}
+
+    def run(self, entrants: list[Entrant]) -> None:
+        for seed in range(self.effort.runs):
+            for entrant in entrants:
+                try:
+                    self._runs.setdefault(entrant.engine, []).append(self._turn(entrant, seed))
+                except EngineError as error:
+                    self._runs.pop(entrant.engine, None)
+                    cell = Cell(*self.place, entrant.engine)
+                    self.results.record(cell, error=str(error), started=bool(entrant.starts))
+            entrants = [each for each in entrants if each.engine in self._runs and self._is_repeated(each.engine)]
+        for engine, runs in self._runs.items():
+            middle = sorted(runs, key=lambda row: row["seconds"])[(len(runs) - 1) // 2]
+            self.results.record(Cell(*self.place, engine), **middle, runs=[row["seconds"] for row in runs])
+
+    def _turn(self, entrant: Entrant, seed: int) -> Row:
+        if entrant.engine == "limit":
+            from benchmarks.limit import limit
+
+            return limit(entrant.path, self.workload)
+        if self.workload == START:
+            return entrant.time_start(seed)
+        latest = self.results.timed(*self.place) | {engine: runs[-1] for engine, runs in self._runs.items() if runs}
+        yardstick = latest.get("regraft") or latest.get("limit")  # so that a failure of regraft does not cost hours
+        allowed = self.effort.give_up * yardstick["seconds"] if yardstick and entrant.engine != "regraft" else math.inf
+        return entrant.time(self.workload, seed, allowed)
+
+    def _is_repeated(self, engine: str) -> bool:
+        firsts = self.results.timed(*self.place) | {name: runs[0] for name, runs in self._runs.items()}
+        if engine == "limit" or self.workload == START:
+            return engine not in VLLM  # it takes minutes to start
+        first, best = firsts[engine], fastest_peer(firsts)
+        in_contention = engine == "regraft" or (best and first["seconds"] <= REPEAT_WITHIN * best["seconds"])
+        return bool(in_contention) and not first["cut_off"] and first["seconds"] < self.effort.once_over
 
 
 def _missing(engine: str, model: str) -> str | None:
@@ -195,12 +202,16 @@ def main() -> None:
 
     models, workloads, engines = chosen("models"), chosen("workloads"), chosen("engines")
     for model in models:
-        for engine in engines:
-            due = [workload for workload in workloads if is_due(Cell(args.suite, model, workload, engine))]
-            if due and (reason := _missing(engine, model)):
-                print(f"Skipping {engine} on {model}: {reason}. See benchmarks/README.md.", file=sys.stderr)
-            elif due:
-                Heat(args.results, args.suite, model, engine, effort).run(due)
+        with ExitStack() as stack:
+            entrants = []
+            for engine in engines:
+                if reason := _missing(engine, model):
+                    print(f"Skipping {engine} on {model}: {reason}. See benchmarks/README.md.", file=sys.stderr)
+                else:
+                    entrants.append(stack.enter_context(closing(Entrant(args.suite, model, engine))))
+            for workload in workloads:
+                due = [each for each in entrants if is_due(Cell(args.suite, model, workload, each.engine))]
+                Heat(args.results, (args.suite, model, workload), effort).run(due)
 
 
 if __name__ == "__main__":

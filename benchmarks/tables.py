@@ -84,12 +84,12 @@ def _geometric_means(results: Results) -> Iterator[str]:
 
 
 def _ceilings(results: Results, suite: str) -> Iterator[str]:
-    limits = {cell.model: row for cell, row in results.rows.items() if (cell.suite, cell.engine) == (suite, "limit")}
-    if limits:
-        parts = (
-            f"{m} {row['bandwidth'] / 1e9:.0f} GB/s, {row['flops'] / 1e9:.0f} GFLOP/s" for m, row in limits.items()
+    if limits := [row for cell, row in results.rows.items() if (cell.suite, cell.engine) == (suite, "limit")]:
+        bandwidths, rates = ([row[name] / 1e9 for row in limits] for name in ("bandwidth", "flops"))
+        yield (
+            f"The ceilings measured for the limit: {min(bandwidths):.0f} to {max(bandwidths):.0f} GB/s, "
+            f"and {min(rates):.0f} to {max(rates):.0f} GFLOP/s."
         )
-        yield f"The ceilings measured for the limit: {'; '.join(parts)}."
 
 
 def sections(results: Results) -> Iterator[str]:

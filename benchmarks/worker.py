@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -71,15 +72,29 @@ class Worker:
             raise EngineError(f"{reply} (see {self._log})")
         return min(reply, cut_off)
 
+    def pause(self) -> None:
+        """Some engines poll while they have no work."""
+        if self.is_open:
+            self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        """A short request brings back any weights that the system has dropped from its file cache meanwhile."""
+        self._signal(signal.SIGCONT)
+        self.time([Request(random.sample(range(100, 10_000), 32), 1)])
+
     def close(self, patience: float = 10) -> None:
         if not self.is_open:
             return
+        self._signal(signal.SIGCONT)
         self._pipe.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self._signal(signal.SIGKILL)
         self._process.wait()
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
 
 
 def _timed(run: Run, batch: list[Request], alarm: float) -> float:
