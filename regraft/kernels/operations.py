@@ -124,6 +124,24 @@ class GroupedLinear(Operation):
         return (inputs[1].shape[1], self.weight.columns)
 
 
+GATE_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+
+@dataclass(frozen=True, eq=False)
+class Gated(Operation):
+    """activation(gate(...)) * up(...), on `columns` of each from its first on. Grouped, the two are one operation."""
+
+    gate: Linear | GroupedLinear
+    up: Linear | GroupedLinear
+    gate_first: int
+    up_first: int
+    columns: int
+    activation: str
+
+    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
+        return (*self.up.output_shape(*inputs)[:-1], self.columns)
+
+
 @dataclass(frozen=True, eq=False)
 class Lookup(Operation):
     """ids [T, ...] -> [T, ..., depth], in the weight's dtype"""

@@ -6,6 +6,7 @@ import numpy as np
 
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu.encoding import LOGIT_ROWS, TOKENS
+from regraft.replay.gating import with_gated_products
 from regraft.replay.graph import VALUE_SHIFT, Cells, Graph, KernelNode, Node, RowNode
 
 Stage = list[Node]  # a chain of row nodes, linears with one input, or any one other kernel
@@ -13,6 +14,7 @@ Stage = list[Node]  # a chain of row nodes, linears with one input, or any one o
 
 def fuse(graph: Graph) -> list[Stage]:
     nodes = _needed(graph, _only_for_logit_rows(graph, _needed(graph, graph.nodes)))
+    nodes = _needed(graph, with_gated_products(graph, nodes))
     stages: list[Stage] = []
     siblings: dict[tuple, Stage] = {}
     for node in nodes:

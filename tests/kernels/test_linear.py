@@ -92,6 +92,35 @@ def test_grouped_linear(backend, dtype, tokens, groups, choices, shared_input):
     assert torch.equal(backend.run(op, x[-1:], ids[-1:]), out[-1:])
 
 
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth", "activation"),
+    [(1, 208, 77, "silu"), (4, 16, 3, "gelu"), (33, 80, 2051, "gelu_tanh"), (230, 1104, 130, "silu")],
+)
+def test_gated_linears(backend, dtype, rows, columns, depth, activation):
+    matrices, x = noise(2, columns, depth).to(dtype) / 8, noise(rows, depth, dtype=dtype)
+
+    def gated(backend):
+        return ops.Gated(*(ops.Linear(backend.pack(matrix)) for matrix in matrices), 0, 0, columns, activation)
+
+    op = gated(backend)
+    out = with_any_threads(lambda: backend.run(op, x))
+    assert_near(out, REFERENCE.run(gated(REFERENCE), x))
+    assert torch.equal(backend.run(op, x[-1:]), out[-1:])
+
+
+@pytest.mark.parametrize("tokens", [1, 150])
+@pytest.mark.parametrize("firsts", [(0, 96), (96, 16)])
+def test_gated_experts(backend, dtype, tokens, firsts):
+    matrices, x = noise(5, 181, 41).to(dtype) / 8, noise(tokens, 1, 41, dtype=dtype)
+    ids = noise(tokens, 6).topk(3).indices  # the last id names no group
+
+    def gated(backend):
+        experts = ops.GroupedLinear(backend.pack(matrices))
+        return backend.run(ops.Gated(experts, experts, *firsts, 80, "silu"), x, ids)
+
+    assert_near(with_any_threads(lambda: gated(backend)), gated(REFERENCE))
+
+
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("shape", [(1,), (50,), (4, 3)])
 def test_lookup(backend, dtype, packed, shape):

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 import regraft
 from regraft.kernels.cpu import CpuBackend, levels
-from regraft.kernels.operations import Lookup, TakeRows, Weight
+from regraft.kernels.cpu.encoding import Opcode
+from regraft.kernels.operations import Linear, Lookup, TakeRows, Weight
 from regraft.replay import UnrecordableError, record
 from tests.zoo import tiny_model
 
@@ -112,6 +113,35 @@ def test_replay_equals_pytorch(name, level):
             torch.testing.assert_close(actual, forward(*map(torch.tensor, inputs)), atol=3e-5, rtol=3e-5)
 
 
+GATES = {  # of the halves of one product and of two others; and whether it can be one kernel
+    "halves": (lambda a, b, c, d: F.silu(a) * b, True),
+    "the gate second": (lambda a, b, c, d: a * F.gelu(b), True),
+    "two weights": (lambda a, b, c, d: F.gelu(c, approximate="tanh") * a, True),
+    "one half twice": (lambda a, b, c, d: F.silu(a) * a, True),
+    "another input": (lambda a, b, c, d: F.silu(c) * d, False),
+    "the gate used again": (lambda a, b, c, d: F.silu(a) * b + a, False),
+    "the activation used again": (lambda a, b, c, d: (gate := F.silu(a)) * b + gate, False),
+    "parts of panels": (lambda a, b, c, d: F.silu(a[:, 8:24]) * b[:, :16], False),
+    "interleaved": (lambda a, b, c, d: F.silu(a[:, ::2]) * a[:, 1::2], False),
+    "reordered": (lambda a, b, c, d: F.silu(a).flip(1) * b, False),
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_gate_joins_its_products_only_where_that_changes_nothing(name):
+    function, joins = GATES[name]
+    backend = CpuBackend("portable")
+    both, *others = (
+        Linear(backend.pack(matrix / 8)) for matrix in (torch.cat([TABLE, MATRIX[:14]]), MATRIX[:32], TABLE[:32])
+    )
+    forward, program = recorded(
+        lambda x, _: function(*backend.run(both, x).chunk(2, 1), backend.run(others[0], x), backend.run(others[1], -x))
+    )
+    inputs = [list(range(20)), list(range(20)), list(range(20))]
+    torch.testing.assert_close(program.run(inputs, 1), forward(*map(torch.tensor, inputs)))
+    assert bool(program._backend.seconds[Opcode.gated_linear]) == joins
+
+
 COUNTER = torch.zeros(())
 
 
@@ -136,11 +166,11 @@ def test_what_a_recording_cannot_repeat_is_named(function, cause):
         recorded(function)
 
 
-def test_a_layer_is_ten_stages():
-    """Norm, Q/K/V, rotary, cache write, attention, output, norm, gate/up, activation, down."""
+def test_a_layer_is_nine_stages():
+    """Norm, Q/K/V, rotary, cache write, attention, output, norm, gate/up with the activation, down."""
     engines = [regraft.wrap(tiny_model("llama", num_hidden_layers=layers)) for layers in (2, 3)]
     fewer, more = (engine._loop.runner.executor.program(True).stages for engine in engines)
-    assert more - fewer == 10
+    assert more - fewer == 9
 
 
 def test_a_step_that_depends_on_its_length_is_not_replayed():

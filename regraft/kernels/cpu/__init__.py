@@ -9,11 +9,9 @@ from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
 from regraft.kernels.cpu import encoding, levels
 from regraft.kernels.cpu.encoding import DTYPE_CODES, Opcode, Rows
-from regraft.kernels.cpu.panels import CodePanels
+from regraft.kernels.cpu.panels import PANEL, CodePanels
 from regraft.kernels.memory import Slabs
 from regraft.kernels.quantised import Codes, Format, QuantisedWeight
-
-PANEL = 16  # columns of a packed weight, and slots of a page, that are stored together
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -6,6 +6,7 @@ here is the order of the fields there. Activations are float32, ids included.
 
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.cpu.panels import CodePanels
+from regraft.kernels.cpu.panels import PANEL, CodePanels
 from regraft.kernels.quantised import QuantisedWeight
 
 Words = list[int]
@@ -38,6 +39,8 @@ class Opcode(IntEnum):
     quantised_linear = 12
     quantised_grouped_linear = 13
     quantised_lookup = 14
+    gated_linear = 15
+    gated_grouped_linear = 16
 
 
 class Rows(NamedTuple):
@@ -122,6 +125,27 @@ def _grouped_linear(op: ops.GroupedLinear, out: Rows, x: Rows, ids: Rows) -> Wor
     return with_weight(weight, Opcode.grouped_linear, *head, 0 if shared else weight.depth, *_matrix(op, out))
 
 
+def can_gate(op: ops.Gated) -> bool:
+    gate, up = op.gate.weight, op.up.weight
+    plain = not isinstance(up, QuantisedWeight) and op.gate.bias is None and op.up.bias is None
+    alike = op.gate is op.up or (
+        isinstance(op.gate, ops.Linear)
+        and isinstance(op.up, ops.Linear)
+        and (gate.kind, gate.depth) == (up.kind, up.depth)
+    )
+    return plain and alike and not any(size % PANEL for size in (op.gate_first, op.up_first, op.columns))
+
+
+def _gated(op: ops.Gated, out: Rows, *inputs: Rows) -> Words:
+    if not can_gate(op):
+        raise ValueError("a gated product takes whole panels of plain weights of one kind, with no bias")
+    depth = op.up.weight.depth + op.up.weight.depth % 2
+    gate, up = op.gate.weight.data[op.gate_first * depth :], op.up.weight.data[op.up_first * depth :]
+    opcode, _, *words = encode(replace(op.up, weight=replace(op.up.weight, data=up, columns=op.columns)), out, *inputs)
+    head = [ops.GATE_ACTIVATIONS.index(op.activation), gate.data_ptr() - up.data_ptr(), op.up.weight.columns]
+    return instruction(Opcode[f"gated_{Opcode(opcode).name}"], *head, *words)
+
+
 def _lookup(op: ops.Lookup, out: Rows, ids: Rows) -> Words:
     weight, data = op.weight, op.weight.data
     if not weight.packed and data.stride(2) != 1:
@@ -179,6 +203,7 @@ def _matrix_scan(
 _ENCODERS: dict[type, Callable[..., Words]] = {
     ops.Linear: lambda op, out, x: linears([op], [out], x),
     ops.GroupedLinear: _grouped_linear,
+    ops.Gated: _gated,
     ops.Lookup: _lookup,
     ops.TakeRows: _take_rows,
     ops.CacheWrite: _cache_write,

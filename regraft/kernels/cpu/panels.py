@@ -9,7 +9,7 @@ from torch.nn import functional
 from regraft.kernels.memory import Slabs
 from regraft.kernels.quantised import Codes, Format, QuantisedWeight
 
-_PANEL = 16
+PANEL = 16  # columns of a packed weight, and slots of a page, that are stored together
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -21,8 +21,8 @@ class CodePanels(QuantisedWeight):
         cls, slabs: Slabs, groups: int, columns: int, depth: int, format: Format, order: Tensor | None = None
     ) -> "CodePanels":
         header = format.scale_dtype.itemsize * (1 + format.has_zeros)
-        words = _PANEL * (header + format.group_size * format.bits // 8) // 4
-        shape = torch.Size([groups, -(-columns // _PANEL), format.runs(depth), words])
+        words = PANEL * (header + format.group_size * format.bits // 8) // 4
+        shape = torch.Size([groups, -(-columns // PANEL), format.runs(depth), words])
         return cls(
             slabs.empty(shape.numel(), torch.int32).view(shape), groups, columns, depth, format=format, order=order
         )
@@ -32,7 +32,7 @@ class CodePanels(QuantisedWeight):
         self = cls.empty(slabs, codes.groups, codes.columns, codes.depth, codes.format, codes.order)
         parts = [codes.scales, *([] if codes.zeros is None else [codes.zeros]), codes.data.view(torch.int32)]
         for target, source in zip(self._parts(), parts, strict=True):
-            whole = functional.pad(source, (0, 0, 0, -codes.columns % _PANEL)) if codes.columns % _PANEL else source
+            whole = functional.pad(source, (0, 0, 0, -codes.columns % PANEL)) if codes.columns % PANEL else source
             target.copy_(whole.view(target.shape))
         return self
 
@@ -43,8 +43,8 @@ class CodePanels(QuantisedWeight):
 
     def _parts(self) -> list[Tensor]:
         """Views of the scales, any zeros, and the words of codes, each as [groups, panels, 16, runs, ...]."""
-        line = _PANEL * self.format.scale_dtype.itemsize // 4
+        line = PANEL * self.format.scale_dtype.itemsize // 4
         lines = [line] * (1 + self.format.has_zeros)
         *header, words = self.data.split([*lines, self.data.shape[3] - sum(lines)], 3)
-        parts = [*(part.view(self.format.scale_dtype) for part in header), words.unflatten(3, (-1, _PANEL))]
+        parts = [*(part.view(self.format.scale_dtype) for part in header), words.unflatten(3, (-1, PANEL))]
         return [part.movedim(-1, 2) for part in parts]

@@ -11,6 +11,7 @@ from regraft.kernels.reference import attention, linear, quantised, recurrent
 _KERNELS: dict = {
     ops.Linear: linear.linear,
     ops.GroupedLinear: linear.grouped_linear,
+    ops.Gated: linear.gated,
     ops.Lookup: linear.lookup,
     ops.TakeRows: linear.take_rows,
     ops.CacheWrite: attention.cache_write,

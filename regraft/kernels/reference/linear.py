@@ -30,6 +30,15 @@ def by_group(op: ops.GroupedLinear, x: Tensor, ids: Tensor, matrix: Callable[[in
     return out
 
 
+def gated(op: ops.Gated, *inputs: Tensor) -> Tensor:
+    kernel: Callable[..., Tensor] = linear if isinstance(op.up, ops.Linear) else grouped_linear
+    gate = kernel(op.gate, *inputs).narrow(-1, op.gate_first, op.columns)
+    up = kernel(op.up, *inputs).narrow(-1, op.up_first, op.columns)
+    if op.activation == "silu":
+        return functional.silu(gate) * up
+    return functional.gelu(gate, approximate="tanh" if op.activation == "gelu_tanh" else "none") * up
+
+
 def lookup(op: ops.Lookup, ids: Tensor) -> Tensor:
     return functional.embedding(ids, op.weight.data[0])
 

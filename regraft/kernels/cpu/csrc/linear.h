@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cmath>
+#include <tuple>
 #include <utility>
 
+#include "gate.h"
 #include "pack.h"
 #include "team.h"
 #include "tile.h"
@@ -112,9 +114,12 @@ void deal_panels(const std::vector<Product>& products, i64 depth, const Worker& 
 template <Dtype D>
 class Multiplier {
  public:
-  Multiplier(i64 depth) : depth_(depth), panel_size_(round_up(depth, 2) * PANEL) {}
+  Multiplier(i64 depth, const Gate* gate = nullptr)
+      : depth_(depth), panel_size_(round_up(depth, 2) * PANEL), gate_(gate) {}
 
-  i64 weight_bytes(i64 columns) const { return ceil_div(columns, PANEL) * panel_size_ * sizeof(Stored<D>); }
+  i64 weight_bytes(i64 columns) const {
+    return ceil_div(gate_ ? gate_->weight_columns : columns, PANEL) * panel_size_ * sizeof(Stored<D>);
+  }
 
   // Cuts the rows of `whole` into blocks that stay in the cache.
   template <typename Each>
@@ -129,13 +134,21 @@ class Multiplier {
   }
 
   void run(const std::vector<Product>& products, const Worker& worker) {
-    deal_panels(products, depth_, worker, [&](const Product& product, i64 first, i64 last, const char* next) {
-      if (LONG_STREAMS && product.rows <= TILE_ROWS && fitting_panels(product.rows) > 1) {
-        stream(product, first, last);
-      } else {
-        multiply(product, first, last, reinterpret_cast<const Stored<D>*>(next));
-      }
-    });
+    deal_panels(products, gate_ ? 2 * depth_ : depth_, worker,
+                [&](const Product& product, i64 first, i64 last, const char* next) {
+                  if (!LONG_STREAMS || product.rows > TILE_ROWS || fitting_panels(product.rows) == 1) {
+                    multiply(product, first, last, reinterpret_cast<const Stored<D>*>(next));
+                  } else if (!gate_) {
+                    stream(product, first, last);
+                  } else {
+                    Product gates = product;
+                    gates.panels += gate_->offset, gates.outputs = gate_rows(product.rows, product.columns);
+                    stream(gates, first, last);
+                    stream(product, first, last);
+                    gate_->apply(gates.outputs, first * PANEL, product.outputs, first * PANEL, product.rows,
+                                 (last - first) * PANEL);
+                  }
+                });
   }
 
  private:
@@ -165,24 +178,36 @@ class Multiplier {
     RowTiles tiles(product.rows);
     // A single tile uses each weight once, so nothing is gained by blocking, and whole panels are one stream.
     i64 block = tiles.count == 1 ? depth_ : round_up(ceil_div(depth_, ceil_div(depth_, DEPTH_BLOCK)), 2);
+    // A gate's sums are used up strip by strip, unless they must wait for the next block of depth.
+    bool gates_wait = block < depth_;
+    i64 gate_columns = (gates_wait ? last_panel - first_panel : STRIP) * PANEL;
+    float* const* gates = gate_ ? gate_rows(product.rows, gate_columns) : nullptr;
+    i64 to_gate = gate_ ? gate_->offset / i64(sizeof(Stored<D>)) : 0;
     for (i64 start = 0; start < depth_; start += block) {
-      i64 depth = std::min(block, depth_ - start);
-      auto [left, stride] = stage(product, start, depth);
+      i64 depth = std::min(block, depth_ - start), stride;
+      const Left<D>* left;
+      std::tie(left, stride) = stage(product, start, depth);
       for (i64 panel = first_panel; panel < last_panel; panel += STRIP) {
         const Stored<D>*piece = weight + panel * panel_size_ + start * PANEL, *ahead = piece + STRIP * panel_size_;
+        bool deeper = start + block < depth_;
         if (panel + STRIP >= last_panel) {
-          bool deeper = start + block < depth_;
           ahead = deeper ? weight + first_panel * panel_size_ + (start + block) * PANEL : next_weight;
           if (!ahead) ahead = piece;
         }
-        Strip<D> strip{piece, std::min(STRIP, last_panel - panel),      panel_size_, round_up(depth, 2), PANEL,
-                       ahead, ceil_div(TWO_STEPS_BYTES<D>, tiles.count)};
-        for (i64 tile = 0; tile < tiles.count; tile++) {
-          i64 row = tiles.first(tile);
-          write_tile(left + row * stride, stride, tiles.rows(tile), strip, product.outputs + row, panel * PANEL,
-                     product.columns, start > 0);
-          strip.ahead += strip.ahead_step * strip.depth / 2 / sizeof(Stored<D>);
-        }
+        i64 panels = std::min(STRIP, last_panel - panel), gate_column = gates_wait ? (panel - first_panel) * PANEL : 0;
+        auto pass = [&](const Stored<D>* first, const Stored<D>* next, float* const* out, i64 column, i64 columns) {
+          Strip<D> strip{
+              first, panels, panel_size_, round_up(depth, 2), PANEL, next, ceil_div(TWO_STEPS_BYTES<D>, tiles.count)};
+          for (i64 tile = 0; tile < tiles.count; tile++) {
+            i64 row = tiles.first(tile);
+            write_tile(left + row * stride, stride, tiles.rows(tile), strip, out + row, column, columns, start > 0);
+            strip.ahead += strip.ahead_step * strip.depth / 2 / sizeof(Stored<D>);
+          }
+        };
+        if (gate_) pass(piece + to_gate, piece, gates, gate_column, gate_columns);
+        pass(piece, ahead + to_gate, product.outputs, panel * PANEL, product.columns);
+        if (gate_ && !deeper)
+          gate_->apply(gates, gate_column, product.outputs, panel * PANEL, product.rows, panels * PANEL);
       }
     }
   }
@@ -221,6 +246,7 @@ class Multiplier {
   }
 
   i64 depth_, panel_size_;
+  const Gate* gate_;
   const float* const* staged_inputs_ = nullptr;
   i64 staged_start_ = 0;
 };
@@ -300,6 +326,17 @@ void run_products(const GroupedLinear& op, M multiplier, const Worker& worker) {
 
 inline void run(const GroupedLinear& op, const Worker& worker) {
   with_dtype(op.dtype, [&](auto dtype) { run_products(op, Multiplier<dtype()>(op.depth), worker); });
+}
+
+inline void run(const Gated<Linear>& gated, const Worker& worker) {
+  const Linear& op = gated.op;
+  with_dtype(op.dtype,
+             [&](auto dtype) { run_products(op, op.input, Multiplier<dtype()>(op.depth, &gated.gate), worker); });
+}
+
+inline void run(const Gated<GroupedLinear>& gated, const Worker& worker) {
+  const GroupedLinear& op = gated.op;
+  with_dtype(op.dtype, [&](auto dtype) { run_products(op, Multiplier<dtype()>(op.depth, &gated.gate), worker); });
 }
 
 inline void run(const Lookup& op, const Worker& worker) {

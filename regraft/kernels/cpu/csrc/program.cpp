@@ -37,7 +37,9 @@ constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
                                                                run_as<Quantise>,
                                                                run_as<Quantised<Linear>>,
                                                                run_as<Quantised<GroupedLinear>>,
-                                                               run_as<Quantised<Lookup>>};
+                                                               run_as<Quantised<Lookup>>,
+                                                               run_as<Gated<Linear>>,
+                                                               run_as<Gated<GroupedLinear>>};
 
 void run_instructions(const i64* words, i64 length, const Worker& worker, double* seconds) {
   using Clock = std::chrono::steady_clock;
