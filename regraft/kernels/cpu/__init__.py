@@ -44,7 +44,7 @@ class CpuBackend(Backend):
         self._run(*words.buffer_info(), *counts, torch.get_num_threads(), self.seconds.buffer_info()[0])
 
     def rounds_inputs(self, dtype: torch.dtype) -> bool:
-        return dtype == torch.bfloat16 and self.description.endswith("avx512")
+        return dtype == torch.bfloat16 and self.description.endswith(("avx512", "amx"))
 
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
         staged = [tensor.float().contiguous() for tensor in inputs]

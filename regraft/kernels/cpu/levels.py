@@ -26,7 +26,7 @@ def available() -> list[str]:
     runnable = [("avx512", portable.has_avx512()), ("avx512f", portable.has_avx512f())]
     if portable.is_intel():  # its cores multiply pairs of bfloat16 at half the rate of float32
         runnable.reverse()
-    runnable += [("avx2", portable.has_avx2()), ("portable", True)]
+    runnable = [("amx", portable.has_amx()), *runnable, ("avx2", portable.has_avx2()), ("portable", True)]
     return [level for level, can_run in runnable if can_run and module(level)]
 
 

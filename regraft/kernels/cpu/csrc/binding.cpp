@@ -1,6 +1,12 @@
 // Takes addresses and sizes only, so that one build serves every version of torch.
 #include <nanobind/nanobind.h>
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "program.h"
 
 namespace nb = nanobind;
@@ -31,6 +37,18 @@ bool has_avx512() {
 #endif
 }
 
+// Linux lets a process use the matrix registers only once it has asked.
+bool has_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned BF16_AND_TILES = 1u << 22 | 1u << 24, REQUEST_STATE = 0x1023, TILE_DATA = 18;
+  unsigned eax, ebx, ecx, edx;
+  return has_avx512() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & BF16_AND_TILES) == BF16_AND_TILES &&
+         syscall(SYS_arch_prctl, REQUEST_STATE, TILE_DATA) == 0;
+#else
+  return false;
+#endif
+}
+
 bool is_intel() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("intel");
@@ -54,6 +72,7 @@ DEFINE_MODULE(REGRAFT_MODULE) {
   module.def("has_avx2", has_avx2);
   module.def("has_avx512f", has_avx512f);
   module.def("has_avx512", has_avx512);
+  module.def("has_amx", has_amx);
   module.def("is_intel", is_intel);
   module.def("run", run, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -83,6 +83,7 @@ class FetchQueue {
   }
 
   bool empty() const { return cursor_ == end_; }
+  i64 size() const { return end_ - cursor_; }
 
   // Once the queue is empty, this gives memory that is already in the cache.
   INLINE const char* take() {
@@ -178,5 +179,39 @@ NOINLINE void value_tile(const Left<D>* weights, const Stored<D>* const* blocks,
     UNROLL for (int v = 0; v < WIDTH; v++) store(out[r] + column + v * LANES, sums[r][v]);
   }
 }
+
+// Both products for up to ROWS queries, with the blocks from `first` to `last` of a span.
+template <Dtype D>
+class VectorSpanProducts {
+ public:
+  static constexpr i64 ROWS = TILE_ROWS;
+
+  explicit VectorSpanProducts(const Heads& heads) : heads_(heads), queue_(heads) {}
+
+  // `next` is fetched while `tiles` tiles of queries go through `span`.
+  void start(const Span<D>& span, const Span<D>& next, i64 /* tiles */) {
+    blocks_ = span.blocks;
+    queue_.refill(span, next);
+  }
+
+  INLINE void score(const Left<D>* queries, i64 stride, i64 rows, i64 first, i64 last, float* scores) {
+    cover_with_tiles(rows, last - first, [&](auto height, auto count, i64 block) {
+      score_tile<D, height(), count()>(queries, stride, blocks_ + first + block, heads_.key_depth(),
+                                       scores + (first + block) * BLOCK, queue_);
+    });
+  }
+
+  INLINE void add_values(const Left<D>* weights, i64 rows, i64 first, i64 last, float* const* out) {
+    cover_with_tiles(rows, heads_.value_width() / PANEL, [&](auto height, auto count, i64 panel) {
+      value_tile<D, height(), count()>(weights + first * BLOCK, blocks_ + first, last - first,
+                                       heads_.keys_size() + panel * PANEL * BLOCK, out, panel * PANEL, queue_);
+    });
+  }
+
+ private:
+  const Heads heads_;
+  FetchQueue<D> queue_;
+  const Stored<D>* const* blocks_ = nullptr;
+};
 
 }  // namespace regraft

@@ -14,18 +14,22 @@ struct Gate {
   i64 offset;          // in bytes, from each panel of the product's weight to the gate's
   i64 weight_columns;  // of one group, of which the product may use only a part
 
+  template <typename Body>
+  INLINE void with_activation(Body body) const {
+    if (activation == Activation::silu) body([](vec x) { return silu(x); });
+    if (activation == Activation::gelu) body([](vec x) { return gelu(x); });
+    if (activation == Activation::gelu_tanh) body([](vec x) { return gelu_tanh(x); });
+  }
+
   // Multiplies `columns` floats of each row of `out` by the activation of `gates`.
   void apply(const float* const* gates, i64 gate_column, float* const* out, i64 column, i64 rows, i64 columns) const {
-    auto with = [&](auto function) {
+    with_activation([&](auto function) {
       for (i64 row = 0; row < rows; row++) {
         const float* gate = gates[row] + gate_column;
         float* up = out[row] + column;
         for (i64 i = 0; i < columns; i += LANES) store(up + i, function(load(gate + i)) * load(up + i));
       }
-    };
-    if (activation == Activation::silu) with([](vec x) { return silu(x); });
-    if (activation == Activation::gelu) with([](vec x) { return gelu(x); });
-    if (activation == Activation::gelu_tanh) with([](vec x) { return gelu_tanh(x); });
+    });
   }
 };
 

@@ -141,7 +141,7 @@ class PagedAttender {
   }
 
  private:
-  static constexpr i64 RUN_QUERIES = 96, MEET_QUERIES = 48, MOST_PART_FLOATS = 4 << 20;
+  static constexpr i64 RUN_QUERIES = ON_AMX<D> ? 192 : 96, MEET_QUERIES = 48, MOST_PART_FLOATS = 4 << 20;
 
   std::pair<i64, i64> visible_slots(const Segment& segment, i64 token) const {
     i64 position = segment.position + token, begin = 0, end = position + 1;

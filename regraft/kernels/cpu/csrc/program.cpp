@@ -43,6 +43,7 @@ constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
 
 void run_instructions(const i64* words, i64 length, const Worker& worker, double* seconds) {
   using Clock = std::chrono::steady_clock;
+  AmxShapes shapes;
   bool timed = seconds && worker.index == 0;
   for (const i64* at = words; at < words + length; at += at[1]) {
     auto start = timed ? Clock::now() : Clock::time_point();

@@ -7,6 +7,7 @@
 
 #include <cfloat>
 
+#include "amx_blocks.h"
 #include "blocks.h"
 #include "functions.h"
 #include "team.h"
@@ -51,23 +52,29 @@ inline void finish_result(float* out, const float* result, const Heads& heads) {
 // `adjust(query, scores, first_slot, begin, end)` may change the scores of the slots from begin to end.
 template <Dtype D, typename Adjust>
 class SpanAttention {
+  using Products = std::conditional_t<ON_AMX<D>, AmxSpanProducts, VectorSpanProducts<D>>;
+  static constexpr i64 ROWS = Products::ROWS;
+
  public:
   SpanAttention(const Heads& heads, const Scoring& scoring, Adjust adjust)
-      : heads_(heads), scoring_(scoring), adjust_(adjust), stride_(round_up(heads.key_dim, 32)), queue_(heads) {}
+      : heads_(heads), scoring_(scoring), adjust_(adjust), stride_(round_up(heads.key_dim, 32)), products_(heads) {}
 
   // Must precede `attend`, and be repeated when the queries change.
   void stage(const Query* queries, i64 count) {
     static thread_local Scratch left, parts;
-    left_ = left.get<Left<D>>(count * stride_);
-    parts_ = parts.get<float>(TILE_ROWS * heads_.result_size());
-    for (i64 i = 0; i < count; i++) stage_left<D>(left_ + i * stride_, queries[i].values, heads_.key_dim);
+    left_ = left.get<Left<D>>((count + ROWS) * stride_);
+    parts_ = parts.get<float>(ROWS * heads_.result_size());
+    for (i64 i = 0; i < count; i++) {
+      stage_left<D>(left_ + i * stride_, queries[i].values, heads_.key_dim);
+      if constexpr (ON_AMX<D>) std::fill(left_ + i * stride_ + heads_.key_dim, left_ + (i + 1) * stride_, 0);
+    }
   }
 
   // Merges the span into each query's result, or with `merge` off stores the span's own result there.
   // `next` is fetched meanwhile.
   void attend(const Query* queries, i64 count, const Span<D>& span, const Span<D>& next, bool merge) {
-    queue_.refill(span, next);
-    RowTiles tiles(count);
+    RowTiles tiles(count, ROWS);
+    products_.start(span, next, tiles.count);
     for (i64 tile = 0; tile < tiles.count; tile++) {
       i64 first = tiles.first(tile);
       attend_tile(queries + first, left_ + first * stride_, tiles.rows(tile), span, merge);
@@ -76,8 +83,8 @@ class SpanAttention {
 
  private:
   void attend_tile(const Query* queries, const Left<D>* left, i64 rows, const Span<D>& span, bool merge) {
-    i64 begins[TILE_ROWS], ends[TILE_ROWS], first_block = SPAN_BLOCKS, last_block = 0;
-    float* results[TILE_ROWS];
+    i64 begins[ROWS], ends[ROWS], first_block = SPAN_BLOCKS, last_block = 0;
+    float* results[ROWS];
     for (i64 r = 0; r < rows; r++) {
       begins[r] = std::max<i64>(queries[r].begin - span.first_slot, 0);
       ends[r] = std::min(queries[r].end - span.first_slot, SPAN);
@@ -88,14 +95,10 @@ class SpanAttention {
     }
     if (first_block >= last_block) return;
 
-    const Stored<D>* const* blocks = span.blocks + first_block;
     i64 width = heads_.value_width(), first = first_block * BLOCK, last = last_block * BLOCK;
-    cover_with_tiles(rows, last_block - first_block, [&](auto height, auto count, i64 block) {
-      score_tile<D, height(), count()>(left, stride_, blocks + block, heads_.key_depth(),
-                                       scores_[0] + first + block * BLOCK, queue_);
-    });
+    products_.score(left, stride_, rows, first_block, last_block, scores_[0]);
 
-    float scale = scoring_.scale, tops[TILE_ROWS];
+    float scale = scoring_.scale, tops[ROWS];
     if (scoring_.softcap != 0 || adjust_.active() || scale <= 0) {
       for (i64 r = 0; r < rows; r++) {
         scale_and_cap(scores_[r], first, last);
@@ -111,10 +114,7 @@ class SpanAttention {
       results[r][width + 1] = weigh(scores_[r], weights_[r], low, high, tops[r], scale);
     }
 
-    cover_with_tiles(rows, width / PANEL, [&](auto height, auto count, i64 panel) {
-      value_tile<D, height(), count()>(weights_[0] + first, blocks, last_block - first_block,
-                                       heads_.keys_size() + panel * PANEL * BLOCK, results, panel * PANEL, queue_);
-    });
+    products_.add_values(weights_[0], rows, first_block, last_block, results);
     for (i64 r = 0; merge && r < rows; r++) {
       if (begins[r] < ends[r]) merge_result(queries[r].result, results[r], width);
     }
@@ -161,13 +161,13 @@ class SpanAttention {
 
   // The softmax takes runs of scores that start at multiples of their length, which fixes the order of its sum.
   static constexpr i64 TOGETHER = 4, RUN = TOGETHER * LANES;
-  alignas(64) float scores_[TILE_ROWS][SCORE_STRIDE];
-  alignas(64) Left<D> weights_[TILE_ROWS][SCORE_STRIDE];
+  alignas(64) float scores_[ROWS][SCORE_STRIDE];
+  alignas(64) Left<D> weights_[ROWS][SCORE_STRIDE];
   const Heads heads_;
   const Scoring scoring_;
   Adjust adjust_;
   i64 stride_;
-  FetchQueue<D> queue_;
+  Products products_;
   Left<D>* left_ = nullptr;
   float* parts_ = nullptr;
 };

@@ -232,7 +232,8 @@ INLINE void multiply_strip(const Left<D>* left, i64 stride, i64 rows, const Stri
 // Cuts `rows` into tiles of nearly equal height: a tile of one or two rows would wait on its own sums.
 struct RowTiles {
   i64 count, height, taller;
-  explicit RowTiles(i64 rows) : count(ceil_div(rows, TILE_ROWS)), height(rows / count), taller(rows % count) {}
+  explicit RowTiles(i64 rows, i64 most = TILE_ROWS)
+      : count(ceil_div(rows, most)), height(rows / count), taller(rows % count) {}
   i64 first(i64 tile) const { return tile * height + std::min(tile, taller); }
   i64 rows(i64 tile) const { return height + (tile < taller); }
 };
