@@ -25,7 +25,7 @@ def test_the_fastest_level_is_the_default(monkeypatch, intel, widest):
     monkeypatch.delenv(levels.SETTING, raising=False)
     monkeypatch.setattr(levels.module("portable"), "is_intel", lambda: intel)
     offered = levels.available()
-    assert offered == [level for level in [*widest, "avx2", "portable"] if level in offered]
+    assert offered == [level for level in ["amx", *widest, "avx2", "portable"] if level in offered]
     assert choose_backend("auto", CPU).description == f"native {offered[0]}"
 
 

@@ -7,10 +7,6 @@
 
 namespace regraft {
 
-#ifndef MOSTR
-#define MOSTR 256
-#endif
-
 // Has the interface of `VectorMultiplier`. All rows of a block pass over two panels, 32 rows at a time: two adjacent
 // ones, or one of the gate and one of the weight.
 class AmxMultiplier {
@@ -53,7 +49,7 @@ class AmxMultiplier {
   }
 
  private:
-  static constexpr i64 HEIGHT = 2 * AMX_ROWS, WIDTH = 2 * PANEL, MOST_ROWS = MOSTR;
+  static constexpr i64 HEIGHT = 2 * AMX_ROWS, WIDTH = 2 * PANEL, MOST_ROWS = 256;
   static constexpr i64 BLOCK_BYTES = 1 << 20;  // half of these CPUs' second-level cache
 
   // Rows whose sums wait to be written. That is done bit by bit during the next product, while vector units are idle.
@@ -77,7 +73,8 @@ class AmxMultiplier {
       }
     };
     for (i64 panel = first_panel; panel < last_panel; panel += stride) {
-      i64 column = panel * PANEL, columns = std::min(std::min(panel + stride, last_panel) * PANEL, product.columns) - column;
+      i64 column = panel * PANEL;
+      i64 columns = std::min(std::min(panel + stride, last_panel) * PANEL, product.columns) - column;
       const u16* right[] = {weight + panel * panel_size_, weight + panel * panel_size_};
       if (gate_ || columns > PANEL) right[1] += apart;
       for (int p = 0; p < 2 && whole_steps < steps; p++) {
@@ -106,11 +103,9 @@ class AmxMultiplier {
             __builtin_prefetch(ahead + fetched, 0, 2), __builtin_prefetch(ahead + apart + fetched, 0, 2);
           }
           write_until(written, written + rows_per_step);
-#ifndef NOOUT
           for (i64 end = std::min(asked + rows_per_step, rows); asked < end; asked++) {
             __builtin_prefetch(out[asked] + column, 0, 2), __builtin_prefetch(out[asked] + column + columns - 1, 0, 2);
           }
-#endif
         }
         amx_store<0>(sums[0], WIDTH), amx_store<1>(sums[0] + PANEL, WIDTH);
         if (tall) amx_store<2>(sums[AMX_ROWS], WIDTH), amx_store<3>(sums[AMX_ROWS] + PANEL, WIDTH);
