@@ -6,6 +6,7 @@ Cells that the file already holds are skipped, so a race that was interrupted go
 import math
 import os
 import re
+import signal
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, field
@@ -86,10 +87,10 @@ class Entrant:
         self._worker.pause()
         return {"seconds": seconds, "cut_off": seconds >= cut_off}
 
-    def time_start(self, run: int) -> Row:
-        while len(self.starts) <= run:
+    def time_start(self) -> Row:
+        if not (self.starts and self.engine in VLLM):  # it takes minutes, so an earlier start counts
             self._start(self._variant(START)).pause()
-        return {"seconds": self.starts[run], "cut_off": False}
+        return {"seconds": self.starts[-1], "cut_off": False}
 
     def close(self) -> None:
         if self._worker:
@@ -140,7 +141,7 @@ class Heat:
 
             return limit(entrant.path, self.workload)
         if self.workload == START:
-            return entrant.time_start(seed)
+            return entrant.time_start()
         latest = self.results.timed(*self.place) | {engine: runs[-1] for engine, runs in self._runs.items() if runs}
         yardstick = latest.get("regraft") or latest.get("limit")  # so that a failure of regraft does not cost hours
         allowed = self.effort.give_up * yardstick["seconds"] if yardstick and entrant.engine != "regraft" else math.inf
@@ -200,6 +201,8 @@ def main() -> None:
     def is_due(cell: Cell) -> bool:
         return (args.again or cell not in args.results.rows) and (cell.engine, cell.workload) != ("limit", START)
 
+    for number in (signal.SIGTERM, signal.SIGHUP):  # a paused worker cannot notice that the race has gone
+        signal.signal(number, signal.default_int_handler)
     models, workloads, engines = chosen("models"), chosen("workloads"), chosen("engines")
     for model in models:
         with ExitStack() as stack:

@@ -8,7 +8,7 @@
 
 namespace regraft {
 
-#if defined(__AMX_BF16__)
+#if defined(__AMX_BF16__) || defined(__AMXBF16__)  // the second is older Clang's name
 constexpr bool HAS_AMX = true;
 #else
 constexpr bool HAS_AMX = false;
