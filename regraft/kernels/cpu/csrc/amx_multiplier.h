@@ -42,9 +42,8 @@ class AmxMultiplier {
       });
     }
     gate_->with_activation([&](auto activation) {
-      multiply_with([=](float* out, const float* sums, i64) __attribute__((always_inline)) {
-        store(out, activation(load(sums + PANEL)) * load(sums));
-      });
+      multiply_with([=](float* out, const float* sums, i64)
+                        __attribute__((always_inline)) { store(out, activation(load(sums + PANEL)) * load(sums)); });
     });
   }
 
