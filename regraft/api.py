@@ -39,8 +39,8 @@ def load(
     settings = Options.of(options)
     place = _device(device if settings.ranks == 1 else own_device(device, settings.backend), settings.backend)
     # PyTorch emulates bfloat16 slowly on a CPU without the instructions; the native kernels do not.
-    on_torch = choose_backend(settings.backend, place).name == "torch"
-    emulated = on_torch and place.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
+    backend = choose_backend(settings.backend, place).name
+    emulated = backend == "torch" and place.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
     access: dict[str, Any] = {"revision": revision, "token": token, "trust_remote_code": trust_remote_code}
     with torch.inference_mode(False), choosing_part(settings, place) as choose_part:
         module = load_model(
@@ -50,6 +50,7 @@ def load(
             config_overrides=config_overrides,
             auto_float32=emulated,
             choose_part=choose_part,
+            for_packing=backend == "cpu",
             **access,
         )
     return Engine(module, load_tokenizer(model, **access), settings, owned=True)

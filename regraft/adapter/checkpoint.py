@@ -7,7 +7,6 @@ import math
 import mmap
 import os
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +22,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import hub
 
+from regraft.adapter.file_views import MappedFile
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
 Reader = Callable[..., Tensor]  # with `mapped=True` it may return a view of the file, which is read only where used
@@ -168,24 +168,22 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _safetensors_readers(path: Path, stack: ExitStack) -> dict[str, Reader]:
-    # The pages of a mapped file would stay resident beside their copies. Opening also validates the header.
+    # The pages of safetensors' mapping would stay resident beside their copies. Opening also validates the header.
     file = stack.enter_context(safe_open(path, framework="pt", backend="pread"))
     raw = stack.enter_context(path.open("rb"))
     header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
     data_start = raw.tell()
     threads = stack.enter_context(ThreadPoolExecutor(torch.get_num_threads()))
-
-    mappings: weakref.WeakValueDictionary[Path, mmap.mmap] = weakref.WeakValueDictionary()  # gone with its last view
+    whole = MappedFile(raw)
 
     def read(name: str, mapped: bool = False) -> Tensor:
         begin, end = header[name]["data_offsets"]
         dtype = _FLOAT_CODES.get(header[name]["dtype"])
         with reading(path):
-            if mapped and dtype is not None and end > begin and _CAN_READ_IN_PLACE:
-                memory = mappings.get(path) or mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_COPY)
-                mappings[path], count = memory, (end - begin) // dtype.itemsize
-                stored = torch.frombuffer(memory, dtype=dtype, count=count, offset=data_start + begin)
-                return stored.view(header[name]["shape"])
+            if mapped and dtype is not None and _CAN_READ_IN_PLACE:
+                stored = whole.view(data_start + begin, data_start + end, dtype)
+                if stored is not None:
+                    return stored.view(header[name]["shape"])
             if dtype is None or end - begin < _LARGE or not _CAN_READ_IN_PLACE:
                 return file.get_tensor(name)
             # Page faults are most of a read, and safetensors takes them on one thread and in small pages.

@@ -43,11 +43,13 @@ def load_model(
     config_overrides: Mapping[str, Any] | None = None,
     auto_float32: bool = False,
     choose_part: Callable[[Any], Any] | None = None,
+    for_packing: bool = False,
 ) -> PreTrainedModel:
     """A model in eval mode, in which each parameter owns its memory and none is random.
 
     `dtype="auto"` is the checkpoint's own, or float32 with `auto_float32`. `choose_part` makes one rank's
     `parallel.Part` from the empty model; only that is read, and the model keeps it as `loaded_part`.
+    With `for_packing`, matrices may instead view the file until `Rewrite` has copied them.
     """
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype != "auto" and dtype not in _DTYPES.values():
@@ -68,7 +70,7 @@ def load_model(
         model = _build_empty(model_class, config, dtype if dtype in _DTYPES.values() else torch.float32)
         part = choose_part(model) if choose_part else None
         filled = load_codes(checkpoint.name, scheme, model, readers, device, part) if scheme else set()
-        info = _stream(checkpoint, model, readers, device, part)
+        info = _stream(checkpoint, model, readers, device, part, for_packing and not part)
         info.missing_keys -= filled
         _drop_absent_pooler(model, info)
         _finish(checkpoint, model, info, device)
@@ -194,7 +196,12 @@ def _build_empty(model_class: type[PreTrainedModel], config: PreTrainedConfig, d
 
 
 def _stream(
-    checkpoint: Checkpoint, model: PreTrainedModel, readers: dict[str, Reader], device: torch.device, part: Any
+    checkpoint: Checkpoint,
+    model: PreTrainedModel,
+    readers: dict[str, Reader],
+    device: torch.device,
+    part: Any,
+    view_matrices: bool,
 ) -> LoadStateDictInfo:
     """Fill the model, holding only the sources of one parameter beside it.
 
@@ -209,7 +216,8 @@ def _stream(
     plan = model._get_dtype_plan(model.config.dtype)
 
     def read(key: str, target: str) -> Tensor:
-        return cast(readers[key](), key, target)
+        is_matrix = empty[target].ndim > 1 and not target.endswith("bias")
+        return cast(readers[key](mapped=view_matrices and is_matrix), key, target)
 
     def cast(tensor: Tensor, key: str, target: str) -> Tensor:
         dtype = empty[target].dtype

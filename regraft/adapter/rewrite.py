@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from transformers.distributed.parallel_utils import _get_parameter_plan
 from transformers.pytorch_utils import Conv1D
 
 from regraft.adapter.comparison import EXACT, noise, require_close
+from regraft.adapter.file_views import leave_file
 from regraft.adapter.quantising import Packer, count_quantised, matrices_held, quantised_in, rows_held, tolerance_for
 from regraft.adapter.twin import is_plain, override, own_code, twin
 from regraft.errors import describe
@@ -64,6 +66,8 @@ class Rewrite:
             for names in places.values():
                 self._apply(rewrite, model, names)
         self._tied, self._packed = {}, {}
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            leave_file(tensor)
         self.replaced.update(count_quantised(model))
         return_freed_memory()
 
@@ -144,6 +148,8 @@ class Rewrite:
             return None
         if not packed and quantised_in(module.weight):
             packed = self._packer.pack(module, "weight", False)
+        if not packed:
+            leave_file(module.weight)
         style, table = self._style(name), packed or Weight.plain(module.weight.contiguous())
         replacement = embedding_class(style)(module, table, self._backend, style)
         ids = torch.tensor([[0, table.columns // 2, table.columns - 1]], device=module.weight.device)
