@@ -57,7 +57,7 @@ struct Span {
 };
 
 // The memory to fetch while a span is worked on, in chunks that each match BLOCK steps of one panel. The products take
-// one chunk for each that they read, so memory is kept busy at an even pace.
+// chunks as they go, so memory is kept busy at an even pace.
 template <Dtype D>
 class FetchQueue {
  public:
@@ -116,37 +116,38 @@ class FetchQueue {
 
 constexpr i64 SCORE_STRIDE = SPAN + 32;  // from one query's scores or weights to the next's
 
-template <Dtype D, int ROWS, int WIDTH, int PANELS>
+// Fetches FETCHES chunks meanwhile.
+template <Dtype D, int FETCHES, int ROWS, int WIDTH, int PANELS>
 INLINE void add_chunk(vec (&sums)[ROWS][WIDTH], const Left<D>* left, i64 stride, const Stored<D>* (&right)[PANELS],
                       i64 depth, FetchQueue<D>& queue) {
   const char* ahead[PANELS];
-  UNROLL for (int p = 0; p < PANELS; p++) ahead[p] = queue.take();
+  UNROLL for (int p = 0; p < FETCHES; p++) ahead[p] = queue.take();
   _Pragma("GCC unroll 1") for (i64 k = 0; k < depth; k += 2) {
-    UNROLL for (int p = 0; p < PANELS; p++) fetch_two_steps<D>(ahead[p] + k * PANEL * sizeof(Stored<D>));
+    UNROLL for (int p = 0; p < FETCHES; p++) fetch_two_steps<D>(ahead[p] + k * PANEL * sizeof(Stored<D>));
     add_two_steps<D>(sums, left + k, stride, right, k * PANEL);
   }
 }
 
 // scores[r][slot] = queries[r] x the keys of BLOCKS blocks.
-template <Dtype D, int ROWS, int BLOCKS>
+template <Dtype D, int ROWS, int BLOCKS, int FETCHES>
 NOINLINE void score_tile(const Left<D>* queries, i64 stride, const Stored<D>* const* blocks, i64 depth, float* scores,
                          FetchQueue<D>& queue) {
   constexpr int WIDTH = BLOCKS * PANEL_VECTORS;
   vec sums[ROWS][WIDTH];
   UNROLL for (int r = 0; r < ROWS; r++) { UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = vec{}; }
   i64 k = 0;
-  if constexpr (TAKES_LONG_STEPS<ROWS, BLOCKS>) {
+  if constexpr (TAKES_LONG_STEPS<ROWS, BLOCKS> && FETCHES == 0) {
     const float* rows[ROWS];
     const Stored<D>* keys[BLOCKS];
     UNROLL for (int r = 0; r < ROWS; r++) rows[r] = queries + r * stride;
     UNROLL for (int b = 0; b < BLOCKS; b++) keys[b] = blocks[b];
-    if (queue.empty()) k = depth / LONG_STEP * LONG_STEP;
+    k = depth / LONG_STEP * LONG_STEP;
     while (rows[0] != queries + k) add_long_step<D>(sums, rows, keys);
   }
-  for (; k < depth; k += BLOCK) {
+  for (constexpr i64 CHUNK_DEPTH = FETCHES ? BLOCK : INT32_MAX; k < depth; k += CHUNK_DEPTH) {
     const Stored<D>* keys[BLOCKS];
     UNROLL for (int b = 0; b < BLOCKS; b++) keys[b] = blocks[b] + k * PANEL;
-    add_chunk<D>(sums, queries + k, stride, keys, std::min(BLOCK, depth - k), queue);
+    add_chunk<D, FETCHES>(sums, queries + k, stride, keys, std::min(CHUNK_DEPTH, depth - k), queue);
   }
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < WIDTH; v++) store(scores + r * SCORE_STRIDE + v * LANES, sums[r][v]);
@@ -154,17 +155,17 @@ NOINLINE void score_tile(const Left<D>* queries, i64 stride, const Stored<D>* co
 }
 
 // out[r][column...] = weights[r] x the PANELS panels of values that start at `offset` in each of the blocks.
-template <Dtype D, int ROWS, int PANELS>
+template <Dtype D, int ROWS, int PANELS, int FETCHES>
 NOINLINE void value_tile(const Left<D>* weights, const Stored<D>* const* blocks, i64 block_count, i64 offset,
                          float* const* out, i64 column, FetchQueue<D>& queue) {
   constexpr int WIDTH = PANELS * PANEL_VECTORS;
   vec sums[ROWS][WIDTH];
   UNROLL for (int r = 0; r < ROWS; r++) { UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = vec{}; }
   i64 b = 0;
-  if constexpr (TAKES_LONG_STEPS<ROWS, PANELS>) {
+  if constexpr (TAKES_LONG_STEPS<ROWS, PANELS> && FETCHES == 0) {
     const float* rows[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) rows[r] = weights + r * SCORE_STRIDE;
-    for (i64 count = queue.empty() ? block_count : 0; b < count; b++) {
+    for (; b < block_count; b++) {
       const Stored<D>* values[PANELS];
       UNROLL for (int p = 0; p < PANELS; p++) values[p] = blocks[b] + offset + p * BLOCK * PANEL;
       _Pragma("GCC unroll 1") for (i64 k = 0; k < BLOCK; k += LONG_STEP) add_long_step<D>(sums, rows, values);
@@ -173,7 +174,7 @@ NOINLINE void value_tile(const Left<D>* weights, const Stored<D>* const* blocks,
   for (; b < block_count; b++) {
     const Stored<D>* values[PANELS];
     UNROLL for (int p = 0; p < PANELS; p++) values[p] = blocks[b] + offset + p * BLOCK * PANEL;
-    add_chunk<D>(sums, weights + b * BLOCK, SCORE_STRIDE, values, BLOCK, queue);
+    add_chunk<D, FETCHES>(sums, weights + b * BLOCK, SCORE_STRIDE, values, BLOCK, queue);
   }
   UNROLL for (int r = 0; r < ROWS; r++) {
     UNROLL for (int v = 0; v < WIDTH; v++) store(out[r] + column + v * LANES, sums[r][v]);
@@ -189,28 +190,43 @@ class VectorSpanProducts {
   explicit VectorSpanProducts(const Heads& heads) : heads_(heads), queue_(heads) {}
 
   // `next` is fetched while `tiles` tiles of queries go through `span`.
-  void start(const Span<D>& span, const Span<D>& next, i64 /* tiles */) {
-    blocks_ = span.blocks;
+  void start(const Span<D>& span, const Span<D>& next, i64 tiles) {
+    blocks_ = span.blocks, tiles_ = tiles;
     queue_.refill(span, next);
   }
 
   INLINE void score(const Left<D>* queries, i64 stride, i64 rows, i64 first, i64 last, float* scores) {
-    cover_with_tiles(rows, last - first, [&](auto height, auto count, i64 block) {
-      score_tile<D, height(), count()>(queries, stride, blocks_ + first + block, heads_.key_depth(),
-                                       scores + (first + block) * BLOCK, queue_);
+    cover(rows, last - first, [&](auto height, auto count, auto fetches, i64 block) {
+      score_tile<D, height(), count(), fetches()>(queries, stride, blocks_ + first + block, heads_.key_depth(),
+                                                  scores + (first + block) * BLOCK, queue_);
     });
   }
 
   INLINE void add_values(const Left<D>* weights, i64 rows, i64 first, i64 last, float* const* out) {
-    cover_with_tiles(rows, heads_.value_width() / PANEL, [&](auto height, auto count, i64 panel) {
-      value_tile<D, height(), count()>(weights + first * BLOCK, blocks_ + first, last - first,
-                                       heads_.keys_size() + panel * PANEL * BLOCK, out, panel * PANEL, queue_);
+    cover(rows, heads_.value_width() / PANEL, [&](auto height, auto count, auto fetches, i64 panel) {
+      value_tile<D, height(), count(), fetches()>(weights + first * BLOCK, blocks_ + first, last - first,
+                                                  heads_.keys_size() + panel * PANEL * BLOCK, out, panel * PANEL,
+                                                  queue_);
     });
   }
 
  private:
+  // A lone tile fetches as much as it reads. Many tiles share that out, or the first would wait for memory and the
+  // others leave it idle.
+  template <typename Tile>
+  INLINE void cover(i64 rows, i64 panels, Tile tile) {
+    cover_with_tiles(rows, panels, [&](auto height, auto count, i64 first) {
+      if constexpr (height() >= 4) {
+        if (queue_.empty()) return tile(height, count, Constant<0>{}, first);
+        if (tiles_ >= count()) return tile(height, count, Constant<1>{}, first);
+      }
+      tile(height, count, count, first);
+    });
+  }
+
   const Heads heads_;
   FetchQueue<D> queue_;
+  i64 tiles_ = 0;
   const Stored<D>* const* blocks_ = nullptr;
 };
 

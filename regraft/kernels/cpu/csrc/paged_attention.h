@@ -103,14 +103,14 @@ struct AttentionPlan {
   };
   struct Meet {
     i64 first_visit, visits;
-    i64 cost_before, cost;  // for one key head
   };
   std::vector<Run> runs;
   std::vector<Decoder> decoders;
   std::vector<Visit> visits;
   std::vector<Meet> meets;  // visits of the same pages
-  i64 meet_cost;
-  float* parts;  // [span of a decoder][query_heads] results
+  // Task i is key head i % key_heads of meet i / key_heads, so that a thread goes through pages from end to end.
+  std::vector<i64> share_starts;  // in tasks, and then their number
+  float* parts;                   // [span of a decoder][query_heads] results
   Scratch part_memory;
 };
 
@@ -125,22 +125,25 @@ class PagedAttender {
         spans_(heads_, op.scoring, HideUnusedSlots{pages_.page_size}) {}
 
   void run() {
-    const AttentionPlan& plan = *worker_.made_once([&] { return make_plan(); });
-    i64 runs = plan.runs.size() * heads_.key_heads, meets = plan.meets.size() * heads_.key_heads;
-    i64 shares = std::min(meets, worker_.threads * std::clamp<i64>(meets / (16 * worker_.threads), 1, 8));
-    worker_.share(runs + shares, [&](i64 task) {
+    const AttentionPlan& plan = current_plan();
+    i64 runs = plan.runs.size() * heads_.key_heads;
+    worker_.share(runs + plan.share_starts.size() - 1, [&](i64 task) {
       if (task < runs) return attend_run(plan.runs[task / heads_.key_heads], task % heads_.key_heads);
-      attend_meets(plan, share_start(plan, task - runs, shares), share_start(plan, task - runs + 1, shares));
+      attend_meets(plan, plan.share_starts[task - runs], plan.share_starts[task - runs + 1]);
     });
     if (plan.decoders.empty()) return;
     worker_.wait_for_all();
     i64 merges = plan.decoders.size() * heads_.query_heads;
-    for (i64 i = merges * worker_.index / worker_.threads; i < merges * (worker_.index + 1) / worker_.threads; i++) {
-      merge_parts(plan, plan.decoders[i / heads_.query_heads], i % heads_.query_heads);
+    i64 end = merges * (worker_.index + 1) / worker_.threads;
+    for (i64 i = merges * worker_.index / worker_.threads, count; i < end; i += count) {
+      count = std::min(end - i, heads_.query_heads - i % heads_.query_heads);
+      merge_parts(plan, plan.decoders[i / heads_.query_heads], i % heads_.query_heads, count);
     }
   }
 
  private:
+  static constexpr i64 LEAST_SHARE_TASKS = 4;
+  static constexpr i64 READ_COST = 16;  // of a slot from memory, in queries that meet it
   static constexpr i64 RUN_QUERIES = ON_AMX<D> ? 192 : 96, MEET_QUERIES = 48, MOST_PART_FLOATS = 4 << 20;
 
   std::pair<i64, i64> visible_slots(const Segment& segment, i64 token) const {
@@ -153,6 +156,19 @@ class PagedAttender {
       end = std::min(end, chunk_begin + op_.chunk);
     }
     return {pages_.slot(begin), pages_.slot(end - 1) + 1};
+  }
+
+  // Layers that follow one another mostly have the same plan.
+  const AttentionPlan& current_plan() const {
+    auto inputs = [](const PagedAttention& op) {
+      const Pages& pages = op.pages;
+      return std::tie(pages.table, pages.page_size, pages.dtype, pages.heads.query_heads, pages.heads.key_heads,
+                      pages.heads.value_dim, op.window, op.chunk, op.causal);
+    };
+    static thread_local const AttentionPlan* plan;
+    auto last = static_cast<const PagedAttention*>(std::exchange(worker_.last_attention, &op_));
+    if (!last || inputs(*last) != inputs(op_)) plan = worker_.made_once([&] { return make_plan(); });
+    return *plan;
   }
 
   const AttentionPlan* make_plan() const {
@@ -188,20 +204,46 @@ class PagedAttender {
           same_pages(plan, plan.visits[i - 1], plan.visits[i])) {
         plan.meets.back().visits++;
       } else {
-        plan.meets.push_back({i64(i), 1, 0, 0});
+        plan.meets.push_back({i64(i), 1});
       }
     }
-    plan.meet_cost = 0;
-    for (AttentionPlan::Meet& meet : plan.meets) {
+    // Shared spans wait for arithmetic and the others for memory, in a ratio that depends on the machine. So each
+    // thread gets its part of both.
+    std::sort(plan.meets.begin(), plan.meets.end(), [](const auto& a, const auto& b) {
+      return std::pair(a.visits == 1, a.first_visit) < std::pair(b.visits == 1, b.first_visit);
+    });
+    i64 shared = std::count_if(plan.meets.begin(), plan.meets.end(), [](const auto& meet) { return meet.visits > 1; });
+    plan.share_starts.assign(1, 0);
+    add_shares(plan, 0, shared), add_shares(plan, shared, plan.meets.size());
+    plan.parts = plan.part_memory.get<float>(parts * part_size);
+    return &plan;
+  }
+
+  // Cuts the tasks of some meets into shares. In each round the threads get half of what remains, and in the last all:
+  // long shares keep memory streaming, and short ones at the end even out the threads.
+  void add_shares(AttentionPlan& plan, i64 first_meet, i64 last_meet) const {
+    auto cost = [&](const AttentionPlan::Meet& meet) {
       const AttentionPlan::Visit& visit = plan.visits[meet.first_visit];
       const AttentionPlan::Decoder& decoder = plan.decoders[visit.decoder];
       i64 slots = std::min(decoder.end, (visit.span + 1) * SPAN) - std::max(decoder.begin, visit.span * SPAN);
-      meet.cost_before = plan.meet_cost;
-      meet.cost = (slots + BLOCK) * (meet.visits * heads_.group() + 3);  // reading costs about as much as 3 queries
-      plan.meet_cost += meet.cost;
+      return (slots + BLOCK) * (meet.visits * heads_.group() + READ_COST);
+    };
+    i64 heads = heads_.key_heads, total = 0, passed = 0, share = 1;
+    i64 threads = worker_.threads, rounds = 1;
+    while (((last_meet - first_meet) * heads / threads >> rounds) >= LEAST_SHARE_TASKS) rounds++;
+    auto cost_through = [&](i64 share) {
+      i64 round = std::min(share / threads, rounds - 1), rest = total >> round;
+      return total - rest + (round + 1 < rounds ? rest - rest / 2 : rest) * (share - round * threads) / threads;
+    };
+    for (i64 meet = first_meet; meet < last_meet; meet++) total += cost(plan.meets[meet]) * heads;
+    for (i64 meet = first_meet; meet < last_meet; meet++) {
+      i64 each = cost(plan.meets[meet]);
+      for (; share <= rounds * threads && cost_through(share) <= passed + each * heads; share++) {
+        i64 end = meet * heads + (cost_through(share) - passed + each / 2) / each;
+        if (end > plan.share_starts.back()) plan.share_starts.push_back(end);
+      }
+      passed += each * heads;
     }
-    plan.parts = plan.part_memory.get<float>(parts * part_size);
-    return &plan;
   }
 
   bool same_pages(const AttentionPlan& plan, const AttentionPlan::Visit& a, const AttentionPlan::Visit& b) const {
@@ -232,8 +274,7 @@ class PagedAttender {
       auto [begin, end] = visible_slots(segment, token);
       fetch_ahead(op_.queries[segment.first_row + token] + key_head * group * heads_.key_dim, group * heads_.key_dim);
       for (i64 head = key_head * group; head < (key_head + 1) * group; head++, result += heads_.result_size()) {
-        list.queries.push_back(
-            {op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, {}, result});
+        list.add(op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, result);
         start_result(result, heads_, op_.scoring, head);
       }
     }
@@ -258,18 +299,7 @@ class PagedAttender {
     return plan.parts + (index * heads_.query_heads + head) * heads_.result_size();
   }
 
-  // Task i is key head i % key_heads of meet i / key_heads, so that a thread goes through pages from end to end.
-  i64 share_start(const AttentionPlan& plan, i64 share, i64 shares) const {
-    i64 cost = plan.meet_cost * heads_.key_heads * share / shares;
-    auto meet = std::partition_point(plan.meets.begin() + 1, plan.meets.end(),
-                                     [&](const auto& m) { return m.cost_before * heads_.key_heads <= cost; }) -
-                1;
-    i64 head = (cost - meet->cost_before * heads_.key_heads + meet->cost / 2) / meet->cost;
-    return (meet - plan.meets.begin()) * heads_.key_heads + head;
-  }
-
   void attend_meets(const AttentionPlan& plan, i64 first, i64 last) {
-    if (first == last) return;
     i64 key_heads = heads_.key_heads, group = heads_.group();
     auto span_of_task = [&](i64 task) {
       const AttentionPlan::Visit& visit = plan.visits[plan.meets[task / key_heads].first_visit];
@@ -277,30 +307,48 @@ class PagedAttender {
       return span_of(decoder.segment, task % key_heads, visit.span, decoder.begin, decoder.end);
     };
     Span<D> next = span_of_task(first);
+    auto fetch_queries = [&](i64 task) {
+      const AttentionPlan::Meet& meet = plan.meets[task / key_heads];
+      for (i64 v = meet.first_visit; v < meet.first_visit + meet.visits; v++) {
+        const float* row = op_.queries[pages_.segments[plan.decoders[plan.visits[v].decoder].segment].first_row];
+        fetch_ahead(row + task % key_heads * group * heads_.key_dim, group * heads_.key_dim);
+      }
+    };
+    fetch_queries(first);
     for (i64 task = first; task < last; task++) {
       const AttentionPlan::Meet& meet = plan.meets[task / key_heads];
-      std::vector<Query>& queries = QueryList::of_this_thread().queries;
+      QueryList& list = QueryList::of_this_thread();
       for (i64 v = meet.first_visit; v < meet.first_visit + meet.visits; v++) {
         const AttentionPlan::Decoder& decoder = plan.decoders[plan.visits[v].decoder];
         const float* row = op_.queries[pages_.segments[decoder.segment].first_row];
         for (i64 head = task % key_heads * group; head < (task % key_heads + 1) * group; head++) {
-          queries.push_back({row + head * heads_.key_dim, decoder.begin, decoder.end, nullptr,
-                             part(plan, decoder, plan.visits[v].span, head)});
+          list.add(row + head * heads_.key_dim, decoder.begin, decoder.end,
+                   part(plan, decoder, plan.visits[v].span, head));
         }
       }
       Span<D> span = std::exchange(next, task + 1 < last ? span_of_task(task + 1) : Span<D>{});
-      spans_.stage(queries.data(), queries.size());
-      spans_.attend(queries.data(), queries.size(), span, next, false);
+      spans_.stage(list.queries.data(), list.queries.size());
+      if (task + 1 < last) fetch_queries(task + 1);
+      spans_.attend(list.queries.data(), list.queries.size(), span, next, false);
     }
   }
 
-  void merge_parts(const AttentionPlan& plan, const AttentionPlan::Decoder& decoder, i64 head) const {
-    float* result = QueryList::of_this_thread().results.get<float>(heads_.result_size());
-    start_result(result, heads_, op_.scoring, head);
+  // The heads go through each span together, so that their chains of dependent merges overlap.
+  void merge_parts(const AttentionPlan& plan, const AttentionPlan::Decoder& decoder, i64 first_head, i64 count) const {
+    i64 size = heads_.result_size();
+    float* results = QueryList::of_this_thread().results.get<float>(count * size);
+    float* out = op_.out[pages_.segments[decoder.segment].first_row] + first_head * heads_.value_dim;
+    fetch_ahead(part(plan, decoder, decoder.first_span(), first_head), count * size);
+    fetch_ahead(out, count * heads_.value_dim);
+    for (i64 i = 0; i < count; i++) start_result(results + i * size, heads_, op_.scoring, first_head + i);
     for (i64 span = decoder.first_span(); span * SPAN < decoder.end; span++) {
-      merge_result(result, part(plan, decoder, span, head), heads_.value_width());
+      const float* parts = part(plan, decoder, span, first_head);
+      for (i64 i = 0; i < count; i++) {
+        fetch_ahead(parts + (heads_.query_heads + i) * size, size);
+        merge_result(results + i * size, parts + i * size, heads_.value_width());
+      }
     }
-    finish_result(op_.out[pages_.segments[decoder.segment].first_row] + head * heads_.value_dim, result, heads_);
+    for (i64 i = 0; i < count; i++) finish_result(out + i * heads_.value_dim, results + i * size, heads_);
   }
 
   const PagedAttention& op_;

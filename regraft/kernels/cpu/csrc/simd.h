@@ -127,22 +127,26 @@ INLINE ivec lane_numbers() {
   return load<ivec>(numbers);
 }
 
-template <typename Combine>
-INLINE float fold_lanes(vec v, Combine combine) {
-  float lanes[LANES];
-  store(lanes, v);
-  UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
+// Combines the two halves of `v` until one lane is left. GCC would turn a loop over lanes into scalar operations.
+template <typename V, typename Combine>
+INLINE float fold_lanes(V v, Combine combine) {
+  if constexpr (sizeof(V) == 16) {
+    V pairs = combine(v, V{v[2], v[3], v[2], v[3]});
+    return combine(pairs[0], pairs[1]);
+  } else {
+    typedef float Half __attribute__((vector_size(sizeof(V) / 2)));
+    Half halves[2];
+    std::memcpy(halves, &v, sizeof(V));
+    return fold_lanes(combine(halves[0], halves[1]), combine);
   }
-  return lanes[0];
 }
 
 INLINE float sum_lanes(vec v) {
-  return fold_lanes(v, [](float a, float b) { return a + b; });
+  return fold_lanes(v, [](auto a, auto b) { return a + b; });
 }
 
 INLINE float max_lanes(vec v) {
-  return fold_lanes(v, [](float a, float b) { return a > b ? a : b; });
+  return fold_lanes(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // The values are those of `DTYPE_CODES` in encoding.py.

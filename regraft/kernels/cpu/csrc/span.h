@@ -36,9 +36,10 @@ inline void start_result(float* result, const Heads& heads, const Scoring& scori
 
 INLINE void merge_result(float* total, const float* part, i64 width) {
   float top = std::max(total[width], part[width]);
-  vec factors[] = {splat((total[width] - top) * LOG2_E), splat((part[width] - top) * LOG2_E)};
-  exp2_together(factors);
-  vec keep = factors[0], add = factors[1];
+  vec lesser[] = {splat((std::min(total[width], part[width]) - top) * LOG2_E)};
+  exp2_together(lesser);
+  ivec rises = splat(total[width]) < splat(top);
+  vec keep = select(rises, lesser[0], splat(1)), add = select(rises, splat(1), lesser[0]);
   for (i64 i = 0; i < width; i += LANES) store(total + i, fma(load(part + i), add, load(total + i) * keep));
   total[width] = top;
   total[width + 1] = total[width + 1] * keep[0] + part[width + 1] * add[0];
@@ -46,7 +47,9 @@ INLINE void merge_result(float* total, const float* part, i64 width) {
 
 inline void finish_result(float* out, const float* result, const Heads& heads) {
   float weight = result[heads.value_width() + 1], inverse = weight == 0 ? 0 : 1 / weight;
-  for (i64 i = 0; i < heads.value_dim; i++) out[i] = result[i] * inverse;
+  i64 i = 0;
+  for (i64 whole = heads.value_dim / LANES * LANES; i < whole; i += LANES) store(out + i, load(result + i) * inverse);
+  for (; i < heads.value_dim; i++) out[i] = result[i] * inverse;
 }
 
 // `adjust(query, scores, first_slot, begin, end)` may change the scores of the slots from begin to end.
@@ -147,7 +150,7 @@ class SpanAttention {
   }
 
   // Turns scores into weights relative to the greatest, and returns their sum.
-  static NOINLINE float weigh(const float* scores, Left<D>* weights, i64 low, i64 high, float top, float scale) {
+  static INLINE float weigh(const float* scores, Left<D>* weights, i64 low, i64 high, float top, float scale) {
     vec sum = {};
     for (i64 i = low; i < high; i += RUN) {
       vec x[TOGETHER];
@@ -176,6 +179,12 @@ class SpanAttention {
 struct QueryList {
   std::vector<Query> queries;
   Scratch results;
+
+  // Field by field: copying a Query that was just built would stall until its stores had completed.
+  void add(const float* values, i64 begin, i64 end, float* result) {
+    Query& query = queries.emplace_back();
+    query.values = values, query.begin = begin, query.end = end, query.result = result;
+  }
 
   static QueryList& of_this_thread() {
     static thread_local QueryList list;

@@ -40,6 +40,7 @@ struct Worker {
   i64 tokens, logit_rows, segments;
   Seat* seats;  // [threads]
   mutable i64 waits = 0;
+  mutable const void* last_attention = nullptr;  // in this run of the program
 
   // A recorded program serves any batch, so it names its row counts: -1 for tokens, -2 for logit rows.
   i64 count(i64 rows) const { return rows >= 0 ? rows : rows == -1 ? tokens : logit_rows; }
