@@ -22,22 +22,24 @@ def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choi
     """
     if logits.device.type != "cpu":
         return choose_on_device(logits, generations)
-    logits = logits.detach()
+    rows = (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True)
     results: list[Choice | Exception] = []
     with np.errstate(all="ignore"):
-        for row, generation in zip(logits.unbind(), generations, strict=True):
+        for row, generation in zip(rows, generations, strict=True):
             try:
-                results.append(_choose_on_host(row.float(), generation))
+                results.append(_choose_on_host(row, generation))
             except Exception as error:
                 results.append(error)
     return results
 
 
-def _choose_on_host(logits: torch.Tensor, generation: Generation) -> Choice:
-    settings = generation.settings
-    raw = values = logits.numpy()
+def _choose_on_host(raw: np.ndarray, generation: Generation) -> Choice:
+    settings, values = generation.settings, raw
     token = int(raw.argmax())  # the first NaN, if there is one
     raw_peak = peak = float(raw[token])
+    if settings.needs_only_tokens and math.isfinite(peak):
+        return Choice(host_draws.draw(raw, peak, settings, generation.uniform()) if settings.do_sample else token)
+    logits = torch.from_numpy(raw)
     _check_logits(raw_peak, generation, logits.device)
     scores = _processed(logits, generation)
     if scores is not logits:

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,7 +39,9 @@ class Batch:
         self.segments: Sequence[Segment] = ()
         self.segment_table = torch.empty(max_segments, len(Segment._fields), dtype=torch.int64, device="cpu")
         self.page_tables = torch.empty(page_groups, max_segments, max_pages, dtype=torch.int32, device="cpu")
-        self._segment_table, self._page_tables = self.segment_table.numpy(), self.page_tables.numpy()
+        # After a step has swept the processor's caches, a call into numpy costs as much as a hundred of these writes.
+        self._segment_words = self.segment_table.view(-1).numpy().data.cast("B").cast("q")
+        self._page_words = self.page_tables.view(-1).numpy().data
         self._width = 0  # of the longest page table in use
         self._device_tables: DeviceTables | None = None
         self._uploaded = False
@@ -48,16 +49,15 @@ class Batch:
     def fill(self, segments: Sequence[Segment], pages: Sequence[Sequence[Sequence[int]]]) -> None:
         """`pages[segment][group]` lists a request's pages from position 0 on."""
         self.segments, self._width, self._uploaded = segments, 0, False
-        fields = np.fromiter(itertools.chain.from_iterable(segments), np.int64)
-        self._segment_table[: len(segments)] = fields.reshape(-1, len(Segment._fields))
-        # One assignment for each group: one for each request would cost a GPU's host a tenth of its step.
+        fields = array("q", itertools.chain.from_iterable(segments))
+        self._segment_words[: len(fields)] = fields
+        _, most_segments, stride = self.page_tables.shape
         for group, tables in enumerate(zip(*pages, strict=True)):
-            joined, lengths = array("i"), np.fromiter(map(len, tables), np.int32)
-            for table in tables:
-                joined.extend(table)
-            width = int(lengths.max())
-            self._page_tables[group, : len(tables), :width][np.arange(width) < lengths[:, None]] = joined
-            self._width = max(self._width, width)
+            self._width = max(self._width, *map(len, tables))
+            if self._width > stride:
+                raise ValueError(f"a request has {self._width} pages, and the table has room for {stride}")
+            for at, table in zip(itertools.count(group * most_segments * stride, stride), tables):
+                self._page_words[at : at + len(table)] = table if type(table) is array else array("i", table)
 
     def on_device(self, device: torch.device) -> DeviceTables:
         """Copies of the tables that never move either. The first call after `fill` uploads the part in use."""
