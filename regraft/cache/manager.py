@@ -71,6 +71,11 @@ class CacheManager:
     def states_in_use(self) -> int:
         return self._slots.in_use
 
+    @property
+    def extents(self) -> list[int]:
+        """How many pages of each group, and then slots, have ever been handed out."""
+        return [*(pool.extent for pool, _ in self._pools), self._slots.extent]
+
     def announce(self, lease: Lease) -> None:
         """Learn of a prompt before it runs, so that an earlier one can leave its state where the two part."""
         lease.keys = []

@@ -14,7 +14,7 @@ class Pool:
         self.capacity, self.idle_limit = capacity, idle_limit
         self._users: dict[int, int] = {}
         self._free: list[int] = []
-        self._touched = 0
+        self.extent = 0  # no number from here on has been handed out
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._number_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -30,9 +30,9 @@ class Pool:
     def take(self) -> int:
         if self._free:
             number = self._free.pop()
-        elif self._touched < self.capacity and len(self._idle) <= self.idle_limit:
-            number = self._touched
-            self._touched += 1
+        elif self.extent < self.capacity and len(self._idle) <= self.idle_limit:
+            number = self.extent
+            self.extent += 1
         else:
             number, _ = self._idle.popitem(last=False)
             del self._number_of[self._key_of.pop(number)]

@@ -1,6 +1,7 @@
 """The memory behind pages and state slots."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -62,11 +63,12 @@ class Layout:
 
 
 class Storage:
-    """Every page and slot that the pools can hand out. On a CPU, memory is taken as they are first written."""
+    """Every page and slot that the pools can hand out. On a CPU, memory is taken as they come into use."""
 
     def __init__(self, layout: Layout, pages: int, slots: int, max_segments: int, max_length: int) -> None:
-        self._device = layout.backend.device
+        self._backend, self._device = layout.backend, layout.backend.device
         self._reservations: list[Reservation] = []
+        self._strides = [record.stride for record in (*layout.pages, layout.slot)]
         page_size, groups = layout.page_size, layout.specs.groups
         self.scratch_pages = list(range(pages, pages + -(-SCRATCH_TOKENS // page_size)))
         self.scratch_slot = slots
@@ -89,6 +91,13 @@ class Storage:
 
     def states(self, call: int, spec: StateSpec) -> States:
         return self._states[call]
+
+    def prepare(self, counts: Sequence[int]) -> None:
+        """Take the memory of the first `counts` pages of each group, and then slots, on all threads at once."""
+        huge_pages = min(2 * torch.get_num_threads(), 16)  # enough to share out, and little to waste
+        for reservation, stride, count in zip(self._reservations, self._strides, counts, strict=False):  # none on a GPU
+            if (fresh := reservation.claim(count * stride, huge_pages)) is not None:
+                self._backend.touch(fresh)
 
     def discard(self) -> None:
         for reservation in self._reservations:

@@ -97,6 +97,7 @@ class PagedRunner(Runner):
             return self._refuse_first()
         inputs = self._inputs(shares)
         planned = time.perf_counter()
+        self.executor.storage.prepare(self.scheduler.cache.extents)
         outputs = self.executor.run(inputs, eager=self.adapted.hooks.active)
         self._shares = []
         extra = self._model.head_input_width if inputs.head else 0

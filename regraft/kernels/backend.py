@@ -49,6 +49,9 @@ class Backend(ABC):
         """[groups, columns, depth]"""
         return weight.dequantised() if isinstance(weight, QuantisedWeight) else weight.data
 
+    def touch(self, memory: Tensor) -> None:  # noqa: B027
+        """A hint that these bytes of a `Reservation` are about to be written. Their content stays."""
+
     @abstractmethod
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int: ...
 

@@ -20,9 +20,19 @@ class Reservation:
         whole = torch.frombuffer(self._map, dtype=torch.uint8)
         start = -whole.data_ptr() % HUGE_PAGE
         self.bytes: Tensor = whole[start : start + size]
+        self._claimed = 0
+
+    def claim(self, size: int, huge_pages: int) -> Tensor | None:
+        """Those of the first `size` bytes that no call has returned yet, rounded up to runs of so many huge pages."""
+        if size <= self._claimed:
+            return None
+        start, run = self._claimed, huge_pages * HUGE_PAGE
+        self._claimed += -(-(size - start) // run) * run
+        return self.bytes[start : self._claimed]
 
     def discard(self) -> None:
         """Give the memory back to the system. The addresses stay valid."""
+        self._claimed = 0
         self._advise("MADV_DONTNEED")
 
     def _advise(self, advice: str) -> None:

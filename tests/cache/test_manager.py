@@ -27,17 +27,18 @@ class Simulation:
         count = self.manager.reserve(lease, min(most, len(lease.tokens) - start))
         if not count:
             return 0
+        *page_extents, slot_extent = self.manager.extents
         for group, reach in enumerate(capacity.groups):
             for position in range(reach.first_visible(start), start + count):
                 page = lease.tables[group][position // PAGE]
-                assert 0 <= page < capacity.pages
+                assert 0 <= page < page_extents[group] <= capacity.pages
                 cell, content = (group, page, position % PAGE), (lease.salt, lease.tokens[: position + 1])
                 if position >= start:
                     self.cells[cell] = content
                 assert self.cells[cell] == content
         if capacity.slots:
             assert self.states[lease.slot] == (lease.salt, lease.tokens[:start]) if start else lease.slot == -1
-            assert 0 <= lease.next_slot < capacity.slots
+            assert 0 <= lease.next_slot < slot_extent <= capacity.slots
             self.states[lease.next_slot] = lease.salt, lease.tokens[: start + count]
         self.manager.commit(lease, count)
         return count

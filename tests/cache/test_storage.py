@@ -7,6 +7,8 @@ import torch
 from regraft.cache.specs import CacheSpecs, PagedSpec, StateSpec
 from regraft.cache.step import Step
 from regraft.cache.storage import Layout, ProbeStorage, Storage
+from regraft.kernels.cpu import CpuBackend, levels
+from regraft.kernels.memory import HUGE_PAGE, Reservation
 from regraft.kernels.operations import Reach
 from regraft.kernels.reference import ReferenceBackend
 
@@ -19,10 +21,15 @@ SPECS = CacheSpecs(
     ],
     [StateSpec(3, 10), StateSpec(16, 7)],
 )
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems keep discarded pages until they need them")
 
 
-def storage(specs=SPECS, pages=6, slots=3):
-    return Storage(Layout(specs, 4, BACKEND), pages, slots, max_segments=2, max_length=64)
+def storage(specs=SPECS, pages=6, slots=3, backend=BACKEND):
+    return Storage(Layout(specs, 4, backend), pages, slots, max_segments=2, max_length=64)
+
+
+def resident_megabytes():
+    return psutil.Process().memory_info().rss >> 20
 
 
 def step(memory):
@@ -53,11 +60,8 @@ def test_every_call_has_memory_of_its_own_with_scratch_room():
     assert all(data[1].data_ptr() % 64 == 0 for data in tensors)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems keep discarded pages until they need them")
+@on_linux
 def test_memory_is_taken_when_written_and_given_back_when_discarded():
-    def resident_megabytes():
-        return psutil.Process().memory_info().rss >> 20
-
     spec, before = PagedSpec(8, 128, 128, torch.float32, Reach()), resident_megabytes()
     memory = storage(CacheSpecs([spec]), pages=1 << 15, slots=0)  # a gigabyte
     data = memory.pages(0, spec).data
@@ -66,6 +70,30 @@ def test_memory_is_taken_when_written_and_given_back_when_discarded():
     assert 100 < written - before < 200
     memory.discard()
     assert written - resident_megabytes() > 100
+
+
+@on_linux
+@pytest.mark.parametrize("level", levels.available())
+def test_preparing_takes_the_memory_in_use_and_keeps_what_it_holds(level):
+    spec = PagedSpec(2, 128, 128, torch.float32, Reach())
+    memory = storage(CacheSpecs([spec]), pages=1 << 15, slots=0, backend=CpuBackend(level))  # a gigabyte
+    data = memory.pages(0, spec).data
+    for _ in range(2):
+        data[:8] = 1 / 3  # a fork copies its page before the step
+        before = resident_megabytes()
+        memory.prepare([4096, 0])
+        assert 100 < resident_megabytes() - before < 200
+        assert (data[:8] == 1 / 3).all()
+        memory.discard()
+
+
+def test_claims_cover_a_reservation_once():
+    reservation = Reservation(5 * HUGE_PAGE + 7)
+    claims = [reservation.claim(size, 2) for size in (0, 1, 2 * HUGE_PAGE, 4 * HUGE_PAGE + 1, 5 * HUGE_PAGE + 7)]
+    assert [claim is None for claim in claims] == [True, False, True, False, True]
+    first, rest = claims[1], claims[3]
+    assert (first.storage_offset() - reservation.bytes.storage_offset(), len(first)) == (0, 2 * HUGE_PAGE)
+    assert (rest.data_ptr() - first.data_ptr(), len(rest)) == (2 * HUGE_PAGE, 3 * HUGE_PAGE + 7)
 
 
 def test_a_probe_learns_the_specs_and_keeps_its_memory():

@@ -82,6 +82,9 @@ class CpuBackend(Backend):
         panels = weight.data.view(weight.groups, -1, depth // run, PANEL, run)
         return panels.transpose(2, 3).reshape(weight.groups, -1, depth)[:, : weight.columns, : weight.depth]
 
+    def touch(self, memory: Tensor) -> None:
+        self.run_program(array("q", encoding.instruction(Opcode.touch, memory.data_ptr(), memory.nbytes)))
+
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
         return _round_up(page_size, PANEL) * heads * (_round_up(key_dim, 2) + _round_up(value_dim, PANEL))
 

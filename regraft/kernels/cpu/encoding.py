@@ -41,6 +41,7 @@ class Opcode(IntEnum):
     quantised_lookup = 14
     gated_linear = 15
     gated_grouped_linear = 16
+    touch = 17
 
 
 class Rows(NamedTuple):

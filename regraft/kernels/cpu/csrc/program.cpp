@@ -13,6 +13,7 @@
 #include "quantised.h"
 #include "recurrent.h"
 #include "row_program.h"
+#include "touch.h"
 
 namespace regraft {
 namespace {
@@ -39,7 +40,8 @@ constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
                                                                run_as<Quantised<GroupedLinear>>,
                                                                run_as<Quantised<Lookup>>,
                                                                run_as<Gated<Linear>>,
-                                                               run_as<Gated<GroupedLinear>>};
+                                                               run_as<Gated<GroupedLinear>>,
+                                                               run_as<Touch>};
 
 void run_instructions(const i64* words, i64 length, const Worker& worker, double* seconds) {
   using Clock = std::chrono::steady_clock;
