@@ -224,7 +224,7 @@ def _stream(
         if dtype.is_floating_point and tensor.ndim > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             raise unreadable(checkpoint.name, f"{key} is {tensor.dtype}")
         dtype = next((plan[part] for part in plan if re.search(part.replace("*", ".*"), target)), dtype)
-        return convert(tensor, device, dtype)
+        return convert(tensor, device, dtype).detach()  # or a buffer would keep the file mapped through its `_base`
 
     jobs: dict[str, core.WeightTransform] = {}
     for key in sorted(readers, key=core.dot_natural_key):

@@ -21,7 +21,9 @@ def resident_bytes(path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "granitemoe", "mixtral", "gpt_oss", "deepseek_v3", "jamba"])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "gpt2", "granitemoe", "mixtral", "gpt_oss", "deepseek_v3", "jamba", "minimax"]
+)
 def test_an_engine_does_not_depend_on_its_file(model_type, tied, tmp_path):
     model, prompt = tiny_model(model_type, tie_word_embeddings=tied), list(range(5, 25))
     model.save_pretrained(tmp_path)

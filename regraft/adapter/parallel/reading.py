@@ -31,7 +31,7 @@ def read_slice(job: Any, readers: Mapping[str, Reader], cut: Cut, shape: torch.S
     if any(len(each) != (shape[0] if stacks else 1) for each in keys) or (len(keys) > 1 and not joins):
         return None
 
-    # Views of the file, of which only the pages that are copied get read. Each list is one operand of the join.
+    # Where the file can be mapped, only the pages that are copied get read. Each list is one operand of the join.
     operands = [[readers[key](mapped=True) for key in each] for each in keys]
     shapes = [[len(each), *each[0].shape] if stacks else list(each[0].shape) for each in operands]
     alike = all(tensor.shape == each[0].shape for each in operands for tensor in each)

@@ -56,7 +56,7 @@ inline void run(const CacheWrite& op, const Worker& worker) {
     Stored<D>*key = scratch.get<Stored<D>>(heads.key_dim + heads.value_dim), *value = key + heads.key_dim;
     i64 total = 0, passed = 0;
     for (i64 s = 0; s < worker.segments; s++) total += pages.segments[s].length * heads.key_heads;
-    // Each block has one writer. Threads take consecutive blocks, or both would wait for each page of fresh memory.
+    // Each block has one writer.
     i64 begin = total * worker.index / worker.threads, end = total * (worker.index + 1) / worker.threads;
     for (i64 s = 0; s < worker.segments; s++) {
       const Segment& segment = pages.segments[s];
