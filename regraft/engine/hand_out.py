@@ -20,6 +20,12 @@ class Outcome:
     tokens: int = 0
 
 
+def _take(outputs: Tensor, rows: list[int]) -> Tensor:
+    if rows != list(range(rows[0], rows[0] + len(rows))):
+        return outputs[rows]
+    return outputs if len(rows) == outputs.shape[0] else outputs[rows[0] : rows[-1] + 1]
+
+
 def hand_out(shares: list[Share], outputs: Tensor, choose: Callable[..., list] = choose) -> Outcome:
     outcome, row = Outcome(), 0
     sampling: list[tuple[Generating, int, list[int]]] = []  # each with its row, and the proposals in the rows after it
@@ -38,9 +44,7 @@ def hand_out(shares: list[Share], outputs: Tensor, choose: Callable[..., list] =
         row += wanted
     while sampling:
         rows = [row for _, row, _ in sampling]
-        consecutive = rows == list(range(rows[0], rows[0] + len(rows)))
-        logits = outputs[rows[0] : rows[-1] + 1] if consecutive else outputs[rows]
-        choices, going_on = choose(logits, [request.generation for request, _, _ in sampling]), []
+        choices, going_on = choose(_take(outputs, rows), [request.generation for request, _, _ in sampling]), []
         for (request, row, draft), choice in zip(sampling, choices, strict=True):
             request.accept(choice)
             outcome.last_rows[request] = row

@@ -20,7 +20,7 @@ def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choi
 
     Changes neither the logits nor a generation, so an interrupted step can simply run again.
     """
-    if logits.device.type != "cpu":
+    if not logits.is_cpu:
         return choose_on_device(logits, generations)
     rows = (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True)
     results: list[Choice | Exception] = []
@@ -199,7 +199,7 @@ def token_scores(logits: torch.Tensor, targets: Sequence[int]) -> tuple[list[flo
 
     Raises FloatingPointError if a row is not finite.
     """
-    if logits.device.type != "cpu":
+    if not logits.is_cpu:
         return token_scores_on_device(logits, targets)
     logprobs, is_greedy = [], []
     with np.errstate(all="ignore"):

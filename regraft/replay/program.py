@@ -1,5 +1,6 @@
 """A fused graph as instructions for the native kernels."""
 
+import functools
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -59,7 +60,9 @@ class Program:
             else:
                 self._parts.append(array("q", part))
         self._inputs = [encoder.tensor(graph.whole(value), ()).numpy() for value in graph.inputs]
-        self._output = encoder.tensor(graph.whole(graph.output), (graph.values[graph.output].width,))
+        output = encoder.tensor(graph.whole(graph.output), (graph.values[graph.output].width,))
+        # A step's weights push PyTorch's code out of the caches, so even a slice takes tens of microseconds.
+        self._first_rows = functools.lru_cache(1)(lambda count: output[:count])
         self._memory, self._pointed_at = encoder.memory, encoder.pointed_at
         self.stages = len(stages)
         # PyTorch's own functions give other bits for other shapes.
@@ -75,7 +78,7 @@ class Program:
                 self._backend.run_program(part, tokens, logit_rows, segments)
             elif count := tokens if part.rows == TOKENS else logit_rows:
                 part.run(count)
-        return self._output[:logit_rows]
+        return self._first_rows(logit_rows)
 
     def discard(self) -> None:
         """Give the activations' memory back until the next run."""
