@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import itertools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -62,11 +63,13 @@ class Rewrite:
         # Keyed by id, so these are kept alive. All other parameters are freed as soon as they are packed.
         self._tied = {id(tensor): tensor for tensor in model.parameters() if uses[id(tensor)] > 1}
         self._packed: dict[tuple[int, bool], Weight] = {}
+        # A replaced module outlives the rewrite if the model's code also holds it, say in a list.
+        originals = weakref.WeakValueDictionary(enumerate(itertools.chain(model.parameters(), model.buffers())))
         for rewrite in (self._linear, self._experts, self._embedding):  # a tied embedding reads the packed head
             for names in places.values():
                 self._apply(rewrite, model, names)
         self._tied, self._packed = {}, {}
-        for tensor in itertools.chain(model.parameters(), model.buffers()):
+        for tensor in itertools.chain(originals.values(), model.parameters(), model.buffers()):
             leave_file(tensor)
         self.replaced.update(count_quantised(model))
         return_freed_memory()

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
 from regraft.adapter.file_views import MappedFile, leave_file
@@ -30,6 +31,26 @@ def test_an_engine_does_not_depend_on_its_file(model_type, tied, tmp_path):
     with regraft.load(tmp_path, dtype="float32", device="cpu") as engine:
         assert str(tmp_path) not in Path("/proc/self/maps").read_text()
         (tmp_path / "model.safetensors").write_bytes(b"")
+        completion = engine.generate(prompt, max_new_tokens=8, temperature=0, ignore_eos=True, logprobs=True)
+    assert deviation(model, prompt, completion) < 1e-3
+
+
+def test_a_linear_that_the_model_also_holds_in_a_list_leaves_the_file(tmp_path, monkeypatch):
+    model, prompt = tiny_model("llama"), list(range(5, 25))
+    model.save_pretrained(tmp_path)
+    build = LlamaMLP.__init__
+
+    def build_with_list(self, config):
+        build(self, config)
+        self.steps = [self.down_proj]
+
+    monkeypatch.setattr(LlamaMLP, "__init__", build_with_list)
+    monkeypatch.setattr(
+        LlamaMLP, "forward", lambda self, x: self.steps[0](self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+    )
+    with regraft.load(tmp_path, dtype="float32", device="cpu") as engine:
+        monkeypatch.undo()
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
         completion = engine.generate(prompt, max_new_tokens=8, temperature=0, ignore_eos=True, logprobs=True)
     assert deviation(model, prompt, completion) < 1e-3
 
