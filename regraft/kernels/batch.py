@@ -40,8 +40,8 @@ class Batch:
         self.segment_table = torch.empty(max_segments, len(Segment._fields), dtype=torch.int64, device="cpu")
         self.page_tables = torch.empty(page_groups, max_segments, max_pages, dtype=torch.int32, device="cpu")
         # After a step has swept the processor's caches, a call into numpy costs as much as a hundred of these writes.
-        self._segment_words = self.segment_table.view(-1).numpy().data.cast("B").cast("q")
-        self._page_words = self.page_tables.view(-1).numpy().data
+        self._segment_words = self.segment_table.view(-1).numpy().view("q").data
+        self._page_words = self.page_tables.view(-1).numpy().view("i").data  # int32 is "l" on Windows
         self._width = 0  # of the longest page table in use
         self._device_tables: DeviceTables | None = None
         self._uploaded = False
