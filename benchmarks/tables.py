@@ -142,8 +142,11 @@ def draw_chart(results: Results, file: Path) -> None:
     axes.invert_yaxis()
     handles = [Patch(color=colour, label=engine) for engine, colour in colours.items()]
     figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), frameon=False)
-    caption = "Speed as a share of the machine's estimated limit (longer is faster). Each peer is in its faster dtype."
-    figure.supxlabel(f"{caption} A hollow bar is a bound: that run was stopped.", fontsize=9)
+    caption = (
+        "Speed as a share of the machine's estimated limit (longer is faster). "
+        "Each peer is in its best raced dtype. A hollow bar is a bound: that run was stopped."
+    )
+    figure.supxlabel(caption, fontsize=9)
     figure.savefig(file, dpi=150)
 
 
