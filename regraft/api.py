@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from regraft.adapter.loading import load_model, load_tokenizer
+from regraft.adapter.loading import load_model
 from regraft.adapter.lora import base_of
+from regraft.adapter.tokenizer import load_tokenizer, tokenizer_of
 from regraft.engine.engine import Engine
 from regraft.engine.options import Options
 from regraft.engine.parallel.loop import choosing_part, own_device
@@ -69,6 +70,7 @@ def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
             max_requests: The most requests that run at once.
             max_length: The most tokens of prompt and output together.
             prefix_cache: Whether requests reuse the work of earlier ones that began alike.
+            frozen: A promise that the model will not change, which saves each call the search for changes.
             quantization: "int8" or "int4", to hold and multiply the weights as integers.
             speculation: "ngram", `Draft(model)` or `Medusa(path)`. The output stays the same.
             tensor_parallel: Split each layer over this many ranks, started by `torchrun` or `accelerate launch`.
@@ -83,7 +85,7 @@ def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
         raise TypeError(f"wrap takes a transformers model, not a {type(model).__name__}. {hint}")
     if isinstance(tokenizer, str):
         raise TypeError("wrap takes a tokenizer, not its name. Load it with AutoTokenizer.from_pretrained.")
-    return Engine(model, getattr(tokenizer, "tokenizer", tokenizer), settings, owned=False)
+    return Engine(model, tokenizer_of(tokenizer), settings, owned=False)
 
 
 def _device(device: str | int | torch.device, backend: str) -> torch.device:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, initialization
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, initialization
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import auto_factory, modeling_auto
@@ -25,11 +25,6 @@ from regraft.adapter.schemes import take_scheme, unreadable
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_VOCABULARY_FILES = (
-    "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model",
-    "spm.model", "tekken.json",
-)  # fmt: skip
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 def load_model(
@@ -81,38 +76,6 @@ def load_model(
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint, config_overrides or {})
     return model.eval()
-
-
-def load_tokenizer(
-    source: str | os.PathLike,
-    *,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
-) -> PreTrainedTokenizerBase | None:
-    """None if the checkpoint has no tokenizer."""
-    checkpoint = Checkpoint(source, revision, token, trust_remote_code)
-    if not any(map(checkpoint.find, ("tokenizer_config.json", *_VOCABULARY_FILES))):
-        return None
-    config = checkpoint.read_config() if checkpoint.find("config.json") else PreTrainedConfig()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            checkpoint.name, config=config, trust_remote_code=checkpoint.trust_remote_code, **checkpoint.hub_options
-        )
-    except Exception as error:
-        if "trust_remote_code" in str(error) and not trust_remote_code:
-            raise checkpoint.untrusted("its tokenizer") from error
-        paths = list(filter(None, map(checkpoint.find, (*_TOKENIZER_SETTINGS, *_VOCABULARY_FILES))))
-        for path in paths:
-            if path.suffix == ".json":
-                read_json(path)  # names the file, if this is the damaged one
-        names = ", ".join(path.name for path in paths)
-        raise CheckpointError(f"Cannot build the tokenizer of {source!r} from {names}. {describe(error)}") from error
-    # Without a vocabulary, transformers builds a tokenizer that knows only its special tokens.
-    expected = list(tokenizer.vocab_files_names.values())
-    if expected:
-        checkpoint.require(*dict.fromkeys([*expected, *_VOCABULARY_FILES]))
-    return tokenizer
 
 
 def _auto_classes(config: PreTrainedConfig) -> list[str]:

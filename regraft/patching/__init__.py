@@ -9,6 +9,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from regraft.adapter.lora import base_of
+from regraft.adapter.tokenizer import tokenizer_of
 from regraft.api import wrap
 from regraft.engine.engine import Engine
 from regraft.errors import UnsupportedModelError
@@ -27,7 +28,7 @@ def patch(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
     before = _patch_of(model)
     if before and before.engine.model is not None and before.options == options:
         if tokenizer is not None:
-            before.engine.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+            before.engine.tokenizer = tokenizer_of(tokenizer)
         return before.engine
     engine = wrap(model, tokenizer, **options)
     if not engine.model.can_generate():

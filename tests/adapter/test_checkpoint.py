@@ -13,7 +13,8 @@ from huggingface_hub import errors as hub_errors
 from safetensors.torch import load_file, save_file
 from transformers.utils import hub
 
-from regraft.adapter.loading import load_model, load_tokenizer
+from regraft.adapter.loading import load_model
+from regraft.adapter.tokenizer import load_tokenizer
 from regraft.errors import CheckpointError, UnsupportedModelError
 from tests.zoo import tiny_model
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from regraft.adapter.loading import load_tokenizer
+from regraft.adapter.tokenizer import load_tokenizer
 from regraft.errors import UnsupportedModelError
 from tests.adapter.test_checkpoint import IDS, edit_config, edit_tensors, load
 from tests.zoo import tiny_config, tiny_model
