@@ -80,6 +80,22 @@ def _load_block(rows, present, columns, width):
     return tl.load(rows[:, None] + columns[None, :], inside, 0.0).to(tl.float32)
 
 
+@triton.jit
+def _match(
+    rows, key_rows, present, state_at, remembered, columns, key_dim, value_dim,
+    VALUES: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    """The products of a chunk's queries, or of its keys, with the state and with its keys."""
+    with_state, with_keys = tl.zeros((CHUNK, VALUES), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    for block in range(0, key_dim, KEYS):
+        cells = block + tl.arange(0, KEYS)
+        x = _load_block(rows, present, cells, key_dim)
+        state = _load_block(state_at + cells * value_dim, cells < remembered, columns, value_dim)
+        with_state = _exact(x, state, with_state)
+        with_keys = _exact(x, tl.trans(_load_block(key_rows, present, cells, key_dim)), with_keys)
+    return with_state, with_keys
+
+
 @triton.jit(do_not_specialize=["decay_stride", "strength_stride", "group", "longest"])
 def _scan_by_chunks(
     values, queries, keys, decays, strengths, out, states, segments,
@@ -101,18 +117,6 @@ def _scan_by_chunks(
         query_rows = queries + rows * query_stride + head // group * key_dim
         key_rows = keys + rows * key_stride + head // group * key_dim
         before, remembered = states + source * state_stride, tl.where(source >= 0, key_dim, 0)
-        query_state, key_state = tl.zeros((CHUNK, VALUES), tl.float32), tl.zeros((CHUNK, VALUES), tl.float32)
-        query_key, key_key = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-        for block in range(0, key_dim, KEYS):
-            cells = block + tl.arange(0, KEYS)
-            state = _load_block(before + cells * value_dim, cells < remembered, columns, value_dim)
-            query, key = (
-                _load_block(query_rows, present, cells, key_dim),
-                _load_block(key_rows, present, cells, key_dim),
-            )
-            query_state, query_key = _exact(query, state, query_state), _exact(query, tl.trans(key), query_key)
-            if strengths is not None:
-                key_state, key_key = _exact(key, state, key_state), _exact(key, tl.trans(key), key_key)
 
         # What is left at row i of the state before the chunk, and of what row j wrote.
         decay = tl.load(decays + rows * decay_stride + head, present, 1.0).to(tl.float32)
@@ -120,8 +124,15 @@ def _scan_by_chunks(
         of_row = tl.where(i >= j, tl.cumprod(tl.where(i > j, decay[:, None], 1.0), 0), 0.0)
         written = _load_block(values + rows * value_stride + head * value_dim, present, columns, value_dim)
         if strengths is not None:  # what a row writes depends on what the rows before it wrote
+            key_state, key_key = _match(
+                key_rows, key_rows, present, before, remembered, columns, key_dim, value_dim, VALUES, KEYS, CHUNK
+            )
             strength = tl.load(strengths + rows * strength_stride + head, present, 0.0).to(tl.float32)[:, None]
             written = _exact(_invert(strength * of_row * key_key, CHUNK), strength * (written - of_state * key_state))
+        # Only now: held through the inversion, the queries' products would not fit in the registers.
+        query_state, query_key = _match(
+            query_rows, key_rows, present, before, remembered, columns, key_dim, value_dim, VALUES, KEYS, CHUNK
+        )
         places = (rows * tl.num_programs(1) + head)[:, None] * value_dim + columns[None, :]
         result = _exact(of_row * query_key, written, of_state * query_state)
         tl.store(out + places, result, present[:, None] & (columns < value_dim)[None, :])
