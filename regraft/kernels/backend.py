@@ -1,7 +1,7 @@
 """The one entry point through which every kernel is called."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
 import torch
@@ -51,6 +51,10 @@ class Backend(ABC):
 
     def touch(self, memory: Tensor) -> None:  # noqa: B027
         """A hint that these bytes of a `Reservation` are about to be written. Their content stays."""
+
+    @abstractmethod
+    def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
+        """32 bits for each plain tensor on this device. They change with any element, and with the elements' order."""
 
     @abstractmethod
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int: ...

@@ -1,6 +1,7 @@
 """The native CPU backend. Weights and cached keys keep their dtype; activations cross the boundary as float32."""
 
 from array import array
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from regraft.kernels.cpu.encoding import DTYPE_CODES, Opcode, Rows
 from regraft.kernels.cpu.panels import PANEL, CodePanels
 from regraft.kernels.memory import Slabs
 from regraft.kernels.quantised import Codes, Format, QuantisedWeight
+from regraft.kernels.reference.checksum import stretch_table
+
+_CHECKSUM_TASK = 1 << 18  # bytes
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -84,6 +88,12 @@ class CpuBackend(Backend):
 
     def touch(self, memory: Tensor) -> None:
         self.run_program(array("q", encoding.instruction(Opcode.touch, memory.data_ptr(), memory.nbytes)))
+
+    def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
+        (table, tasks), sums = stretch_table(tensors, _CHECKSUM_TASK), array("I", bytes(4 * len(tensors)))
+        words = [table.buffer_info()[0], len(tensors), tasks, _CHECKSUM_TASK, sums.buffer_info()[0]]
+        self.run_program(array("q", encoding.instruction(Opcode.checksum, *words)))
+        return sums.tolist()
 
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
         return _round_up(page_size, PANEL) * heads * (_round_up(key_dim, 2) + _round_up(value_dim, PANEL))

@@ -42,6 +42,7 @@ class Opcode(IntEnum):
     gated_linear = 15
     gated_grouped_linear = 16
     touch = 17
+    checksum = 18
 
 
 class Rows(NamedTuple):

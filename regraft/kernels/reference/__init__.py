@@ -1,12 +1,14 @@
 """Every operation in plain PyTorch, on any device. The other backends are tested against these."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
 from regraft.kernels.quantised import has_quantised_weight
-from regraft.kernels.reference import attention, linear, quantised, recurrent
+from regraft.kernels.reference import attention, checksum, linear, quantised, recurrent
 
 _KERNELS: dict = {
     ops.Linear: linear.linear,
@@ -35,6 +37,9 @@ class ReferenceBackend(Backend):
 
     def pack(self, matrices: Tensor) -> ops.Weight:
         return ops.Weight.plain(matrices)
+
+    def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
+        return checksum.checksums(tensors)
 
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
         return page_size * heads * (key_dim + value_dim)

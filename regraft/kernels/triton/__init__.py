@@ -5,7 +5,7 @@ No operation reads a device value on the host, so a step can be captured as a CU
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from regraft.kernels.reference import attention as torch_attention
 from regraft.kernels.reference import linear as torch_linear
 from regraft.kernels.triton import (
     cache_write,
+    checksum,
     convolution,
     experts,
     paged_attention,
@@ -86,6 +87,10 @@ class TritonBackend(Backend):
 
     def pack(self, matrices: Tensor) -> ops.Weight:
         return ops.Weight.plain(matrices)
+
+    def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
+        with self._context():
+            return checksum.checksums(tensors)
 
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
         return page_size * heads * (key_dim + value_dim)

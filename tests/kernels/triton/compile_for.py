@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Batch, Segment
 from regraft.kernels.quantised import FORMATS, Codes
-from regraft.kernels.triton import TritonBackend
+from regraft.kernels.triton import TritonBackend, checksum
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.products import tile_for
 
@@ -101,6 +101,8 @@ def other_kernels(batch, rows):
         BACKEND.run(ops.Linear(weight), half(count, 4096))
     mask = torch.empty(2, 1, 300, 300, dtype=torch.bool, device="meta")
     BACKEND.plain_attention(half(2, 8, 300, 64), *[half(2, 2, 300, 64)] * 2, mask, ops.Scoring(0.1, 50, full(8)), False)
+    stretches = torch.empty(300, 3, dtype=torch.int64, device="meta")
+    checksum._checksums[(900,)](stretches, stretches[:, 0], len(stretches), checksum.BLOCK, checksum.BLOCKS)
 
 
 def extremes(batch, rows):

@@ -7,6 +7,7 @@
 #include <omp.h>
 #endif
 
+#include "checksum.h"
 #include "linear.h"
 #include "paged_attention.h"
 #include "plain_attention.h"
@@ -41,7 +42,8 @@ constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
                                                                run_as<Quantised<Lookup>>,
                                                                run_as<Gated<Linear>>,
                                                                run_as<Gated<GroupedLinear>>,
-                                                               run_as<Touch>};
+                                                               run_as<Touch>,
+                                                               run_as<Checksum>};
 
 void run_instructions(const i64* words, i64 length, const Worker& worker, double* seconds) {
   using Clock = std::chrono::steady_clock;
