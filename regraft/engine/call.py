@@ -3,16 +3,46 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from regraft.engine.loop import Loop
+from regraft.engine.loop import Loop, as_arrived
 from regraft.engine.requests import Generating, Request
 from regraft.engine.results import Piece
+from regraft.errors import RequestError
 
 REFRESH = 0.25  # seconds between updates of a progress bar
+
+Prepared = TypeVar("Prepared")
+
+
+async def prepared(loop: Loop, work: Callable[[], Prepared]) -> Prepared:
+    """The result of `work`, which looks for changes and tokenises, with the event loop left free."""
+    arrival = loop.arrival()
+    await asyncio.sleep(0)  # the tasks that start together arrive before any is prepared, and so share one look
+    return await asyncio.wrap_future(loop.prepare_in_background(work, arrival))
+
+
+def before_looking(loop: Loop, work: Callable[[], Prepared]) -> Callable[[], Prepared]:
+    """Does `work` now, on the model as it was last seen, so that bad input is refused at once.
+
+    Returns the rest of the preparation: the look for changes, and `work` again if there were any.
+    """
+    builds = loop.builds
+    if loop.is_rebuilding:
+        return work
+    try:
+        early = as_arrived(-1).run(work)
+    except RequestError:  # the input may suit a model that has changed
+        early = work()
+
+    def rest() -> Prepared:
+        loop.prepare()
+        return early if loop.builds == builds else work()
+
+    return rest
 
 
 class Progress:
@@ -51,7 +81,7 @@ class Call:
         try:
             self._loop.submit(self.requests)
             while len(self._ended) < len(self.requests):
-                self._loop.advance(self._has_news)
+                self._loop.advance(self._has_news, self._outbox)
                 yield from self._news()
                 progress.update(len(self._ended))
         finally:

@@ -13,7 +13,7 @@ from torch import Tensor
 from regraft.adapter.lora import base_of
 from regraft.adapter.lora_files import read_lora
 from regraft.engine import chat
-from regraft.engine.call import Call
+from regraft.engine.call import Call, before_looking, prepared
 from regraft.engine.intake import Intake
 from regraft.engine.loop import Loop
 from regraft.engine.options import Options
@@ -108,7 +108,8 @@ class Engine:
         **fields: Any,
     ) -> Any:
         """`generate` for asyncio. Cancelling it frees its requests."""
-        requests, single = self._generating(prompts, sampling, add_special_tokens, fields)
+        work = functools.partial(self._generating, prompts, sampling, add_special_tokens, fields)
+        requests, single = await prepared(self._loop, work)
         try:
             async for _ in Call(self._loop, requests, progress):
                 pass
@@ -147,9 +148,11 @@ class Engine:
 
     def astream(self, prompt: Any, sampling: Sampling | None = None, **fields: Any) -> AsyncIterator[Piece]:
         """`stream` for asyncio."""
-        call, finish = self._streaming(prompt, sampling, **fields)
+        given = list(prompt) if type(prompt) is list or isinstance(prompt, Iterator) else prompt  # it may be read twice
+        work = before_looking(self._loop, functools.partial(self._streaming, given, sampling, **fields))
 
         async def pieces() -> AsyncIterator[Piece]:
+            call, finish = await prepared(self._loop, work)
             async with contextlib.aclosing(aiter(call)) as items:  # type: ignore[type-var]
                 async for item in items:
                     yield finish(item)
@@ -212,7 +215,7 @@ class Engine:
         self._loop.load_adapter(adapter_name, read_lora(path))
 
     def refresh(self) -> None:
-        """Take up weights that were written through `.data`. Other changes to the model are noticed without this."""
+        """Take up the model as it is now. Calls do that by themselves, unless the engine is `frozen`."""
         self._loop.prepare(force=True)
 
     def release(self) -> None:

@@ -32,7 +32,7 @@ def feed(loop: Loop, groups: Iterable[tuple[Key, list[Generating]]]) -> Iterator
                 loop.submit(requests)
             if not group_of:
                 return
-            loop.advance(lambda: outbox)
+            loop.advance(lambda: outbox, outbox)
             while outbox:
                 # After an interrupted step, a request may be handed in twice.
                 if group := group_of.pop(outbox.popleft(), None):

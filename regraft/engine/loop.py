@@ -1,11 +1,14 @@
 """The step loop. It has no thread of its own: whoever waits for a result runs the next step, for everybody.
 
 Any exception in a step, Ctrl-C included, is met in one way: the cache is forgotten, and every open request starts
-again from the tokens that it has. So nothing below the loop needs to be safe against interruption.
+again from the tokens that it has. So nothing below the loop needs to be safe against interruption. An error
+goes to the call that caused it, whoever ran the step.
 """
 
 import contextvars
 import gc
+import logging
+import os
 import threading
 import time
 import warnings
@@ -21,13 +24,35 @@ from regraft.adapter.adapted import Adapted
 from regraft.adapter.lora_files import LoraFile
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.rewrite import return_freed_memory
+from regraft.engine.admission import Inbox, calls_of, forget_fork
 from regraft.engine.fallback_runner import FallbackRunner
 from regraft.engine.options import Options
 from regraft.engine.paged_runner import PagedRunner
-from regraft.engine.requests import Generating, Request
+from regraft.engine.requests import Request
 from regraft.engine.runner import Counters, Row, Runner
+from regraft.errors import describe
 
 POLL = 0.005  # seconds between a waiting caller's looks at its results, while another runs the steps
+
+_log = logging.getLogger("regraft")
+_arrival: contextvars.ContextVar[int | None] = contextvars.ContextVar("arrival", default=None)
+_loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
+
+
+def as_arrived(arrival: int) -> contextvars.Context:
+    """A context in which `Loop.prepare` serves a call that arrived then."""
+    context = contextvars.Context()
+    context.run(_arrival.set, arrival)
+    return context
+
+
+def _after_fork() -> None:
+    for loop in _loops:
+        loop.forget_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _paged_runner(backend: str) -> type[PagedRunner]:
@@ -41,16 +66,30 @@ def _paged_runner(backend: str) -> type[PagedRunner]:
 class Loop:
     def __init__(self, model: Any, options: Options, owned: bool) -> None:
         self.model, self.options, self.counters = model, options, Counters()
-        self._lock: Any = threading.RLock()  # not re-entered; unlike a Lock, it knows its owner
-        self._inbox: deque[Sequence[Request]] = deque()
+        self._inbox = Inbox()
         self._open: dict[Request, None] = {}  # in order of arrival
         self._withdrawals = self._broken = False
         self._runner: Runner | None = None
         self._adapters: dict[str, LoraFile] = {}
         self._reason: str | None = None
-        self._background: tuple[ThreadPoolExecutor, Future] | None = None
-        self._background_lock = threading.Lock()
+        self.builds = 0
+        self._checks_begun = self._checks_passed = 0  # the number of the last
+        self._make_locks()
+        _loops.add(self)
         self._exclusively(lambda: self._build(owned))
+
+    def _make_locks(self) -> None:
+        self._lock: Any = threading.RLock()  # not re-entered; unlike a Lock, it knows its owner
+        self._check_lock: Any = threading.RLock()  # apart, so that a look for changes holds up no step
+        self._background_lock = threading.Lock()
+        self._worker: ThreadPoolExecutor | None = None
+        self._background_step: Future | None = None
+
+    def forget_threads(self) -> None:
+        """In a forked child, which has none of the other threads. One of them may have been in a step."""
+        if not self._lock._is_owned() and not self._check_lock._is_owned():
+            self._broken |= not self._lock.acquire(blocking=False)
+            self._make_locks()
 
     @property
     def runner(self) -> Runner:
@@ -58,9 +97,35 @@ class Loop:
             self._exclusively(self._mend)
         return runner
 
+    @property
+    def is_rebuilding(self) -> bool:
+        return self._runner is None and self.model is not None
+
+    def arrival(self) -> int:
+        """Marks the moment of a call. Any look for changes that begins later serves that call."""
+        self._refuse_nesting()
+        return self._checks_begun
+
     def prepare(self, force: bool = False) -> Runner:
         """Before a call: take up what has changed in the model."""
-        self._refuse_nesting()
+        now, noted = self.arrival(), _arrival.get()
+        arrival = now if noted is None else noted
+        if self._checks_passed > arrival and not force:
+            return self.runner
+        try:
+            self._check_lock.acquire()
+            if force or self._checks_passed <= arrival:
+                self._checks_begun += 1
+                self._follow_changes(force)
+                self._checks_passed = self._checks_begun
+            self._check_lock.release()
+        except BaseException:
+            if self._check_lock._is_owned():
+                self._check_lock.release()
+            raise
+        return self.runner
+
+    def _follow_changes(self, force: bool) -> None:
         adapted = self.runner.adapted
         stale, hooks_differ = force or adapted.is_stale(), adapted.hooks.differ()
         del adapted  # its packed weights must be gone before new ones are made
@@ -73,7 +138,6 @@ class Loop:
 
         if stale or hooks_differ:
             self._exclusively(update)
-        return self.runner
 
     def load_adapter(self, name: str, adapter: LoraFile) -> None:
         def rebuild() -> None:
@@ -108,17 +172,29 @@ class Loop:
         if (self._withdrawals or self._broken) and self._runner is not None and not self._lock._is_owned():
             self._exclusively(self._take_up_news, timeout=0)
 
-    def advance(self, ready: Callable[[], Any]) -> None:
-        """Runs one step, unless there is no need or another caller is running one."""
-        self._exclusively(lambda: None if ready() else self._step(), timeout=POLL)
+    def advance(self, ready: Callable[[], Any], outbox: deque[Request] | None = None) -> None:
+        """Runs one step, unless there is no need or another caller is running one.
+
+        If the call with this `outbox` makes the step fail, the error is raised. Any other gets it in its requests.
+        """
+        self._exclusively(lambda: None if ready() else self._step(outbox), timeout=POLL)
 
     def advance_in_background(self) -> Future:
-        """One step on a worker thread. Coroutines that ask while it runs all wait for the same one."""
+        """One step on the worker thread. Coroutines that ask while it runs all wait for the same one."""
         with self._background_lock:
-            if self._background is None or self._background[1].done():
-                worker = self._background[0] if self._background else ThreadPoolExecutor(1, "regraft")
-                self._background = worker, worker.submit(self.advance, lambda: False)
-            return self._background[1]
+            if self._background_step is None or self._background_step.done():
+                self._background_step = self._submit(self.advance, lambda: False)
+            return self._background_step
+
+    def prepare_in_background(self, work: Callable[[], Any], arrival: int) -> Future:
+        """Runs a call's preparation on the worker thread."""
+        with self._background_lock:
+            return self._submit(as_arrived(arrival).run, work)
+
+    def _submit(self, *call: Any) -> Future:
+        self._require_open()
+        self._worker = self._worker or ThreadPoolExecutor(1, "regraft")
+        return self._worker.submit(*call)
 
     def release(self) -> None:
         def give_back() -> None:
@@ -142,9 +218,10 @@ class Loop:
         self._exclusively(drop)
         if runner and runner():  # a failed request and the frames in its error's traceback hold one another
             gc.collect()
-        if self._background:
-            self._background[0].shutdown(wait=False)
-            self._background = None
+        with self._background_lock:
+            if self._worker:
+                self._worker.shutdown(wait=False)
+            self._worker = self._background_step = None
         return_freed_memory()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
@@ -177,6 +254,7 @@ class Loop:
 
     def _build(self, owned: bool = False) -> None:
         options = self.options
+        self.builds += 1
         adapted = self._adapt(self.model, options.backend, options.strict, owned, self._adapters, options.quantization)
         if isinstance(adapted.model, PagedModel):
             self._runner = self._runner_class(adapted.backend.name)(adapted, adapted.model, options, self.counters)
@@ -190,9 +268,12 @@ class Loop:
             message = f"regraft runs {name} one request at a time, on its own cache: {adapted.reason}."
             warnings.warn(message, stacklevel=7)
 
-    def _mend(self) -> None:
+    def _require_open(self) -> None:
         if self.model is None:
             raise RuntimeError("This engine is closed. Make a new one with regraft.load or regraft.wrap.")
+
+    def _mend(self) -> None:
+        self._require_open()
         if self._runner is None:
             self._build()
         if not self._broken:
@@ -200,8 +281,7 @@ class Loop:
         self.runner.adapted.hooks.update()
         self.runner.restart()
         for request in list(self._open):
-            if isinstance(request, Generating):  # the prefix cache does what is left of a fork
-                request.followers, request.follows = [], False
+            forget_fork(request)
             self._start(request)
         self._broken = False
 
@@ -222,23 +302,39 @@ class Loop:
     def _take_up_news(self) -> None:
         started = time.perf_counter()
         self._mend()
-        while self._inbox:
+        while self._inbox.next_may_enter():
             arrivals = dict.fromkeys(request for request in self._inbox[0] if request not in self._open)
             self._open.update(arrivals)  # all at once, or mending would leave followers waiting for no leader
             for request in arrivals:
                 self._start(request)
-            self._inbox.popleft()
+            self._inbox.note_entry()
         if self._withdrawals:
             self._withdrawals = False
             self._open = {request: None for request in self._open if not request.withdrawn}
             self.runner.drop_withdrawn()
         self.counters.scheduling_seconds += time.perf_counter() - started
 
-    def _step(self) -> None:
+    def _step(self, outbox: deque[Request] | None) -> None:
         started = time.perf_counter()
         self._take_up_news()
-        for request in self.runner.step():
-            self._end(request)
+        try:
+            for request in self.runner.step():
+                self._end(request)
+        except Exception as error:
+            self._broken = True
+            self._blame(error, outbox)
         self._take_up_news()
         self.counters.steps += 1
         self.counters.seconds += time.perf_counter() - started
+
+    def _blame(self, error: Exception, outbox: deque[Request] | None) -> None:
+        calls = calls_of(self._open)
+        if len(calls) > 1:
+            _log.warning("A step failed (%s). regraft tries its %d calls one at a time.", describe(error), len(calls))
+            self._inbox.put_back(calls)
+            self._open = {request: None for request in self._open if request.done}
+        elif not calls or calls[0][0].outbox is outbox:
+            raise error
+        else:
+            for request in calls[0]:
+                request.error = error

@@ -32,6 +32,7 @@ class Options:
     max_requests: int | None = None
     max_length: int | None = None
     prefix_cache: bool = True
+    frozen: bool = False
     quantization: str | None = None
     speculation: str | Draft | Medusa | None = None
     tensor_parallel: int = 1

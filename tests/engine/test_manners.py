@@ -107,7 +107,7 @@ def test_nothing_waits_for_the_cycle_collector(model_type, ending, tmp_path):
         engine = regraft.load(tmp_path)
     use(engine)
     asyncio.run(engine.agenerate([5], max_new_tokens=2))
-    engine._loop._background[0].submit(int).result()  # the worker lets go of a step just after it has answered
+    engine._loop._worker.submit(int).result()  # the worker lets go of a step just after it has answered
     if ending == "close after an error":
         with contextlib.suppress(TypeError):
             engine.generate([5], logits_processor=lambda given, scores: None)

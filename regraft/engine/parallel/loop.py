@@ -7,6 +7,7 @@ they all raise, and the engine is finished.
 import contextlib
 import functools
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -141,7 +142,10 @@ class RanksLoop(Loop):
         self._agreement.forget(request)
         super()._end(request)
 
-    def _step(self) -> None:
+    def _blame(self, error: Exception, outbox: deque[Request] | None) -> None:
+        raise error
+
+    def _step(self, outbox: deque[Request] | None) -> None:
         try:
             self._mend()
             if not (self._open or self._agreement.has_calls):
@@ -153,7 +157,7 @@ class RanksLoop(Loop):
             for request in withdrawn:
                 request.withdrawn = self._withdrawals = True
             self._inbox.extend(self._agreement.note_progress(bool(self._open or calls or runner.batches_in_flight)))
-            super()._step()
+            super()._step(outbox)
         except BaseException as error:
             stopped = f"This engine has stopped, after a step failed ({describe(error)}). Start all ranks again."
             self._ranks.abandon(str(error) if isinstance(error, RankError) else stopped)
