@@ -1,6 +1,5 @@
 """`regraft generate`: one prompt, or a file of them."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,12 +15,15 @@ def generate(
     prompt: Annotated[str | None, Argument(metavar="PROMPT", help="The text to continue.")] = None,
     *,
     source: Annotated[
-        str | None, Option("--input", "-i", metavar="FILE", help="Prompts, one on each line; - for standard input.")
+        str | None, Option("--input", "-i", metavar="FILE", help="Prompts: text, JSON or CSV; - for standard input.")
     ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Where results go. An unfinished one is resumed.")
     ] = None,
-    layout: Annotated[Literal["auto", "text", "jsonl"], Option("--format", help="Of the input.")] = "auto",
+    layout: Annotated[
+        Literal["auto", "text", "jsonl", "json", "csv", "tsv"], Option("--format", help="Of the input.")
+    ] = "auto",
+    encoding: Annotated[str | None, Option(help="Of the input, such as cp1252, if it is not Unicode.")] = None,
     chat: Annotated[bool, Option("--chat", help="Treat text as a user's message, in the chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message before it. Implies --chat.")] = None,
     samples: Annotated[int | None, Option("--num-return-sequences", min=1, help="Samples for each line.")] = None,
@@ -38,12 +40,10 @@ def generate(
     sampling = decoding.sampling(num_return_sequences=samples, logprobs=logprobs or None)
     chat = chat or system is not None
     if source is not None:
-        name = os.path.realpath(model) if os.path.isdir(model) else model
-        identity = [name, loading.revision, loading.dtype, loading.quantization, loading.max_length]
-        return Job(sampling, chat, system, identity).run(source, layout, output, lambda: loading.engine(model))
+        return Job(model, loading, sampling, chat, system).run(source, layout, encoding, output)
 
-    if output or samples or logprobs or layout != "auto":
-        raise UsageError("--output, --format, --num-return-sequences and --logprobs need --input.")
+    if output or samples or logprobs or layout != "auto" or encoding is not None:
+        raise UsageError("--output, --format, --encoding, --num-return-sequences and --logprobs need --input.")
     if not prompt:
         raise UsageError("The PROMPT is empty. Give some text to continue.")
     with loading.engine(model) as engine:

@@ -1,17 +1,21 @@
 """Runs a file of prompts to a file of results."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from regraft.cli.fingerprint import Fingerprint
 from regraft.cli.messages import CommandError, UsageError, explain, note
+from regraft.cli.options import Loading
+from regraft.cli.prompt_entry import Entry
 from regraft.cli.prompt_file import PromptFile, open_prompts
 from regraft.cli.result_file import ResultFile, open_results
 from regraft.engine import chat
@@ -22,8 +26,6 @@ from regraft.engine.prompts import Prompt
 from regraft.engine.requests import Generating
 from regraft.engine.sampling import Sampling, given_fields
 from regraft.errors import RequestError
-
-Entry = dict[str, Any]
 
 _BLANK, _DONE = 0, 1  # in place of the digest of a line that is still to run
 
@@ -40,18 +42,22 @@ def _digest(value: Any) -> int:
 
 
 class Job:
-    """`identity` is whatever else decides the results: a job resumes only an output that was made with the same."""
+    """One run of `regraft generate --input`. It resumes only an output that the same model and options made.
 
-    def __init__(self, sampling: Sampling, as_chat: bool, system: str | None, identity: Any) -> None:
+    A result's digest is LINE-OPTIONS-CHECKPOINT. One that is only LINE-OPTIONS has the revision among its options.
+    """
+
+    def __init__(self, model: str, loading: Loading, sampling: Sampling, as_chat: bool, system: str | None) -> None:
+        self._model, self._loading = model, loading
         self._sampling, self._as_chat, self._system = sampling, as_chat, system
-        self._mark = f"{_digest([identity, given_fields(sampling), as_chat, system]):x}"[-8:]
+        self._mark, self._short_mark = self._options_mark(None), self._options_mark(loading.revision)
         self._lines = array("Q", [_BLANK])  # by number; all that grows with the input
         self._failed = 0
 
-    def run(self, source: str, layout: str, output: Path | None, load: Callable[[], Engine]) -> int:
+    def run(self, source: str, layout: str, encoding: str | None, output: Path | None) -> int:
         if output and output.is_file() and os.path.isfile(source) and output.samefile(source):
             raise UsageError("--output is the same file as --input. Choose another.")
-        with open_prompts(source, layout) as prompts:
+        with open_prompts(source, layout, encoding) as prompts:
             total = self._survey(prompts)
             with open_results(output) as results:
                 done = self._resume(prompts, results)
@@ -60,7 +66,9 @@ class Job:
                     return 0
                 if done:
                     note(f"Resuming: {results.name} has {done:,} of {total:,} results.")
-                with load() as engine:
+                fingerprint = self._fingerprint
+                with self._loading.engine(self._model) as engine:
+                    fingerprint.require_unchanged()
                     try:
                         self._work(engine, prompts, results, done, total)
                     except KeyboardInterrupt:
@@ -72,21 +80,35 @@ class Job:
             )
         return 0
 
+    def _options_mark(self, revision: str | None) -> str:
+        name = os.path.realpath(self._model) if os.path.isdir(self._model) else self._model
+        model = [name, revision, self._loading.dtype, self._loading.quantization, self._loading.max_length]
+        return f"{_digest([model, given_fields(self._sampling), self._as_chat, self._system]):x}"[-8:]
+
+    @functools.cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._model, self._loading.revision, self._loading.trust_remote_code)
+
     def _survey(self, prompts: PromptFile) -> int:
         """Reads the whole input, so that a bad line shows before the model is loaded."""
-        total = 0
+        total, has_text = 0, False
         for number, entry in prompts:
+            if entry.get("tools") and not self._messages(entry):
+                raise prompts.error(number, '"tools" need a conversation. Give "messages", or text with --chat.')
+            has_text |= isinstance(entry.get("prompt"), str)
             self._lines.extend(_BLANK for _ in range(number - len(self._lines)))
             self._lines.append(_digest(entry))
             total += 1
         if not total:
             raise CommandError(f"{prompts.name} holds no prompts. Write one on each line.")
+        if self._system is not None and not has_text:
+            raise UsageError(f'--system applies to text, and {prompts.name} has none. Put it in each "messages".')
         return total
 
     def _resume(self, prompts: PromptFile, results: ResultFile) -> int:
-        done = 0
+        done = unchecked = 0
         for number, digest in results.finished():
-            of_line, _, mark = digest.partition("-")
+            of_line, mark, of_checkpoint, *_ = *digest.split("-"), "", ""
             expected = self._lines[number] if 0 < number < len(self._lines) else _BLANK
             if expected == _DONE:
                 raise CommandError(f"{results.name} has two results for line {number}. Remove one.")
@@ -95,13 +117,22 @@ class Job:
                     f"{results.name} belongs to another input: its result for line {number} is not for that line of "
                     f"{prompts.name}. Choose another --output, or delete it to start again."
                 )
-            if mark != self._mark:
+            if mark != (self._mark if of_checkpoint else self._short_mark):
                 raise CommandError(
                     f"{results.name} was made with another model or other options. "
                     "Repeat the command that made it, or choose another --output."
                 )
+            if of_checkpoint and of_checkpoint != self._fingerprint.digest:
+                raise CommandError(
+                    f"{results.name} was made with another model: the weights, adapter, config or tokenizer of "
+                    f"{self._model} have changed since. {self._fingerprint.remedy(of_checkpoint)}, or choose another "
+                    "--output."
+                )
             self._lines[number] = _DONE
             done += 1
+            unchecked += not of_checkpoint
+        if unchecked:
+            note(f"{unchecked:,} results in {results.name} name their model but not its weights, which are unchecked.")
         return done
 
     def _work(self, engine: Engine, prompts: PromptFile, results: ResultFile, done: int, total: int) -> None:
@@ -167,4 +198,5 @@ class Job:
             samples.append(sample)
         # All samples share a line, so that a kill leaves all of them or none.
         body = {"samples": samples} if requests[0].generation.settings.num_return_sequences else samples[0]
-        return {"line": number, **body, "input": entry, "digest": f"{self._lines[number]:x}-{self._mark}"}
+        digest = f"{self._lines[number]:x}-{self._mark}-{self._fingerprint.digest}"
+        return {"line": number, **body, "input": entry, "digest": digest}

@@ -62,5 +62,5 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     if isinstance(error, MemoryError):
-        return "Out of memory. Lower --max-requests or --cache-tokens, or use a smaller model."
+        return "Out of memory. Lower --max-requests or --cache-tokens, use a smaller model, or raise any ulimit -v."
     return f"{describe(error).removesuffix('.')}. Set REGRAFT_TRACEBACK=1 to see where it was raised."

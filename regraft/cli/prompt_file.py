@@ -1,10 +1,11 @@
-"""Reads a file of prompts as people save them, one line in memory at a time."""
+"""Reads a file of prompts as people save them: text, JSON or a table."""
 
 import codecs
 import contextlib
 import io
 import itertools
 import json
+import re
 import reprlib
 import shutil
 import sys
@@ -13,114 +14,168 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from regraft.cli.messages import CommandError
+from regraft.cli.messages import CommandError, UsageError, note
+from regraft.cli.prompt_entry import EXAMPLE, Entry, entry_of, fault_of, is_token_ids
+from regraft.cli.prompt_table import HEADER_LINES, Table, find_header
 from regraft.engine.chat import is_conversation
-from regraft.engine.sampling import per_prompt
-from regraft.errors import RequestError
 
 LINE_LIMIT = 4_000_000  # characters
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # begins with the mark of UTF-16, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# Other keys are the user's own data, but these are surely meant to have an effect.
-_MISPLACED = ("max_new_tokens", "max_tokens", "do_sample", "temperature", "top_k", "top_p", "stop_strings")
-_EXAMPLE = '{"prompt": "Hello"}'
+_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+_PREAMBLE = re.compile(r'\s*$|```|#|//|"?sep=')
+_SURELY_JSON = re.compile(r'\s*((\[\s*)*\{\s*"|\[[ \t]*\n)')
+_PERHAPS_JSON = re.compile(r'\s*\[\s*["\[]')
+_SAVE_AGAIN = "Save the file as UTF-8 (a spreadsheet as CSV UTF-8), or pass --encoding, such as cp1252 or utf-16-le."
 
 
 class PromptFile:
-    """Iterating gives each line's number and its entry: an object with "prompt" or "messages". It can be repeated."""
+    """The entries of a file, each an object with "prompt" or "messages". It can be iterated again and again.
 
-    def __init__(self, name: str, data: IO[bytes], layout: str) -> None:
-        self.name, self._start = name, data.tell()
-        encoding = _encoding(data.read(4096))
-        errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"  # so that the line is known
-        self._text = io.TextIOWrapper(data, encoding, errors)
-        self._is_json = layout == "jsonl" or (layout == "auto" and self._looks_like_json())
+    Each comes with the number of its line or, in a JSON array, its place. Only an array is held in memory whole.
+    """
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in self._lines():
-            yield number, self._entry(number, line) if self._is_json else {"prompt": line}
+    def __init__(self, name: str, text: io.TextIOWrapper, layout: str) -> None:
+        self.name, self._text = name, text
+        self._table: Table | None = None
+        self._items: list[Any] | None = None
+        if layout == "auto":
+            layout = _SUFFIXES.get(Path(name).suffix.lower()) or self._guess_layout()
+        if layout in ("csv", "tsv"):
+            self._table = self._open_table()
+        self._is_json = layout in ("json", "jsonl")
+        if self._is_json and self._is_one_document():
+            value = self._parse("".join(self._pieces()), 1)
+            self._items = value if _holds_prompts(value) else [value]
+
+    def __iter__(self) -> Iterator[tuple[int, Entry]]:
+        for number, value in self._values():
+            entry = entry_of(value)
+            if fault := fault_of(entry):
+                raise self.error(number, fault)
+            yield number, entry
 
     def error(self, number: int, cause: str) -> CommandError:
-        return CommandError(f"{self.name}, line {number}: {cause}")
+        return CommandError(f"{self.name}, {'line' if self._items is None else 'item'} {number}: {cause}")
 
-    def _looks_like_json(self) -> bool:
-        if Path(self.name).suffix.lower() in _JSON_SUFFIXES:
-            return True
-        return next((line.lstrip().startswith('{"') for _, line in self._lines()), False)
+    def _values(self) -> Iterator[tuple[int, Any]]:
+        if self._items is not None:
+            yield from enumerate(self._items, 1)
+        elif self._table is not None:
+            yield from self._table.entries(self._lines())
+        else:
+            for number, ended in enumerate(self._lines(), 1):
+                if (line := ended.removesuffix("\n")).strip():
+                    yield number, self._parse(line, number) if self._is_json else line
 
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        self._text.seek(self._start)
-        for number in itertools.count(1):
-            try:
-                line = self._text.readline(LINE_LIMIT + 2)
-                line.encode()
-            except UnicodeError:
-                raise self.error(number, f"it is not valid {self._text.encoding}. Save the file as UTF-8.") from None
-            if not line:
-                return
-            line = line.removesuffix("\n").removeprefix("\ufeff")  # files joined by `cat` have marks further down
-            if len(line) > LINE_LIMIT:
+    def _guess_layout(self) -> str:
+        head = self._head()
+        # JSON or a table that was pasted with a code fence or a comment must not pass for text.
+        preamble = len(list(itertools.takewhile(_PREAMBLE.match, head)))
+        if _SURELY_JSON.match(start := "".join(head[preamble:])):
+            return "json"
+        if _PERHAPS_JSON.match(start) and _parsed("".join(self._pieces())) is not None:
+            return "json"
+        header = find_header(head)
+        return "csv" if header and header.is_unmistakable(header.first_line == preamble + 1) else "text"
+
+    def _open_table(self) -> Table | None:
+        head = self._head()
+        if header := find_header(head):
+            if not all(map(_PREAMBLE.match, head[: header.first_line - 1])):
+                note(f"{self.name}, line {header.first_line} is the header. The lines above it are taken for titles.")
+            return Table(header, LINE_LIMIT, self.error)
+        if first := next(filter(None, map(str.strip, head)), None):
+            raise CommandError(
+                f'{self.name} has no column named "prompt"; it begins {reprlib.repr(first)}. Give the column of '
+                "prompts that name in a header row, with a blank row between it and any titles, or pass --format text "
+                "to take each line as a prompt."
+            )
+        return None
+
+    def _is_one_document(self) -> bool:
+        """Whether the JSON is an array of prompts or spreads over lines, rather than a value on each line."""
+        first = next(filter(None, map(str.strip, self._head())), "")
+        if not first.startswith("["):
+            return first == "{"
+        value = _parsed(first)
+        return value is None or _holds_prompts(value)
+
+    def _head(self) -> list[str]:
+        """The first lines, of which the last may be cut short."""
+        head, size = [], 0
+        for piece in self._pieces():
+            head.append(piece)
+            size += len(piece)
+            if size > LINE_LIMIT or (len(head) >= HEADER_LINES and piece.strip()):
+                break
+        return head
+
+    def _lines(self) -> Iterator[str]:
+        for number, line in enumerate(self._pieces(), 1):
+            if len(line.removesuffix("\n")) > LINE_LIMIT:
                 raise self.error(number, f"it has over {LINE_LIMIT:,} characters. Put each prompt on its own line.")
-            if "\0" in line:
-                raise self.error(number, "it holds a NUL, so this is not a text file. Save it as UTF-8.")
-            if line.strip():
-                yield number, line
+            yield line
 
-    def _entry(self, number: int, line: str) -> dict[str, Any]:
+    def _pieces(self) -> Iterator[str]:
+        """The whole text: each line with its ending, as a line feed, and one over the limit in several parts."""
+        self._text.seek(0)
+        number = 1
+        while piece := self._read(number):
+            yield piece.removeprefix("\ufeff")  # files joined by `cat` have marks further down
+            number += piece.endswith("\n")
+
+    def _read(self, number: int) -> str:
+        encoding = self._text.encoding
         try:
-            value = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too complex"
-            remedy = f"Write one object on each line, such as {_EXAMPLE}, or pass --format text."
-            raise self.error(number, f"it is not JSON ({cause}). {remedy}") from None
-        entry = value if isinstance(value, dict) else {"messages" if is_conversation(value) else "prompt": value}
-        if fault := _fault(entry):
-            raise self.error(number, fault)
-        return entry
+            text = self._text.readline(LINE_LIMIT + 2)
+            text.encode()
+        except UnicodeError:
+            raise self.error(number, f"it is not valid {encoding}. {_SAVE_AGAIN}") from None
+        if "\0" in text:
+            raise self.error(number, f"it holds a NUL, so this is not a text file in {encoding}. {_SAVE_AGAIN}")
+        if "\u0a00" in text and encoding.startswith("utf-16"):  # no character, but a line feed with its bytes swapped
+            raise self.error(number, f"it is not {encoding}, but has the other byte order. {_SAVE_AGAIN}")
+        return text
+
+    def _parse(self, text: str, number: int) -> Any:
+        try:
+            return json.loads(text)
+        except json.JSONDecodeError as error:
+            number, cause = number + error.lineno - 1, f"{error.msg}, column {error.colno}"
+        except (ValueError, RecursionError):
+            cause = "too complex"
+        remedy = f"Write one object on each line, such as {EXAMPLE}, or one array of them, or pass --format text."
+        raise self.error(number, f"it is not JSON ({cause}). {remedy}")
 
 
-def _fault(entry: dict[str, Any]) -> str | None:
-    prompt, messages, sampling = entry.get("prompt"), entry.get("messages"), entry.get("sampling")
-    if prompt is None and messages is None:
-        return f'it needs a "prompt" or "messages", as in {_EXAMPLE}, and has the keys {reprlib.repr(list(entry))}.'
-    if prompt is not None and messages is not None:
-        return 'it has both "prompt" and "messages". Keep one.'
-    if messages is not None and not is_conversation(messages):
-        return '"messages" must be a list such as [{"role": "user", "content": "Hello"}].'
-    is_ids = isinstance(prompt, list) and all(type(item) is int for item in prompt)
-    if prompt is not None and not (isinstance(prompt, str) or is_ids):
-        return f'"prompt" must be a string or token ids, not {reprlib.repr(prompt)}. A conversation is "messages".'
-    if misplaced := [key for key in _MISPLACED if key in entry]:
-        return f'"{misplaced[0]}" would be ignored. Options go in an object: "sampling": {{"max_new_tokens": 20}}.'
-    if sampling is not None and not isinstance(sampling, dict):
-        return '"sampling" must be an object, such as {"max_new_tokens": 20}.'
+def _parsed(text: str) -> Any:
+    """None if the text is not JSON."""
     try:
-        if sampling:
-            per_prompt(None, sampling, 1)
-    except RequestError as error:
-        return str(error)
-    return None
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 with no mark: the high bytes of ASCII characters are NULs, and all fall on one side.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(start) / 50):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _holds_prompts(value: Any) -> bool:
+    """Whether this is a list of prompts. Token ids and a conversation are lists too, of one prompt each."""
+    if not isinstance(value, list) or (value and is_token_ids(value)):
+        return False
+    entries = any(isinstance(item, dict) and ("prompt" in item or "messages" in item) for item in value)
+    return entries or not value or not is_conversation(value)
+
+
+def _decoded(data: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
+    try:
+        encoding = codecs.lookup(encoding or json.detect_encoding(data.read(4))).name
+        # These let bad bytes through as far as their line, so that its number is known.
+        errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        return io.TextIOWrapper(data, encoding, errors)
+    except LookupError:
+        raise UsageError(f"--encoding {encoding} is not a text encoding. Try utf-8, cp1252 or utf-16-le.") from None
 
 
 @contextlib.contextmanager
-def open_prompts(name: str, layout: str) -> Iterator[PromptFile]:
+def open_prompts(name: str, layout: str, encoding: str | None = None) -> Iterator[PromptFile]:
     with contextlib.ExitStack() as stack:
         try:
             source = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
@@ -131,4 +186,4 @@ def open_prompts(name: str, layout: str) -> Iterator[PromptFile]:
             data = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(source, data)
             data.seek(0)
-        yield PromptFile("standard input" if name == "-" else name, data, layout)
+        yield PromptFile("standard input" if name == "-" else name, _decoded(data, encoding), layout)

@@ -5,6 +5,7 @@ import pytest
 
 import regraft
 from regraft.cli import main
+from regraft.cli.prompt_file import open_prompts
 from tests.saved import save_checkpoint
 
 
@@ -47,3 +48,17 @@ def refused(run):
         return line
 
     return refused
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Saves text or bytes as a file of prompts, and gives the numbered entries that are read from it."""
+
+    def read(data, name="prompts.jsonl", layout="auto", encoding=None):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        with open_prompts(str(tmp_path / name), layout, encoding) as prompts:
+            entries = list(prompts)
+            assert list(prompts) == entries
+        return entries
+
+    return read

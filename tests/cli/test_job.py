@@ -64,6 +64,21 @@ def test_text_from_standard_input(run, checkpoint, engine):
     ]
 
 
+def test_a_table_gives_its_prompts_results_and_keeps_its_columns(run, checkpoint, engine, tmp_path):
+    (tmp_path / "prompts.csv").write_bytes('id;prompt\r\n007;"café; cat"\r\n'.encode("cp1252"))
+    outcome = run("generate", checkpoint, "-i", tmp_path / "prompts.csv", "--encoding", "cp1252", "-n", 3)
+    (record,) = records(outcome.out)
+    assert (record["line"], record["input"]) == (2, {"id": "007", "prompt": "café; cat"})
+    assert record["text"] == engine.generate("café; cat", max_new_tokens=3).text
+
+
+def test_what_would_have_no_effect_is_refused(refused, command, source):
+    write(source, [{"prompt": "cat", "tools": [{"type": "function"}]}])
+    assert 'line 1: "tools" need a conversation' in refused(*command)
+    write(source, [[5, 6]])
+    assert "--system applies to text" in refused(*command, "--system", "Be brief", status=2)
+
+
 def test_resuming_from_any_cut_gives_the_unbroken_results(run, command, output):
     assert run(*command).status == 0
     whole = output.read_bytes()

@@ -9,18 +9,6 @@ from regraft.cli.messages import CommandError
 TEXTS = ["the cat", "  中文 🙂 \u2028 \x0c kept ", "[1] {last}"]
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(data, name="prompts.jsonl", layout="auto"):
-        (tmp_path / name).write_bytes(data)
-        with prompt_file.open_prompts(str(tmp_path / name), layout) as prompts:
-            entries = list(prompts)
-            assert list(prompts) == entries
-        return entries
-
-    return read
-
-
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
@@ -73,3 +61,60 @@ def test_the_limit_on_a_line(read):
     assert read(f"\ufeff{longest}\r\nb".encode(), "a.txt") == [(1, {"prompt": longest}), (2, {"prompt": "b"})]
     with pytest.raises(CommandError, match="line 2: it has over 4,000,000 characters"):
         read(f"a\n{longest}é\n".encode(), "a.txt")
+
+
+@pytest.mark.parametrize("start", ['{ "prompt"', '  {\t"prompt" ', '\n\n{ "id": null, "prompt"'])
+def test_json_is_known_whatever_its_spaces(read, start):
+    assert [entry["prompt"] for _, entry in read(f'{start}: "a" }}\n{{"prompt": "b"}}\n', "prompts.txt")] == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["prompts.json", "prompts.jsonl", "prompts"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array(read, name, indent):
+    messages = [{"role": "user", "content": "Hi"}]
+    items = ["text", {"prompt": "a", "id": 7}, [1, 2], messages]
+    expected = [{"prompt": "text"}, items[1], {"prompt": [1, 2]}, {"messages": messages}]
+    assert read(json.dumps(items, indent=indent), name) == list(enumerate(expected, 1))
+    assert read(json.dumps(items[1], indent=indent), name) == [(1, items[1])]
+
+
+def test_a_line_of_token_ids_or_messages_is_one_prompt(read):
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    assert read("[1, 2]\n") == [(1, {"prompt": [1, 2]})]
+    assert read(json.dumps(messages)) == [(1, {"messages": messages})]
+
+
+def test_an_array_is_not_held_to_the_limit_on_a_line(read, monkeypatch):
+    monkeypatch.setattr(prompt_file, "LINE_LIMIT", 50)
+    assert len(read(json.dumps([{"prompt": "the cat"}] * 40))) == 40
+
+
+def test_a_fault_in_an_array_is_named(read):
+    with pytest.raises(CommandError, match='item 2: it needs a "prompt"'):
+        read('[{"prompt": "a"}, {"text": "b"}]')
+    with pytest.raises(CommandError, match="line 3: it is not JSON"):
+        read('[\n"a"\n"b"\n]')
+
+
+@pytest.mark.parametrize(
+    "line", ["{name} is here", '["a"] is a list of', "[INST] Hello", "Prompt, polite service", "# prompt", '"a" or']
+)
+def test_text_that_resembles_json_or_a_table_stays_text(read, line):
+    assert read(f"{line}\nyes, no\n", "prompts.txt") == [(1, {"prompt": line}), (2, {"prompt": "yes, no"})]
+
+
+@pytest.mark.parametrize("key", ["temperature", "stop", "seed", "n", "logprobs", "json_schema", "response_format"])
+def test_an_option_beside_the_prompt_is_refused(read, key):
+    with pytest.raises(CommandError, match=f'line 1: "{key}" would be ignored'):
+        read(json.dumps({"prompt": "a", key: 0}))
+
+
+def test_another_encoding_must_be_named(read):
+    for encoding, text in (("cp1252", "café"), ("utf-16-le", "Привет, мир"), ("utf-16-le", "一二")):
+        data = f"{text}\n".encode(encoding)
+        with pytest.raises(CommandError, match=r"line 1: .* pass --encoding"):
+            read(data, "prompts.txt")
+        assert read(data, "prompts.txt", encoding=encoding) == [(1, {"prompt": text})]
+    for encoding in ("utf-9", "hex"):
+        with pytest.raises(CommandError, match=f"--encoding {encoding} is not a text encoding"):
+            read("a", encoding=encoding)

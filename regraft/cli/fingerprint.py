@@ -1,0 +1,62 @@
+"""What a job knows its checkpoint again by: a commit on the Hub, or the content of a folder."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from regraft.adapter.checkpoint import Checkpoint
+from regraft.cli.messages import CommandError
+
+# What decides the answers, besides the weights. The folder may also hold a model card, logs or the job's own files.
+_FILES = (
+    "config*.json", "*_config.json", "adapter_model.*", "*.jinja", "chat_template.json", "additional_chat_templates/*",
+    "tokenizer.*", "*.model", "*.spm", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt", "bpe.codes",
+    "special_tokens_map.json", "added_tokens.json",
+)  # fmt: skip
+_OWN_CODE = ("*.py", "custom_generate/*.py")
+
+_Files = dict[Path, tuple[int, ...]]  # the size and dates of each
+
+
+class Fingerprint:
+    """`digest` outlasts a copy or a new download, and not a write that keeps a file's size and date."""
+
+    def __init__(self, model: str, revision: str | None, trust_remote_code: bool) -> None:
+        self._source = model, revision, None, trust_remote_code
+        self._parts = self._look()
+        self.digest = "+".join(part if isinstance(part, str) else _content(part) for part in self._parts)
+
+    def require_unchanged(self) -> None:
+        """Shows that a model loaded since the digest was made is the one that it describes."""
+        if self._look() != self._parts:
+            raise CommandError(f"{self._source[0]} changed while it was loaded. Run the same command again.")
+
+    def remedy(self, earlier_digest: str) -> str:
+        """How to get back the checkpoint that had another digest."""
+        if isinstance(self._parts[0], str) and (commit := earlier_digest.partition("+")[0]) != self._parts[0]:
+            return f"Pass --revision {commit}"
+        return "Restore them"
+
+    def _look(self) -> list[str | _Files]:
+        checkpoint = Checkpoint(*self._source)
+        if not os.path.isdir(checkpoint.name):
+            return [checkpoint.require("config.json").parent.name]  # the cache names its folders by commit
+        return [_files(checkpoint, checkpoint.weight_files(checkpoint.read_config()))]
+
+
+def _files(checkpoint: Checkpoint, weights: list[Path]) -> _Files:
+    patterns = (*_FILES, *_OWN_CODE) if checkpoint.trust_remote_code else _FILES
+    paths = {*weights, *(path for pattern in patterns for path in Path(checkpoint.name).glob(pattern))}
+    stats = {path: path.stat() for path in sorted(paths) if path.is_file()}
+    return {path: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()}
+
+
+def _content(files: _Files) -> str:
+    with ThreadPoolExecutor(4) as threads:
+        return hashlib.sha256(b"".join(threads.map(_file_digest, files))).hexdigest()[:16]
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest()
