@@ -1,7 +1,9 @@
 """How large the cache may grow."""
 
-import contextlib
+import os
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -13,38 +15,72 @@ SHARE_OF_FREE_MEMORY = 0.6  # the rest is for activations and the user's own wor
 IDLE_TOKENS = 1 << 15  # prefixes that no request uses may make the cache grow to this
 IDLE_SLOTS = 32
 
-# For each version of control groups: the limit, the usage, and the part of the usage that can be reclaimed.
-_CONTROL_GROUPS = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
+
+class _Accounts(NamedTuple):
+    """The names under which one version of control groups reports a group's memory."""
+
+    limits: tuple[str, ...]
+    usage: str
+    reclaimable: tuple[str, ...]  # in memory.stat
+
+
+# Past memory.high a process is throttled almost to a stop. A checkpoint that was read twice is on the active list.
+_VERSION_1 = _Accounts(
+    ("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+)
+_VERSION_2 = _Accounts(
+    ("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file", "slab_reclaimable")
+)
 
 
 def container_headroom(root: Path = Path("/")) -> int | None:
     """The bytes left under the tightest limit of this process's control group and its ancestors."""
-    try:
-        memberships = [line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return None
-    headrooms = []
-    for controller, path in memberships:
-        if controller not in _CONTROL_GROUPS:
+    headrooms: list[int] = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
             continue
-        limit, usage, reclaimable = _CONTROL_GROUPS[controller]
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controller / each for each in (group, *group.parents)):
-            with contextlib.suppress(OSError, ValueError):  # no such group in this container, or a limit of "max"
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                used = int((folder / usage).read_text()) - int(stat.get(reclaimable, 0))
-                headrooms.append(max(int((folder / limit).read_text()) - used, 0))
+        mount, group = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
+        for each in (group, *group.parents):
+            headrooms += _headrooms(mount / each, _VERSION_1 if controllers else _VERSION_2)
     return min(headrooms, default=None)
 
 
+def _headrooms(group: Path, accounts: _Accounts) -> list[int]:
+    """Under each limit that is a number. There are none if it is "max", or if this container cannot see the group."""
+    limits = [int(text) for name in accounts.limits if (text := _read(group / name)).isdigit()]
+    stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    used = int(_read(group / accounts.usage) or 0) - sum(int(stat.get(name, 0)) for name in accounts.reclaimable)
+    return [max(limit - max(used, 0), 0) for limit in limits]
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""
+
+
+def process_headroom() -> int | None:
+    """The bytes that this process may still map under `ulimit -v` and `ulimit -d`, which count untouched pages too."""
+    if sys.platform != "linux":  # elsewhere they are not enforced on a mapping
+        return None
+    import resource
+
+    mapped = psutil.Process().memory_info()
+    limits = (
+        (resource.getrlimit(resource.RLIMIT_AS)[0], mapped.vms),
+        (resource.getrlimit(resource.RLIMIT_DATA)[0], mapped.data),
+    )
+    return min((max(limit - used, 0) for limit, used in limits if limit != resource.RLIM_INFINITY), default=None)
+
+
 def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still take on a device."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    available, headroom = psutil.virtual_memory().available, container_headroom()
-    return available if headroom is None else min(available, headroom)
+    bounds = psutil.virtual_memory().available, container_headroom(), process_headroom()
+    return min(bound for bound in bounds if bound is not None)
 
 
 def plan_capacity(

@@ -1,6 +1,7 @@
 """Host memory that is reserved at once and becomes resident only when written."""
 
 import contextlib
+import errno
 import mmap
 
 import torch
@@ -15,7 +16,15 @@ class Reservation:
     def __init__(self, size: int) -> None:
         # The default, a shared mapping, gets no huge pages and is not copied on a fork.
         options = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-        self._map = mmap.mmap(-1, size + HUGE_PAGE, **options)
+        try:
+            self._map = mmap.mmap(-1, size + HUGE_PAGE, **options)
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            raise MemoryError(
+                f"Cannot reserve {size / 2**20:,.0f} MiB. Lower cache_tokens, max_requests or max_batch_tokens, or "
+                "raise the limit on this process's memory (ulimit -v)."
+            ) from None
         self._advise("MADV_HUGEPAGE")
         whole = torch.frombuffer(self._map, dtype=torch.uint8)
         start = -whole.data_ptr() % HUGE_PAGE

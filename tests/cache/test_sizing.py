@@ -1,13 +1,20 @@
+import contextlib
+import gc
+import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
+import regraft
 from regraft.cache import sizing
 from regraft.cache.specs import CacheSpecs, PagedSpec, StateSpec
 from regraft.cache.storage import Layout
+from regraft.kernels.memory import Reservation
 from regraft.kernels.operations import Reach
 from regraft.kernels.reference import ReferenceBackend
+from tests.zoo import tiny_model
 
 CPU, GIB = torch.device("cpu"), 1 << 30
 ATTENTION, STATE = [PagedSpec(8, 64, 64, torch.bfloat16, Reach())] * 24, [StateSpec(1024, 256)] * 12
@@ -34,6 +41,14 @@ def group(folder, limit, usage, reclaimable=0):
         pytest.param(group(".", 500, 100), 400, id="the container sees its group as the root"),
         pytest.param(group("a/b", 500, 600), 0, id="over the limit"),
         pytest.param(group("a/b", "max", 100), None, id="no limit"),
+        pytest.param(group("a/b", 1000, 100) | {"a/b/memory.high": 400}, 300, id="memory.high is lower"),
+        pytest.param(group("a/b", 1000, 100) | {"a/b/memory.high": "max"}, 900, id="memory.high is not set"),
+        pytest.param(group("a", "max", 100) | {"a/memory.high": 400}, 300, id="memory.high alone, on an ancestor"),
+        pytest.param(
+            group("a/b", 1000, 990) | {"a/b/memory.stat": "file 800\nshmem 100\nactive_file 650\ninactive_file 50"},
+            710,
+            id="a file that was read twice is free, and shared memory is not",
+        ),
     ],
 )
 def test_headroom_under_control_groups_v2(tmp_path, files, expected):
@@ -41,9 +56,9 @@ def test_headroom_under_control_groups_v2(tmp_path, files, expected):
 
 
 def test_headroom_under_control_groups_v1(tmp_path):
-    files = {"limit_in_bytes": 1000, "usage_in_bytes": 600, "stat": "total_inactive_file 50"}
+    files = {"limit_in_bytes": 1000, "usage_in_bytes": 600, "stat": "total_inactive_file 50\ntotal_active_file 100"}
     files = {f"memory/job/memory.{name}": text for name, text in files.items()}
-    assert headroom(tmp_path, "5:cpu,cpuacct:/other\n4:memory:/job", files) == 450
+    assert headroom(tmp_path, "5:cpu,cpuacct:/other\n4:memory:/job", files) == 550
 
 
 def test_no_control_groups(tmp_path):
@@ -55,6 +70,33 @@ def test_free_memory_is_the_lesser_of_machine_and_container(monkeypatch, contain
     monkeypatch.setattr(sizing.psutil, "virtual_memory", lambda: SimpleNamespace(available=100))
     monkeypatch.setattr(sizing, "container_headroom", lambda: container)
     assert sizing.free_memory(CPU) == expected
+
+
+@contextlib.contextmanager
+def ulimit(name, field, room):
+    """Leaves this process so many bytes to map."""
+    resource = pytest.importorskip("resource")
+    kind = getattr(resource, name)
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (getattr(psutil.Process().memory_info(), field) + room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds a mapping to these limits")
+@pytest.mark.parametrize(("name", "field"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_an_engine_runs_under_ulimit(name, field):
+    model, options = tiny_model("llama", max_position_embeddings=1 << 20), {"max_new_tokens": 4, "temperature": 0}
+    with regraft.wrap(model) as engine:
+        expected = engine.generate([5, 6, 7], **options).token_ids
+    gc.collect()
+    with ulimit(name, field, GIB):
+        with regraft.wrap(model) as engine:
+            assert engine.generate([5, 6, 7], **options).token_ids == expected
+        with pytest.raises(MemoryError, match=r"Cannot reserve 1,048,576 MiB.*ulimit -v"):
+            Reservation(1 << 40)
 
 
 def layout(paged=(), states=()):
