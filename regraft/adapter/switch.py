@@ -7,6 +7,7 @@ alone says what a query sees. That also keeps a model right if it ignores the na
 import dis
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from transformers import AttentionInterface, masking_utils
+from transformers import AttentionInterface, PreTrainedModel, masking_utils
 
 from regraft.attention_backends.plain import is_transformed, plain_attention
 from regraft.errors import UnsupportedModelError
@@ -34,6 +35,23 @@ def register() -> None:
     AttentionInterface.register(NAME, attend)
     # For a name with no mask function, transformers drops padding, causality and windows.
     masking_utils.AttentionMaskInterface.register(NAME, make_mask)
+    # A model asks this before it builds its layers. transformers has no hook there.
+    PreTrainedModel.get_correct_attn_implementation = _entering_tables(PreTrainedModel.get_correct_attn_implementation)
+
+
+def _entering_tables(choose: Callable[..., str]) -> Callable[..., str]:
+    """Some models look the name up in a table of attention classes. There it comes to mean their eager class."""
+
+    @functools.wraps(choose)
+    def choose_and_enter(model: Any, *args: Any, **kwargs: Any) -> str:
+        if (chosen := choose(model, *args, **kwargs)) == NAME:
+            modules = filter(None, (sys.modules.get(each.__module__) for each in type(model).__mro__))
+            for table in [each for module in modules for each in vars(module).values() if type(each) is dict]:
+                if isinstance(eager := table.get("eager"), type) and issubclass(eager, nn.Module):
+                    table.setdefault(NAME, eager)
+        return chosen
+
+    return choose_and_enter
 
 
 class DeferredMask(Tensor):

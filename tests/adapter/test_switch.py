@@ -88,7 +88,7 @@ def test_generate_matches_eager(model_type, overrides, kernel):
     assert kernel.called
 
 
-@pytest.mark.parametrize("model_type", ["bloom", "xglm", "mpt", "gpt_neox_japanese"])
+@pytest.mark.parametrize("model_type", ["bloom", "xglm", "mpt", "gpt_neox_japanese", "gpt_neo", "git"])
 def test_a_model_that_ignores_the_name_keeps_its_mask(model_type):
     eager = tiny_model(model_type)
     model = built_with_the_name(eager)
@@ -96,6 +96,22 @@ def test_a_model_that_ignores_the_name_keeps_its_mask(model_type):
         assert torch.equal(model(IDS, attention_mask=mask).logits, eager(IDS, attention_mask=mask).logits)
     with torch.inference_mode():
         assert torch.equal(generated(model, IDS), generated(eager, IDS))
+
+
+def test_a_part_that_picks_its_attention_from_a_table_stays_eager(kernel):
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "mlp_dim": 16}
+    vision |= {"output_channels": 16, "num_pos_feats": 8, "initializer_range": 0.2}
+    prompts, decoder = {"hidden_size": 16, "image_size": 32}, {"hidden_size": 16, "mlp_dim": 16}
+    inputs = {"pixel_values": torch.linspace(-1, 1, 3072).view(1, 3, 32, 32), "input_points": torch.ones(1, 1, 1, 2)}
+    masks = []
+    for name in ("regraft", "eager"):
+        torch.manual_seed(0)
+        config = transformers.SamConfig(
+            vision_config=vision, prompt_encoder_config=prompts, mask_decoder_config=decoder
+        )
+        masks.append(AutoModel.from_config(config, attn_implementation=name).eval()(**inputs).pred_masks)
+    torch.testing.assert_close(*(each / masks[1].abs().max() for each in masks))
+    assert kernel.called  # by its decoder
 
 
 @pytest.mark.parametrize("mask", [None, LEFT, LEFT.flip(1)], ids=["none", "left", "right"])
