@@ -1,4 +1,6 @@
 import os
+from importlib import metadata
+from pathlib import Path
 
 import huggingface_hub.constants
 import hypothesis
@@ -15,6 +17,27 @@ if not torch.cuda.is_available():
 # Threads spin while they wait, so workers that each took every core would slow one another down many times.
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+
+GPU_TESTS = [Path(__file__).resolve().parent / name for name in ("gpu", "kernels/triton")]
+
+
+def pytest_configure(config):
+    """Stops a run that lacks the native kernels, in which hundreds of tests would fail for that one cause."""
+    chosen = [Path(each.partition("::")[0]).resolve() for each in config.args]
+    if all(any(map(path.is_relative_to, GPU_TESTS)) for path in chosen) or _has_native_kernels():
+        return
+    raise pytest.UsageError(
+        "The tests import regraft from this checkout, and it has no native kernels here. Run scripts/test, or "
+        'install it with `pip install --editable ".[dev]"`. Either needs a C++ compiler and Python\'s headers.'
+    )
+
+
+def _has_native_kernels():
+    try:
+        from regraft.kernels.cpu import levels
+    except metadata.PackageNotFoundError:
+        return False
+    return bool(levels.available())
 
 
 @pytest.fixture(autouse=True)
