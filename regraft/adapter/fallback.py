@@ -49,12 +49,15 @@ class FallbackModel:
         self.positions = range(0)  # of the rows in the forward pass that is running
         self.all_logits = False  # so that a hook on the head sees those rows too
         self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
-        # A forward that was set on an instance, as accelerate's is, leads back to the user's own modules.
+        # A forward that was set on an instance may lead back to the user's own modules, in a way that no twin follows.
         self._shared = list(source.modules()) if any("forward" in vars(each) for each in source.modules()) else []
-        if model.can_generate():  # the engine's sampler applies the checkpoint's settings
-            kept = ("bos_token_id", "decoder_start_token_id")
-            tokens = {name: getattr(model.generation_config, name, None) for name in kept}
-            self.module.generation_config = GenerationConfig(**tokens)
+        self._source = source
+
+    def _take_first_tokens(self) -> None:
+        """The engine's sampler applies all other settings."""
+        kept = ("bos_token_id", "decoder_start_token_id")
+        tokens = {name: getattr(self._source.generation_config, name, None) for name in kept}
+        self.module.generation_config = GenerationConfig(**tokens)
 
     def inputs(self, prompt: list[int] | Tensor) -> dict[str, Tensor]:
         self.positions = range(len(prompt))
@@ -83,6 +86,7 @@ class FallbackModel:
 
     def decode(self, prompt: list[int] | Tensor, new_tokens: list[int]) -> Iterator[Tensor]:
         """Yields logits [1, vocabulary]. The caller appends a token to `new_tokens` before it asks for more."""
+        self._take_first_tokens()
         model, inputs = self.module, self.inputs(prompt)
         mask = torch.ones(1, len(prompt), dtype=torch.long, device=self.device)
         prepare = functools.partial(model.generate, attention_mask=mask, max_new_tokens=1, custom_generate=_prepared)

@@ -1,10 +1,11 @@
 """A model whose forward pass takes one packed row of requests, and keeps its past in the paged cache."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 
 from regraft.adapter import attention, lengths, verify
 from regraft.adapter.attention import ModelStep
-from regraft.adapter.changes import noting_calls
+from regraft.adapter.comparison import EXACT, INTEGERS
+from regraft.adapter.hooks import noting_calls
 from regraft.adapter.mixers import adapt_mixers
 from regraft.adapter.probe import Probe
 from regraft.adapter.quantising import count_quantised
-from regraft.adapter.twin import override, twin, widen
+from regraft.adapter.row_check import require_independent_rows
+from regraft.adapter.twin import twin, widen, wrap_outside
 from regraft.attention_backends.paged import AttentionCall
 from regraft.cache.specs import CacheSpecs
 from regraft.cache.storage import Memory, ProbeStorage
@@ -44,6 +47,11 @@ def outputs_of(model: Any, head: bool, **inputs: Any) -> Tensor:
         return end.args[0]
 
 
+def rounds_inputs(model: nn.Module, backend: Backend, dtype: torch.dtype) -> bool:
+    """Whether the products of a rewritten model round their inputs, even in float32."""
+    return backend.rounds_inputs(dtype) or (backend.rounds_for_codes and bool(count_quantised(model)))
+
+
 def _on_logit_rows(original: Callable) -> Callable:
     def forward(self: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         step = ModelStep.current()
@@ -64,12 +72,13 @@ class PagedModel:
     def __init__(self, model: Any, backend: Backend, dtype: torch.dtype, vocabulary: int) -> None:
         self.backend, self.dtype, self.has_head = backend, dtype, model.can_generate()
         self._offset = 0
-        self.rounded = backend.rounds_inputs(dtype) or (backend.rounds_for_codes and bool(count_quantised(model)))
+        self.rounded = rounds_inputs(model, backend, dtype)
         probe = Probe.of(model, backend)
-        ids = self._probe_ids(vocabulary, seed=0)
+        ids = verify.probe_ids(vocabulary, 0, backend.device)
         with noting_calls(probe.model) as stock_calls:
             expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
-        self.causal = all(seen.reach.causal for seen in probe.attention)
+        self.reaches = {seen.reach for seen in probe.attention}
+        self.causal = all(reach.causal for reach in self.reaches)
         if self.has_head and not self.causal:
             raise UnsupportedModelError("its attention sees later tokens, so nothing can be cached")
         calls = attention.plan_calls(probe.attention, backend)
@@ -82,7 +91,7 @@ class PagedModel:
             raise UnsupportedModelError("it does not call transformers' attention interface")
         self.horizons = lengths.adapt_rotary(self.module)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
-            override(head, "forward", _on_logit_rows)
+            wrap_outside(head, _on_logit_rows)
         self.wide_module = widen(twin(self.module), backend)
 
         errors = list(verify.check_attention(probe.attention, calls, backend, self.rounded))
@@ -137,20 +146,34 @@ class PagedModel:
         counts = itertools.accumulate(token != padding for token in tokens[:end])
         return [-1 if token == padding else count - 1 for token, count in zip(tokens, counts, strict=False)][start:]
 
-    def _probe_ids(self, vocabulary: int, seed: int) -> Tensor:
-        """Special tokens, which some models treat apart, are at either end of a vocabulary."""
-        generator, bounds = torch.Generator().manual_seed(seed), (vocabulary // 8, max(vocabulary // 2, 1))
-        return torch.randint(*bounds, (verify.TOKENS,), generator=generator, device="cpu").to(self.backend.device)
+    def require_independent_rows(self, vocabulary: int, count: int) -> None:
+        ids = verify.probe_ids(vocabulary, 0, self.backend.device)
+        with self._in_float32() as forward:
+            tolerance = INTEGERS if self.rounded else EXACT
+            require_independent_rows(forward, self.wide_module, self.backend, ids, count, tolerance)
+
+    def wide_outputs(self, ids: Tensor) -> Tensor:
+        """What the self-check compares: the outputs for `ids` in float32, from steps that hold other requests too."""
+        embedding, storage = self.wide_module.get_input_embeddings(), ProbeStorage(self.backend, 3, verify.TOKENS)
+        with self._in_float32() as forward:
+            return verify.run_packed(forward, embedding, ids, storage, self.causal)
+
+    @contextlib.contextmanager
+    def _in_float32(self) -> Iterator[Callable[..., Tensor]]:
+        calls, self._calls = self._calls, [dataclasses.replace(call, dtype=torch.float32) for call in self._calls]
+        try:
+            yield functools.partial(self.forward, head=self.has_head, wide=True)
+        finally:
+            self._calls = calls
 
     def _check_whole(
         self, probe: Probe, ids: Tensor, expected: Tensor, vocabulary: int, errors: list[float]
     ) -> CacheSpecs:
         forward = functools.partial(self.forward, head=self.has_head, wide=True)
-        # A near tie in a router can fail a right model once, so other tokens get a second try.
-        attempts = [(seed, offset) for seed in (0, 1) for offset in reversed(lengths.position_offsets(self.module))]
+        attempts = list(itertools.product(verify.SEEDS, reversed(lengths.position_offsets(self.module))))
         for seed, self._offset in attempts:
             if seed:
-                ids = self._probe_ids(vocabulary, seed)
+                ids = verify.probe_ids(vocabulary, seed, self.backend.device)
                 expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
             storage = ProbeStorage(self.backend, 3, verify.TOKENS)
             actual = verify.run_packed(forward, self.wide_module.get_input_embeddings(), ids, storage, self.causal)

@@ -1,8 +1,10 @@
 """Watches one stock forward pass, to learn what each attention call sees and what each mixer computes."""
 
+import contextlib
 import inspect
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -112,16 +114,25 @@ class Probe:
         self.attention, self._masks = [], []
         token = _current.set(self)
         try:
-            _KERNEL_LOG.addFilter(_is_outside_probe)
-            return forward(self.model)
+            with quiet_about_kernels():
+                return forward(self.model)
         finally:
-            _KERNEL_LOG.removeFilter(_is_outside_probe)
             _current.reset(token)
 
 
-def _is_outside_probe(record: logging.LogRecord) -> bool:
-    """transformers warns that its scans are slow, which is true of the probe alone."""
-    return _current.get(None) is None
+@contextlib.contextmanager
+def quiet_about_kernels() -> Iterator[None]:
+    """transformers warns that its scans are slow, which is true of the checks alone."""
+    thread = threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    try:
+        _KERNEL_LOG.addFilter(is_from_elsewhere)
+        yield
+    finally:
+        _KERNEL_LOG.removeFilter(is_from_elsewhere)
 
 
 def _mask(**arguments: Any) -> Tensor:

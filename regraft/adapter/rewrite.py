@@ -15,11 +15,13 @@ from torch.nn import functional
 from transformers.distributed.parallel_utils import _get_parameter_plan
 from transformers.pytorch_utils import Conv1D
 
+from regraft.adapter.activation_scales import plain_type, round_like
 from regraft.adapter.comparison import EXACT, noise, require_close
-from regraft.adapter.file_views import leave_file
 from regraft.adapter.quantising import Packer, count_quantised, matrices_held, quantised_in, rows_held, tolerance_for
+from regraft.adapter.rebinding import Rebinder, carry_over
+from regraft.adapter.stored import StoredTensor, leave_files
 from regraft.adapter.twin import is_plain, override, own_code, twin
-from regraft.errors import describe
+from regraft.errors import CheckpointError, describe
 from regraft.kernels.backend import FLOAT_DTYPES, Backend
 from regraft.kernels.operations import Weight
 from regraft.layers.experts import GroupedExperts, weight_names
@@ -40,6 +42,10 @@ def _run_grouped(original: Callable) -> Callable:
         return self.grouped(self, *args, *kwargs.values())
 
     return forward
+
+
+def _holds_floats(tensor: Any) -> bool:
+    return (is_plain(tensor) or isinstance(tensor, StoredTensor)) and tensor.dtype in FLOAT_DTYPES
 
 
 def _is_experts(module: nn.Module) -> bool:
@@ -63,14 +69,17 @@ class Rewrite:
         # Keyed by id, so these are kept alive. All other parameters are freed as soon as they are packed.
         self._tied = {id(tensor): tensor for tensor in model.parameters() if uses[id(tensor)] > 1}
         self._packed: dict[tuple[int, bool], Weight] = {}
-        # A replaced module outlives the rewrite if the model's code also holds it, say in a list.
-        originals = weakref.WeakValueDictionary(enumerate(itertools.chain(model.parameters(), model.buffers())))
+        # A replaced module outlives its replacement's arrival if something else holds it, say a list or a wrapper.
+        self._outliving: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
+        originals = weakref.WeakValueDictionary(enumerate(model.modules()))
         for rewrite in (self._linear, self._experts, self._embedding):  # a tied embedding reads the packed head
             for names in places.values():
                 self._apply(rewrite, model, names)
+            self._packer.scratch.release()
         self._tied, self._packed = {}, {}
-        for tensor in itertools.chain(originals.values(), model.parameters(), model.buffers()):
-            leave_file(tensor)
+        self._rebind(model)
+        for module in itertools.chain(originals.values(), model.modules()):
+            leave_files(module)
         self.replaced.update(count_quantised(model))
         return_freed_memory()
 
@@ -78,17 +87,24 @@ class Rewrite:
         module = model.get_submodule(names[0])
         try:
             replacement = rewrite(module, names[0])
-        except MemoryError:
+        except (MemoryError, CheckpointError):
             raise
         except Exception as error:  # the module's own code still gives the right answer
             self.left[type(module).__name__] = describe(error)
             return
         if replacement is not None:
+            self._outliving[module] = carry_over(module, replacement)
             for name in names:
                 model.set_submodule(name, replacement)
         if self._untrimmed > TRIM_EVERY:
             self._untrimmed = 0
             return_freed_memory()
+
+    def _rebind(self, model: nn.Module) -> None:
+        rebind = Rebinder(self._outliving.items())
+        for module in model.modules() if self._outliving else ():
+            vars(module).update({name: rebind(value) for name, value in vars(module).items()})
+        self._outliving.clear()
 
     def _style(self, name: str) -> str | None:
         return _get_parameter_plan(f"{name}.weight", self._plan)
@@ -97,9 +113,7 @@ class Rewrite:
         tensors = [tensor for tensor in map(module._parameters.get, weights) if not quantised_in(tensor)]
         if not exact:
             reason = "a subclass has behaviour of its own"
-        elif "forward" in vars(module):
-            reason = "its forward is replaced on the instance"
-        elif not all(tensor is not None and is_plain(tensor) and tensor.dtype in FLOAT_DTYPES for tensor in tensors):
+        elif not all(map(_holds_floats, tensors)):
             reason = "its weights are not plain float32, bfloat16 or float16 tensors"
         else:
             return True
@@ -119,7 +133,7 @@ class Rewrite:
             self.replaced[type(module).__name__] += 1
         if not isinstance(module, nn.Linear | Conv1D):
             return None
-        if not self._can_replace(module, type(module) in (nn.Linear, Conv1D), "weight"):
+        if not self._can_replace(module, plain_type(module) in (nn.Linear, Conv1D), "weight"):
             return None
         transposed = isinstance(module, Conv1D)
         matrix = module.weight
@@ -134,9 +148,11 @@ class Rewrite:
             bias = None if module.bias is None else module.bias[columns].float()
             expected = functional.linear(x, rows_held(weight, self._backend, matrix, transposed, columns), bias)
             tolerance = tolerance_for(weight, self._backend) if quantised_in(replacement.weight) else EXACT
-            self._passed(require_close("the packed product", replacement(x)[:, columns], expected, tolerance), *kind)
+            actual = replacement.forward(x)[:, columns]
+            self._passed(require_close("the packed product", actual, expected, tolerance), *kind)
         if id(module.weight) in self._tied:
             self._packed[id(module.weight), transposed] = weight
+        round_like(module, replacement)
         self.replaced[type(replacement).__name__] += 1
         return replacement.eval()
 
@@ -145,6 +161,11 @@ class Rewrite:
             return None
         packed = self._packed.get((id(module._parameters.get("weight")), False))
         exact = type(module) is nn.Embedding and module.max_norm is None
+        if not packed and module.max_norm is None and self._must_own(module._parameters.get("weight")):
+            packed = self._backend.pack(module.weight)
+            self._untrimmed += module.weight.nbytes
+            if id(module.weight) in self._tied:
+                self._packed[id(module.weight), False] = packed
         if not self._can_replace(module, exact, "weight"):
             if packed and module.max_norm is None:
                 vars(module)["_parameters"]["weight"] = stand_in(packed, self._backend, module.weight)
@@ -152,14 +173,18 @@ class Rewrite:
         if not packed and quantised_in(module.weight):
             packed = self._packer.pack(module, "weight", False)
         if not packed:
-            leave_file(module.weight)
+            leave_files(module)
         style, table = self._style(name), packed or Weight.plain(module.weight.contiguous())
         replacement = embedding_class(style)(module, table, self._backend, style)
         ids = torch.tensor([[0, table.columns // 2, table.columns - 1]], device=module.weight.device)
         expected = rows_held(table, self._backend, module.weight, False, ids[0]).to(module.weight.dtype)
-        require_close("the lookup", replacement(ids)[0].float(), expected.float())
+        require_close("the lookup", replacement.forward(ids)[0].float(), expected.float())
         self.replaced[type(replacement).__name__] += 1
         return replacement.eval()
+
+    def _must_own(self, table: Any) -> bool:
+        """A recording on the CPU holds a table's address, and `share_memory` frees the memory of any tensor."""
+        return self._backend.name == "cpu" and is_plain(table) and table.dtype in FLOAT_DTYPES and table.ndim == 2
 
     def _experts(self, module: Any, name: Any) -> None:
         if "grouped" in vars(module):

@@ -3,50 +3,59 @@
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from regraft.adapter.rebinding import Rebinder
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Weight
 from regraft.parallel_linear import PackedTensor, ParallelLinear
 
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _NARROW = (torch.bfloat16, torch.float16)
+# A patched `generate` leads back to an engine, and is dropped. The others are made anew.
+_NOT_REBOUND = frozenset({"generate", "_compiled_call_impl", "_modules", "_parameters", "_buffers"})
+
+# PyTorch's own way to call a module, blind to global hooks. Those are for the user's modules, and `HookBridge` runs them.
+_call_alone = FunctionType(
+    nn.Module._call_impl.__code__,
+    {name: {} if name.startswith("_global_") else value for name, value in vars(torch_module).items()},
+)
 
 
 def twin(model: nn.Module, attention: str | None = None) -> Any:
     """A copy in eval mode with no hooks. Each module is a shallow copy, which keeps the user's edits."""
-    modules: dict[int, nn.Module] = {id(module): object.__new__(type(module)) for module in model.modules()}
+    pairs = [(module, object.__new__(type(module))) for module in model.modules()]
     configs: dict[int, Any] = {}
-
-    def translate(value: Any) -> Any:
-        if isinstance(value, MethodType) and id(value.__self__) in modules:
-            return MethodType(value.__func__, modules[id(value.__self__)])
-        if isinstance(value, PreTrainedConfig):
-            return configs.get(id(value)) or _configure(copy.deepcopy(value, configs), attention)
-        return value
-
-    for module in model.modules():
-        fields = vars(modules[id(module)])
+    rebind = Rebinder(pairs, lambda config: _configure(copy.deepcopy(config, configs), attention))
+    for module, copied in pairs:
+        fields = vars(copied)
         for name, value in vars(module).items():
-            is_hook_table = isinstance(value, dict) and name.startswith("_") and "hooks" in name
-            fields[name] = type(value)() if is_hook_table else translate(value)
-        fields.pop("generate", None)  # a patched one leads back to an engine
-        fields.update(training=False, _compiled_call_impl=None)
-        fields["_modules"] = {name: modules.get(id(child)) for name, child in module._modules.items()}
+            if isinstance(value, dict) and name.startswith("_") and "hooks" in name:
+                fields[name] = type(value)()
+            elif name not in _NOT_REBOUND:
+                fields[name] = rebind(value)
+        fields.update(training=False, _compiled_call_impl=functools.partial(_call, weakref.ref(copied)))
+        fields["_modules"] = {name: rebind(child) for name, child in module._modules.items()}
         fields["_parameters"], fields["_buffers"] = dict(module._parameters), dict(module._buffers)
         if isinstance(module, PreTrainedModel):  # it would read the ids, and the engine never pads
             fields["warn_if_padding_and_no_attention_mask"] = _do_nothing
         if "rope_type" in fields:  # some kinds of rope write their frequencies in place
             fields["_buffers"] = copy.deepcopy(module._buffers)
-        if isinstance(copied := modules[id(module)], ParallelLinear):
+        if isinstance(copied, ParallelLinear):
             copied.make_weight_private()
-    return modules[id(model)]
+    return pairs[0][1]
+
+
+def _call(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _call_alone(module(), *args, **kwargs)
 
 
 def _do_nothing(*args: Any) -> None:
@@ -99,6 +108,14 @@ def override(module: nn.Module, method: str, wrap: Callable[[Callable], Callable
     This changes its class: a method on the instance would make a cycle, and weights would wait for the collector.
     """
     module.__class__ = _subclass(type(module), method, wrap)  # type: ignore[arg-type]
+
+
+def wrap_outside(module: nn.Module, wrap: Callable[[Callable], Callable]) -> None:
+    """As `override` for `forward`, but around any wrapper that the instance has."""
+    if (inner := vars(module).get("forward")) is None:
+        override(module, "forward", wrap)
+    else:
+        vars(module)["forward"] = MethodType(wrap(lambda self, *args, **kwargs: inner(*args, **kwargs)), module)
 
 
 @functools.cache

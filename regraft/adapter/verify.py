@@ -18,6 +18,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.batch import Segment
 
 TOKENS = 12
+SEEDS = (0, 1)  # a near tie in a router can fail a right model once, so other tokens get a second try
 _QUERIES = 6
 _LONGEST_SPAN = 1 << 13  # a longer window is read from the mask's rule, and not run
 _ROUNDED_MODEL = 0.25  # of the spread of the outputs, when every product rounds its inputs
@@ -27,7 +28,13 @@ _CHUNKED = [[(1, 0, 2), (0, 0, 7), (2, 0, 1)], [(2, 1, 1), (0, 7, TOKENS - 7)]]
 _WHOLE = [[(1, 0, 2), (0, 0, TOKENS), (2, 0, 1)]]
 
 
-def _fill(storage: ProbeStorage, plan: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, Tensor]:
+def probe_ids(vocabulary: int, seed: int, device: torch.device) -> Tensor:
+    """Special tokens, which some models treat apart, are at either end of a vocabulary."""
+    generator, bounds = torch.Generator().manual_seed(seed), (vocabulary // 8, max(vocabulary // 2, 1))
+    return torch.randint(*bounds, (TOKENS,), generator=generator, device="cpu").to(device)
+
+
+def fill(storage: ProbeStorage, plan: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns the request and the position of each row."""
     segments, rows = [], list[tuple[int, int]]()
     for request, position, length in plan:
@@ -39,7 +46,7 @@ def _fill(storage: ProbeStorage, plan: Sequence[tuple[int, int, int]], device: t
 
 
 def _step(backend: Backend, storage: ProbeStorage, position: int, length: int, *calls: AttentionCall) -> ModelStep:
-    _, positions = _fill(storage, [(0, position, length)], backend.device)
+    _, positions = fill(storage, [(0, position, length)], backend.device)
     return ModelStep(backend, storage, positions, positions, positions, calls=calls)
 
 
@@ -102,7 +109,7 @@ def run_packed(
     """The outputs for `ids`, run in chunks between requests whose embeddings are NaN."""
     outputs = []
     for plan in _CHUNKED if causal else _WHOLE:
-        requests, positions = _fill(storage, plan, ids.device)
+        requests, positions = fill(storage, plan, ids.device)
         others = (requests != 0)[:, None]
         with embedding.register_forward_hook(lambda module, args, out, rows=others: out.masked_fill(rows, torch.nan)):
             rows = (requests == 0).nonzero()[:, 0]

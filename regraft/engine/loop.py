@@ -6,6 +6,7 @@ goes to the call that caused it, whoever ran the step.
 """
 
 import contextvars
+import dataclasses
 import gc
 import logging
 import os
@@ -14,7 +15,7 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -127,25 +128,33 @@ class Loop:
 
     def _follow_changes(self, force: bool) -> None:
         adapted = self.runner.adapted
-        stale, hooks_differ = force or adapted.is_stale(), adapted.hooks.differ()
+        stale, hooks_differ = force or adapted.is_stale(self.options.frozen), adapted.hooks.differ()
         del adapted  # its packed weights must be gone before new ones are made
 
         def update() -> None:
             self._broken = True
             if stale:
-                self._runner = None
+                self._drop_runner()
             self._mend()
 
         if stale or hooks_differ:
             self._exclusively(update)
 
+    def _drop_runner(self) -> None:
+        model = self._runner and weakref.ref(self._runner.adapted.model.module)
+        self._runner = None
+        # Cycles may hold the packed weights: a wrapper on an instance, or a failed request and its traceback.
+        if model and model():
+            gc.collect()
+
     def load_adapter(self, name: str, adapter: LoraFile) -> None:
         def rebuild() -> None:
-            before, self._broken, self._runner = self._adapters, True, None
+            before, self._broken = self._adapters, True
+            self._drop_runner()
             try:
                 self._adapters = before | {name: adapter}
                 if self.model is not None:
-                    self._build()
+                    self._build(checked=before.keys() - {name})
                     self.runner.try_adapters()  # before mending attaches hooks, which must not be recorded
                 self._mend()
             except BaseException:
@@ -209,15 +218,14 @@ class Loop:
 
     def close(self) -> None:
         def drop() -> None:
-            self._runner, self._open = None, {}
+            self._open = {}
             self._inbox.clear()
+            self._drop_runner()
+            self.options = dataclasses.replace(self.options, speculation=None)  # it holds a proposer's weights
 
         self._refuse_nesting()
         self.model = None  # other callers stop at their next step
-        runner = self._runner and weakref.ref(self._runner)
         self._exclusively(drop)
-        if runner and runner():  # a failed request and the frames in its error's traceback hold one another
-            gc.collect()
         with self._background_lock:
             if self._worker:
                 self._worker.shutdown(wait=False)
@@ -252,10 +260,11 @@ class Loop:
     def _runner_class(self, backend: str) -> Callable[..., Runner]:
         return _paged_runner(backend)
 
-    def _build(self, owned: bool = False) -> None:
+    def _build(self, owned: bool = False, checked: Collection[str] = ()) -> None:
         options = self.options
         self.builds += 1
-        adapted = self._adapt(self.model, options.backend, options.strict, owned, self._adapters, options.quantization)
+        settings = options.backend, options.strict, owned, self._adapters, options.quantization, checked
+        adapted = self._adapt(self.model, *settings)
         if isinstance(adapted.model, PagedModel):
             self._runner = self._runner_class(adapted.backend.name)(adapted, adapted.model, options, self.counters)
         else:

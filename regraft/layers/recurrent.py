@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from regraft.cache.step import Step
 from regraft.kernels.operations import Convolution, MatrixScan, SelectiveScan
+from regraft.parallel_linear.packed_tensor import float_parameter
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -16,13 +17,13 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     step, (channels, taps) = Step.current(), weight.shape
     bias = weight.new_zeros(channels) if bias is None else bias
     states = step.next_states(taps - 1, channels)
-    return step.backend.run(Convolution(states, weight.T.float().contiguous(), bias.float().contiguous()), x)
+    return step.backend.run(Convolution(states, float_parameter(weight.T), float_parameter(bias)), x)
 
 
 def selective_scan(x: Tensor, time_step: Tensor, rate: Tensor, write: Tensor, read: Tensor) -> Tensor:
     """Mamba-1. x and time_step [tokens, channels], rate [channels, size], write and read [tokens, size]"""
     step, (channels, size) = Step.current(), rate.shape
-    operation = SelectiveScan(step.next_states(size, channels), rate.T.float().contiguous())
+    operation = SelectiveScan(step.next_states(size, channels), float_parameter(rate.T))
     return step.backend.run(operation, x.float(), time_step, write, read)
 
 

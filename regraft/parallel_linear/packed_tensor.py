@@ -1,7 +1,7 @@
 """A packed weight that still looks like the parameter it replaced."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -38,6 +38,10 @@ class PackedTensor(Tensor):
         other.writable = self.writable
         return other
 
+    @property
+    def _is_plain(self) -> bool:
+        return type(self.weight) is Weight and not (self.weight.packed or self.transposed or self.writable)
+
     def unpacked(self) -> Tensor:
         matrices = self.backend.unpack(self.weight)
         return (matrices.mT if self.transposed else matrices).reshape(self.shape).contiguous().to(self.dtype)
@@ -50,6 +54,8 @@ class PackedTensor(Tensor):
         kwargs = kwargs or {}
         if func is functional.embedding and kwargs.get("max_norm") is None and not args[1].transposed:
             return look_up(args[1].weight, args[1].backend, args[0]).to(args[1].dtype)
+        if func is Tensor.__getitem__ and isinstance(args[0], cls) and args[0]._is_plain:  # as for one expert
+            return args[0].weight.data.view(args[0].shape)[args[1]].to(args[0].dtype)
         if func is Tensor.__setitem__ and isinstance(args[0], cls):
             raise RuntimeError(_READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
@@ -80,6 +86,15 @@ def stand_in(weight: Weight, backend: Backend, parameter: Tensor, transposed: bo
     return PackedTensor(weight, backend, parameter, transposed) if weight.packed else parameter
 
 
+@overload
+def float_parameter(parameter: Tensor) -> Tensor: ...
+@overload
+def float_parameter(parameter: None) -> None: ...
 def float_parameter(parameter: Tensor | None) -> Tensor | None:
-    """Biases and other small parameters reach the kernels as contiguous float32."""
-    return None if parameter is None else parameter.detach().float().contiguous()
+    """Biases and other small parameters reach the kernels as contiguous float32.
+
+    It is a copy, since a recording holds its address and the user can move the original.
+    """
+    if parameter is None:
+        return None
+    return parameter.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)

@@ -5,6 +5,8 @@ puts the tokens together a column at a time, so streamers and stopping criteria 
 """
 
 import functools
+import weakref
+from collections import deque
 from typing import Any
 
 import torch
@@ -12,17 +14,23 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from regraft.adapter.adapted import Adapted
+from regraft.adapter.twin import twin
 from regraft.engine.engine import Engine
 from regraft.engine.generation import Generation
 from regraft.engine.intake import Intake
 from regraft.engine.paged_runner import DEFAULT_REQUESTS
 from regraft.engine.prompts import Prompt
-from regraft.engine.requests import Generating
+from regraft.engine.requests import Generating, Request
 from regraft.engine.settings import Settings
 from regraft.patching.limits import NotServedError, padding, require_no_other_inputs, require_row_by_row
+from regraft.patching.stock_check import disagreement
+from regraft.patching.transcript import Transcript, filled_on_first_use
 
 # A generation's raw logits and processed scores at a position.
 Observed = dict[tuple[Generation, int], tuple[Tensor, Tensor]]
+
+_disagreements: weakref.WeakKeyDictionary[Adapted, str | None] = weakref.WeakKeyDictionary()
 
 
 def _observe(observed: Observed, generation: Generation, token: int, logits: Tensor, scores: Tensor) -> None:
@@ -37,6 +45,15 @@ def _read_prompts(intake: Intake, inputs: Tensor, pads: list[int], new_tokens: i
         if intake.fault(prompt, new_tokens):
             raise NotServedError("its output could run past engine.max_length; lower max_new_tokens")
     return prompts  # type: ignore[return-value]
+
+
+def _require_same_as_stock(adapted: Adapted) -> None:
+    if adapted.reason:  # transformers would at least run the rows together
+        raise NotServedError(f"the engine is in fallback mode, because {adapted.reason}")
+    if adapted not in _disagreements:
+        _disagreements[adapted] = disagreement(adapted)
+    if reason := _disagreements[adapted]:
+        raise NotServedError(reason)
 
 
 class Batch:
@@ -63,10 +80,12 @@ class Batch:
             raise NotServedError("its input_ids are not a batch of sequences, as long as any inputs_embeds")
         pads = padding(inputs, attention_mask, position_ids)
         intake, self._loop = engine._intake(), engine._loop
-        if reason := self._loop.runner.adapted.reason:  # transformers would at least run the rows together
-            raise NotServedError(f"the engine is in fallback mode, because {reason}")
+        adapted = self._loop.runner.adapted
+        _require_same_as_stock(adapted)
 
         self._input_ids, self._criteria, self._streamer = input_ids, stopping_criteria, streamer
+        self._inputs, self._pads, self._processors = inputs, pads, logits_processor
+        self._model, self._cache = self._loop.model, model_inputs.get("cache")
         self._config = config = generation_config
         # With no EOS criterion, transformers lets a row that has stopped run on until all have.
         self._pads_stopped_rows = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
@@ -74,6 +93,8 @@ class Batch:
             raise NotServedError("it has an EOS criterion but no pad_token_id")
         lengths = [each.max_length for each in stopping_criteria if type(each) is MaxLengthCriteria]
         new_tokens = max(min(lengths, default=config.max_length) - input_ids.shape[1], 1)
+        if 0 < (original := adapted.model.horizons.original) < inputs.shape[1] + new_tokens:  # type: ignore[union-attr]
+            raise NotServedError(f"past {original} tokens, the rotary frequencies depend on the whole batch")
         samples = config.num_return_sequences  # `generate` has repeated each row this many times
         prompts = _read_prompts(intake, inputs[::samples], pads[::samples], new_tokens)
 
@@ -83,6 +104,9 @@ class Batch:
         self._requests: list[Generating] = []
         for index, (prompt, row) in enumerate(zip(prompts, input_ids[::samples].tolist(), strict=True)):
             self._requests += intake.samples(index, prompt, settings, samples, shared_seed=True, context=row)
+        self._outbox: deque[Request] = deque()  # one for all, by which the loop knows them as one call
+        for request in self._requests:
+            request.outbox = self._outbox
 
     def _settings(self, processors: Any, new_tokens: int) -> Settings:
         eos = [each.eos_token_id.view(-1).tolist() for each in self._criteria if type(each) is EosTokenCriteria]
@@ -114,12 +138,12 @@ class Batch:
         logits: Any = () if as_dict and config.output_logits else None
         pad = int(config._pad_token_tensor) if self._pads_stopped_rows else 0
         stopped = torch.zeros(len(requests), dtype=torch.bool, device=device)
-        running = dict(enumerate(requests))
+        running, lengths = dict(enumerate(requests)), [0] * len(requests)
         while not stopped.all():
             position = sequences.shape[1] - self._input_ids.shape[1]
             column = [pad] * len(requests)
             for row, request in running.items():
-                column[row] = self._token(request, position)
+                column[row], lengths[row] = self._token(request, position), position + 1
             if self._observed is not None:
                 found = {row: self._observed.pop((each.generation, position)) for row, each in running.items()}
                 logits = None if logits is None else (*logits, self._stacked(found, 0))
@@ -133,7 +157,28 @@ class Batch:
                 self._loop.withdraw([running.pop(row) for row in stopped.nonzero()[:, 0].tolist() if row in running])
         if self._streamer is not None:
             self._streamer.end()
-        return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits) if as_dict else sequences
+        if not as_dict:
+            return sequences
+        transcript = Transcript(self._inputs.clone(), self._pads, sequences[:, self._input_ids.shape[1] : -1].clone())
+        if self._observed is not None and min(lengths) < max(lengths):
+            self._score_padding(transcript, lengths, sequences, scores, logits)
+        cache = None if self._cache is None else filled_on_first_use(self._cache, self._model, transcript)
+        return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, cache=cache)
+
+    def _score_padding(
+        self, transcript: Transcript, lengths: list[int], sequences: Tensor, scores: Any, logits: Any
+    ) -> None:
+        """transformers feeds pad tokens to a row that has stopped, and reports what the model makes of them."""
+        model, longest = twin(self._loop.runner.adapted.unpaged), max(lengths)
+        tails = {row: transcript.last_logits(model, row, longest - n) for row, n in enumerate(lengths) if n < longest}
+        for position in range(min(lengths), longest):
+            rows = [row for row in tails if lengths[row] <= position]
+            column = torch.zeros_like((scores or logits)[position])
+            column[rows] = torch.stack([tails[row][position - lengths[row]] for row in rows]).to(column.device)
+            if logits:
+                logits[position][rows] = column[rows]
+            if scores:
+                scores[position][rows] = self._processors(sequences[:, : position - longest], column)[rows]
 
     def _token(self, request: Generating, position: int) -> int:
         """Runs the engine until the token is there. An error counts only if it comes before that token."""
@@ -147,11 +192,11 @@ class Batch:
                 raise request.error
             if request.complete and len(generation.token_ids) <= position:
                 raise RuntimeError("The stopping criteria changed while generate ran. Use regraft.unpatch(model).")
-            self._loop.advance(lambda: has_token() or request.error is not None)
+            self._loop.advance(lambda: has_token() or request.error is not None, self._outbox)
         return generation.token_ids[position]
 
     def _stacked(self, found: dict[int, tuple[Tensor, Tensor]], part: int) -> Tensor:
-        """[rows, vocabulary]. A row that has stopped is not computed, and gets zeros."""
+        """[rows, vocabulary]. A row that has stopped has zeros until the call ends."""
         zeros = torch.zeros_like(next(iter(found.values()))[part])
         rows = [found[row][part] if row in found else zeros for row in range(len(self._requests))]
         return torch.stack(rows).to(self._input_ids.device)

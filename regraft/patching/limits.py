@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import logits_process as hf
 
+from regraft.adapter.hooks import any_hooked
+
 _CACHES = ("cache", "past_key_values", "cache_params")
 # `generate` adds these itself, and none of them changes its result.
 _BOOKKEEPING = ("cache", "logits_to_keep", "tokenizer", "use_cache")
@@ -49,6 +51,8 @@ def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapp
     hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
     if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
         raise NotServedError("it sets adapter_names")
+    if any_hooked(model):
+        raise NotServedError("the model has a forward hook, which may index the rows or positions of a batch")
 
     named = inspect.signature(stock).bind(*args, **kwargs).arguments
     others = named.get("kwargs", {})
@@ -59,6 +63,8 @@ def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapp
     config, _ = model._prepare_generation_config(named.get("generation_config"), **others)
     if (mode := config.get_generation_mode(named.get("assistant_model"))) not in ("greedy_search", "sample"):
         raise NotServedError(f"it asks for {mode.value.replace('_', ' ')}")
+    if config.is_assistant:
+        raise NotServedError("the model is another's assistant")
     if config.cache_implementation == "quantized":
         raise NotServedError("it asks for a quantised cache")
 

@@ -122,6 +122,8 @@ class Builder:
         return self._backend.pack(matrices)
 
     def lookup(self, ids: Cells, table: ops.Weight) -> Cells:
+        if self._backend.name == "cpu" and not table.packed:  # the program holds its address, so it must own it
+            table = self._backend.pack(table.data)
         order, _ = self._by_token([ids.reshape(-1, 1)])
         out = np.empty((ids.size, table.depth), np.int64)
         out[order] = self.kernel(ops.Lookup(table), [ids.reshape(-1)[order]], [torch.long], (*order.shape, table.depth))

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import random
 import warnings
 
 import pytest
@@ -10,6 +11,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import regraft
+from regraft.adapter.changes import ModelWatch
+from regraft.adapter.quantising import Packer
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import (
     GREEDY,
@@ -114,11 +117,93 @@ def test_another_dtype():
     assert engine.score(ids(20)).logprobs == paged(model).score(ids(20)).logprobs != before
 
 
-def test_refresh_takes_up_a_write_through_data():
-    engine = paged(model := tiny_model("llama"))
+def test_a_frozen_engine_takes_up_changes_on_refresh_and_hooks_at_once():
+    engine = paged(model := tiny_model("llama"), frozen=True)
     model.model.layers[0].mlp.up_proj.weight.data.neg_()
+    assert_matches(engine, shared_model("llama"))
     engine.refresh()
     assert_matches(engine, model)
+    with model.model.norm.register_forward_hook(lambda module, args, out: -out):
+        assert_matches(engine, model)
+
+
+def test_a_change_to_any_one_element_is_found():
+    model, choices = tiny_model("jamba").bfloat16(), random.Random(0)
+    for tensor in model.state_dict().values():
+        watch, bits = ModelWatch(model), tensor.view(torch.int16).view(-1)
+        assert not watch.changed()
+        bits.numpy()[choices.randrange(len(bits))] ^= 1
+        assert watch.changed()
+
+
+def test_weights_made_under_inference_mode():
+    with torch.inference_mode():
+        engine = paged(model := tiny_model("llama"))
+        model.load_state_dict(tiny_model("llama", seed=1).state_dict())
+        assert_matches(engine, model)
+
+
+@pytest.mark.parametrize("undone", [False, True])
+def test_a_write_during_a_rebuild(monkeypatch, undone):
+    engine, pack = paged(model := tiny_model("llama")), Packer.pack
+    first, last = (model.model.layers[index].mlp.up_proj.weight for index in (0, -1))
+
+    def pack_and_write(packer, module, *arguments):
+        packed = pack(packer, module, *arguments)
+        if module.weight is first:
+            first.data.neg_(), last.data.neg_()
+        return packed
+
+    with monkeypatch.context() as patches:
+        patches.setattr(Packer, "pack", pack_and_write)
+        engine.refresh()
+    if undone:
+        first.data.neg_(), last.data.neg_()
+    assert_matches(engine, model)
+
+
+def test_weights_whose_memory_is_freed_are_refused_and_not_read():
+    engine = paged(model := tiny_model("llama"))
+    weight = model.lm_head.weight
+    values = weight.detach().clone()
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(regraft.UnsupportedModelError, match=r"lm_head\.weight has been freed"):
+        engine.generate([5])
+    weight.untyped_storage().resize_(values.nbytes)
+    weight.data.copy_(values)
+    assert_matches(engine, model)
+
+
+@pytest.mark.parametrize("model_type", ["jamba", "gpt_oss", "gpt2", "gemma3n_text", "qwen3_next"])
+def test_memory_that_moves_under_a_stream(model_type):
+    engine = paged(model := tiny_model(model_type))
+    expected = engine.generate(ids(20), max_new_tokens=6, **GREEDY)
+    stream = engine.stream(ids(20), max_new_tokens=6, temperature=0, logprobs=True)
+    next(stream)
+    for tensor in (*model.parameters(), *model.buffers()):  # as `share_memory` does, with the old memory spoilt
+        old, tensor.data = tensor.data, tensor.data.clone()
+        old.fill_(7)
+    assert gap(list(stream)[-1].completion.logprobs, expected.logprobs) < TOLERANCE
+
+
+class Counting(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.shapes = inner, []
+
+    def forward(self, x):
+        self.shapes.append(x.shape)
+        return self.inner(x)
+
+
+def test_what_a_model_or_its_hooks_note_down_is_no_change():
+    model = tiny_model("llama")
+    mlp = model.model.layers[0].mlp = Counting(model.model.layers[0].mlp)
+    mlp.register_forward_hook(lambda module, args, out: setattr(module, "last_output", out))
+    engine = paged(model)
+    for _ in range(3):
+        assert_matches(engine, model)
+    assert engine._loop.builds == 1
 
 
 def test_using_the_model_is_no_change():
@@ -188,11 +273,20 @@ def test_a_hook_on_a_module_that_a_kernel_absorbs_is_obeyed():
         assert each.report.mode == "paged"
 
 
-def test_hooks_of_every_module_fire():
-    engine, calls = paged(model := shared_model("llama")), []
-    with nn.modules.module.register_module_forward_hook(lambda module, args, out: calls.append(engine.rows)):
-        engine.generate(ids(2), max_new_tokens=1)
-    assert calls[0] == [(0, 0), (0, 1)]
+def test_global_hooks_meet_the_users_modules_and_never_a_probe():
+    model, calls = shared_model("llama"), []
+    target = model.model.layers[1].mlp
+
+    def double(module, args, out):
+        calls.append(module)
+        return 2 * out if module is target else None
+
+    with nn.modules.module.register_module_forward_hook(double):
+        engine = paged(model)
+        assert not calls
+        stale = assert_matches(engine, model)[1]
+    assert set(calls) <= set(model.modules())
+    assert deviation(model, ids(29), stale) > 10 * TOLERANCE
     assert_matches(engine, model)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
 from tests.engine.toy_tokenizers import byte_level
@@ -23,8 +24,8 @@ PAD = TOKENIZER.pad_token_id
 
 
 class Pair:
-    def __init__(self, model_type, **options):
-        self.stock = tiny_model(model_type, vocab_size=len(TOKENIZER))
+    def __init__(self, model_type, fields=None, **options):
+        self.stock = tiny_model(model_type, vocab_size=len(TOKENIZER), **fields or {})
         self.stock.generation_config = GenerationConfig(max_new_tokens=10, pad_token_id=PAD)
         self.patched = copy.deepcopy(self.stock)
         self.engine = regraft.patch(self.patched, **options)
@@ -109,15 +110,70 @@ def test_scores_and_logits(pair):
     options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
     actual, expected = pair.same(**BATCH, **options, do_sample=True, top_k=1, temperature=0.5)
     torch.testing.assert_close((actual.scores, actual.logits), (expected.scores, expected.logits), atol=1e-3, rtol=0)
-    assert list(pair.same(**BATCH, return_dict_in_generate=True)[0]) == ["sequences"]
+    assert list(pair.same(**BATCH, return_dict_in_generate=True)[0]) == ["sequences", "cache"]
 
-    actual, expected = pair.same(**BATCH, **options, eos_token_id=pair.greedy[1][3])
+    embeddings = pair.stock.get_input_embeddings()(BATCH["input_ids"]).detach()
+    for inputs in (BATCH, {"inputs_embeds": embeddings, "attention_mask": BATCH["attention_mask"]}):
+        actual, expected = pair.same(**inputs, **options, eos_token_id=pair.greedy[1][3], repetition_penalty=1.001)
+        assert actual.sequences[1, -1] == PAD != actual.sequences[0, -1]
+        torch.testing.assert_close(
+            (actual.scores, actual.logits), (expected.scores, expected.logits), atol=1e-3, rtol=0
+        )
+
+
+@pytest.mark.parametrize("model_type", ["llama", "jamba"])
+def test_the_returned_cache_can_be_passed_on(model_type):
+    pair = Pair(model_type)
+    outputs = pair.same(**BATCH, return_dict_in_generate=True, eos_token_id=pair.greedy[1][3])
+    mask = torch.cat([BATCH["attention_mask"], torch.ones_like(outputs[0].sequences[:, WIDTH:])], 1)
     actual, expected = (
-        pair.stock.compute_transition_scores(each.sequences, each.scores, normalize_logits=True)
-        for each in (actual, expected)
+        model(output.sequences[:, -1:], attention_mask=mask, cache=output.cache).logits
+        for model, output in zip((pair.patched, pair.stock), outputs, strict=True)
     )
-    torch.testing.assert_close(actual[:, :4], expected[:, :4], atol=1e-3, rtol=0)
-    assert actual.isfinite().all()
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    assert type(outputs[0].cache) is type(outputs[1].cache)
+    unused = pair.run(**BATCH, return_dict_in_generate=True).cache
+    assert copy.deepcopy(unused).get_seq_length() == WIDTH + 9
+
+
+def test_a_patched_assistant(pair):
+    main = tiny_model("llama", seed=1, vocab_size=len(TOKENIZER))
+    expected = main.generate(**SINGLE, max_new_tokens=8)
+    assert torch.equal(main.generate(**SINGLE, max_new_tokens=8, assistant_model=pair.patched), expected)
+
+
+def test_a_hook_that_indexes_rows_or_positions(pair):
+    def steer_the_last_position(module, args, out):
+        return torch.cat([out[:, :-1], out[:, -1:] + 3], 1) if isinstance(module, LlamaMLP) else None
+
+    stock, patched = (model.model.layers[0].mlp for model in (pair.stock, pair.patched))
+    with stock.register_forward_hook(steer_the_last_position), patched.register_forward_hook(steer_the_last_position):
+        assert pair.same(**BATCH, served=False)[0][:, WIDTH:].tolist() != pair.greedy
+    with torch.nn.modules.module.register_module_forward_hook(steer_the_last_position):
+        pair.same(**BATCH, served=False)
+    pair.same(**BATCH)
+
+
+def test_a_wrapper_that_indexes_rows():
+    pair = Pair("llama")
+    for model in (pair.stock, pair.patched):
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda x, forward=mlp.forward: torch.cat([forward(x[:1]) + 3, forward(x[1:])])
+    pair.same(**BATCH, served=False)
+
+
+@pytest.mark.parametrize(("model_type", "fields"), [("roberta", {"is_decoder": True}), ("moshi", {})])
+def test_a_model_whose_generate_differs_from_its_forward_pass(model_type, fields):
+    pair = Pair(model_type, fields)
+    assert pair.engine.report.mode == "paged"
+    pair.same(**BATCH, served=False)
+
+
+def test_rotary_frequencies_that_follow_the_longest_row():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    pair = Pair("llama", {"max_position_embeddings": WIDTH + 4, "rope_parameters": rope})
+    pair.same(**BATCH, max_new_tokens=3)
+    pair.same(**BATCH, max_new_tokens=20, served=False)
 
 
 @pytest.mark.parametrize("eos", [None, 0])

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from regraft.adapter import verify
 from regraft.adapter.adapted import Adapted
-from regraft.adapter.changes import HookBridge, WeightWatch
+from regraft.adapter.changes import ModelWatch
 from regraft.adapter.comparison import EXACT
+from regraft.adapter.hooks import HookBridge
 from regraft.adapter.lora_files import LoraFile
 from regraft.adapter.paged_model import PagedModel, outputs_of
 from regraft.adapter.parallel.adapters import slice_adapter
 from regraft.adapter.parallel.check import check_blocks
 from regraft.adapter.parallel.part import Part
 from regraft.adapter.parallel.ranks import Ranks
+from regraft.adapter.peft_layers import settle_peft_layers
 from regraft.adapter.twin import twin
 from regraft.errors import RankError, UnsupportedModelError, describe
 from regraft.parallel_linear.shards import Wire
@@ -36,25 +38,27 @@ class SplitAdapted(Adapted):
         strict: bool,
         owned: bool,
         adapters: Mapping[str, LoraFile],
-        *others: Any,
+        quantization: str | None,
+        checked: Collection[str],
     ) -> None:
         self.part = part = loaded or Part(ranks, source)
-        local = source if owned else twin(source)
+        watch, local = (None, source) if owned else (ModelWatch(source), twin(source))
+        settle_peft_layers(local)
         if loaded is None:
             part.shrink(local, source.device)
         own_adapters = {name: slice_adapter(part, adapter) for name, adapter in adapters.items()}
         try:
-            super().__init__(local, backend, True, True, own_adapters, *others)
+            super().__init__(local, backend, True, True, own_adapters, quantization, checked, watch)
         except UnsupportedModelError as error:
             if isinstance(error.__cause__, RankError):
                 raise error.__cause__ from None
-            if not hasattr(self, "reason"):
+            if getattr(self, "reason", None) is None:
                 raise
             remedy = "Try tensor_parallel alone, or one rank" if part.stage else "Run it on one rank"
             message = f"{type(source).__name__} cannot be split over ranks: {self.reason}. {remedy}."
             raise UnsupportedModelError(message) from error.__cause__
-        self.parameters = part.parameters
-        self.hooks, self.watch = HookBridge(source, self.model.module), WeightWatch(source)
+        self.parameters, self.unpaged = part.parameters, source  # a part does not run by itself
+        self.hooks = HookBridge(source, self.model.module)
 
     @property
     def absorbed(self) -> list[str]:
@@ -70,6 +74,16 @@ class SplitAdapted(Adapted):
             f"{hooked[0]} has a hook, and on several ranks a kernel takes that module's place. Remove the hook, or "
             "run the model on one rank."
         )
+
+    def _try_out(self, model: Any) -> None:
+        """One rank cannot run alone."""
+
+    def _may_mix_distant_rows(self) -> bool:
+        """A stage's check gives it inputs that do not follow from the tokens."""
+        return self.part.stage is None and super()._may_mix_distant_rows()
+
+    def _check_adapter(self, model: Any, name: str) -> None:
+        super()._check_adapter(self.part.connect(model, self.backend), name)
 
     def _paged(self, model: Any) -> PagedModel:
         part, rewrite = self.part, self.rewrite

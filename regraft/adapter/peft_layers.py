@@ -1,0 +1,41 @@
+"""PEFT's layers that rewrite a weight while they run. The engine has packed its weights by then, so it is done ahead."""
+
+from typing import Any
+
+from torch import nn
+
+from regraft.adapter.twin import is_plain
+from regraft.errors import UnsupportedModelError
+
+
+def settle_peft_layers(model: nn.Module) -> None:
+    """`model` is a twin, or the engine's own. No tensor that it shares is written."""
+    for module in model.modules():
+        if "merged_adapters" in vars(module):
+            _settle(module)
+
+
+def _settle(layer: Any) -> None:
+    layer.merged_adapters = list(layer.merged_adapters)
+    if layer.disable_adapters and layer.merged:
+        parameters = layer.get_base_layer()._parameters
+        parameters.update({name: each.detach().clone() for name, each in parameters.items() if each is not None})
+        layer.unmerge()
+    elif "parameter_name" in vars(layer) and not (layer.disable_adapters or layer.merged):
+        _merge_into_parameter(layer)
+
+
+def _merge_into_parameter(layer: Any) -> None:
+    """LoRA with `target_parameters`, which is how experts are adapted."""
+    base, active = layer.get_base_layer(), [name for name in layer.active_adapters if name in layer.lora_A]
+    weight = base._parameters[layer.parameter_name]
+    if not active or weight.is_meta:  # an offloaded weight is never packed
+        return
+    if not is_plain(weight):
+        raise UnsupportedModelError(
+            f"PEFT adapts {layer.parameter_name}, which is a {type(weight).__name__}. "
+            "Save the adapter, and give it to Engine.load_adapter."
+        )
+    merged = sum(map(layer.get_delta_weight, active), weight.detach())
+    base._parameters[layer.parameter_name] = nn.Parameter(merged.detach(), requires_grad=False)
+    layer.merged_adapters = active

@@ -1,0 +1,142 @@
+"""Turns whatever leads to one set of modules towards another.
+
+Trainers wrap `forward` on the instance, in closures, partials and objects that hold the user's module. A twin that
+kept those would run the user's model, with none of the engine's kernels or adapters.
+"""
+
+import copy
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from regraft.adapter.origins import Origin, globals_read, origin, own_fields
+
+_LEAVES = frozenset({type(None), bool, int, float, str})
+
+
+@functools.cache
+def _late_bound(forward: Callable) -> Callable:
+    """Stands for a class's `forward` inside a wrapper, so that the engine's later changes to the class apply.
+
+    Trainers' wrappers turn on autocast, and the engine computes in the dtype of the weights.
+    """
+
+    @functools.wraps(forward)
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return type(self).forward(self, *args, **kwargs)
+
+    return call
+
+
+def _are_same(old: Iterable, new: Iterable) -> bool:
+    return all(map(operator.is_, old, new))
+
+
+class Rebinder:
+    """Maps a value to a copy that leads to the new modules. One that leads to none of the old is returned as it is."""
+
+    def __init__(
+        self, pairs: Iterable[tuple[nn.Module, nn.Module]], configure: Callable[[PreTrainedConfig], Any] | None = None
+    ) -> None:
+        self._done: dict[int, tuple[Any, Any]] = {id(old): (old, new) for old, new in pairs}
+        self._modules, self._configure = set(self._done), configure
+        wrapped = {type(old).forward for old, _ in self._done.values() if "forward" in vars(old)}
+        self._done |= {id(forward): (forward, _late_bound(forward)) for forward in wrapped}
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in _LEAVES:
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # for a value that holds itself
+            self._done[id(value)] = value, self._rebound(value)
+        return self._done[id(value)][1]
+
+    def _rebound(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, Tensor | type | ModuleType):
+            return value
+        if issubclass(kind, PreTrainedConfig):
+            return self._configure(value) if self._configure else value
+        if kind is FunctionType:
+            return self._function(value)
+        if kind is MethodType:
+            return self._method(value)
+        if kind is functools.partial:
+            old = value.func, value.args, value.keywords
+            function, args, keywords = new = [self(each) for each in old]
+            if _are_same(old, new):
+                return value
+            vars(partial := functools.partial(function, *args, **keywords)).update(vars(value))
+            return partial
+        if kind is weakref.ref:
+            return weakref.ref(self(value())) if id(value()) in self._modules else value
+        if issubclass(kind, dict | list | tuple | set):
+            return self._collection(value)
+        return self._object(value)
+
+    def _collection(self, value: Any) -> Any:
+        old = [each for item in value.items() for each in item] if isinstance(value, dict) else list(value)
+        if _are_same(old, new := [self(each) for each in old]):
+            return value
+        if not isinstance(value, dict):
+            return getattr(value, "_make", type(value))(new)
+        (table := copy.copy(value)).clear()
+        table.update(zip(new[::2], new[1::2], strict=True))
+        return table
+
+    def _object(self, value: Any) -> Any:
+        kind, fields = type(value), own_fields(value)
+        is_wrapper = callable(value) and origin(kind) is not Origin.FRAMEWORK
+        if fields is None or not (is_wrapper or kind is SimpleNamespace or origin(kind) is Origin.USER):
+            return value
+        if (rebound := self(fields)) is fields:
+            return value
+        vars(other := kind.__new__(kind)).update(rebound)  # `copy` would meet wrappers that refuse to be pickled
+        return other
+
+    def _method(self, method: MethodType) -> Any:
+        function, owner = method.__func__, method.__self__
+        is_forward = id(owner) in self._modules and function is type(owner).forward  # type: ignore[attr-defined]
+        new = _late_bound(function) if is_forward else self(function), self(owner)
+        return method if _are_same((function, owner), new) else MethodType(*new)
+
+    def _function(self, function: FunctionType) -> Any:
+        if uncompiled := vars(function).get("_torchdynamo_orig_callable"):
+            return self(uncompiled)
+        scope, cells = function.__globals__, function.__closure__ or ()
+        names = globals_read(function.__code__) if origin(function) is Origin.USER else ()
+        changed = {name: new for name in names if (new := self(scope.get(name))) is not scope.get(name)}
+        old = *cells, function.__defaults__, function.__kwdefaults__
+        *closure, defaults, keywords = new = *map(self._cell, cells), self(old[-2]), self(old[-1])
+        if not changed and _are_same(old, new):
+            return function
+        other = FunctionType(function.__code__, scope | changed if changed else scope, None, defaults, tuple(closure))
+        other.__kwdefaults__ = keywords
+        vars(other).update(vars(function))
+        return other
+
+    def _cell(self, cell: CellType) -> CellType:
+        try:
+            value = cell.cell_contents
+        except ValueError:  # its variable has no value
+            return cell
+        return cell if self(value) is value else CellType(self(value))
+
+
+def carry_over(module: nn.Module, replacement: nn.Module) -> nn.Module:
+    """Gives `replacement` what the user has set on `module`: a wrapper around its `forward`, and all that it may read."""
+    if added := vars(module).keys() - vars(replacement).keys() - {"_compiled_call_impl"}:
+        rebind = Rebinder([(module, replacement)])
+        vars(replacement).update({name: rebind(vars(module)[name]) for name in added})
+    replacement._parameters.update(module._parameters | replacement._parameters)
+    replacement._buffers.update(module._buffers)
+    replacement._modules.update(module._modules)
+    return replacement

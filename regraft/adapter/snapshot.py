@@ -1,0 +1,249 @@
+"""Everything that a model's forward pass can reach: modules, settings, tensors and code, each under a dotted path."""
+
+import argparse
+import collections
+import enum
+import functools
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Mapping
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from regraft.adapter.origins import Origin, globals_read, names_mentioned, origin, own_fields
+from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding
+
+ROOT = "model"
+_SCALARS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
+_NUMBERS = (float, complex, slice, np.generic, enum.Enum)  # known by `repr`, since a NaN does not equal itself
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
+_RECORDS = (PreTrainedConfig, SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+_CODE = (FunctionType, MethodType, ModuleType, type, functools.partial, nn.Module)
+_ENTRY_POINTS = ("forward", "__call__", "__getitem__")
+# Hooks are followed as they run, the engine is always in eval mode, and each call reads the generation config.
+_UNWATCHED_FIELDS = frozenset(vars(nn.Module())) | {
+    "_compiled_call_impl",
+    "_hf_hook",
+    "_output_capturing_hooks_installed",
+    "_require_grads_hook",
+    "_require_grads_hooks",
+    "generate",
+    "generation_config",
+}
+_UNWATCHED_MEMBERS = frozenset({"__annotations__", "__doc__", "__init__", "__slotnames__"})
+
+
+def path_of(module_name: str, *fields: str) -> str:
+    return ".".join(filter(None, (ROOT, module_name, *fields)))
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    """accelerate moves such weights in and out on every call."""
+    hook = vars(module).get("_hf_hook")
+    return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
+
+
+class Snapshot:
+    """Two snapshots have equal `facts` if the model computes the same from the same tensors and arrays.
+
+    The user's own code and data are followed in full. In a library, only what some reached function mentions is.
+    The paths in `skipped` are left out, with all that is beneath them.
+    """
+
+    def __init__(self, model: nn.Module, skipped: Collection[str] = ()) -> None:
+        self.facts: dict[str, Any] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.arrays: dict[str, np.ndarray] = {}
+        self.engine_weights: set[int] = set()  # the ids of the matrices that `load` has given to the kernels
+        self.has_foreign_code = False  # from outside the frameworks and the ecosystem
+        self._skipped = skipped
+        self._mentioned = set(_ENTRY_POINTS)
+        self._unmentioned: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
+        # Every reference that the walk follows, and what it led to. That also keeps the ids in `facts` from reuse.
+        self._collections: list[Collection] = []
+        self._members: list[list] = []
+        self._entries: dict[tuple[int, str], tuple[Mapping, str, Any]] = {}
+        self._attributes: list[tuple[Any, str, Any]] = []
+
+        modules = [(path_of(name), module) for name, module in model.named_modules()]
+        self._first_paths = {id(module): path for path, module in modules}
+        self._queue: collections.deque[tuple[str, Any]] = collections.deque()
+        self._kept: list = [modules]
+        for path, module in modules:
+            self._visit_module(path, module)
+        while self._queue:
+            self._visit(*self._queue.popleft())
+        self._unmentioned.clear()
+        self._sizes = list(map(len, self._members))
+        self._tables, self._keys, entries = zip(*self._entries.values(), strict=True)
+        self._owners, self._names, attributes = zip(*self._attributes, strict=True)
+        self._targets = [*itertools.chain.from_iterable(self._members), *entries, *attributes]
+
+    def is_intact(self) -> bool:
+        """Whether every reference still leads to the same object. It takes a hundredth of a new snapshot's time."""
+        nothing = itertools.repeat(None)
+        try:
+            targets = [
+                *itertools.chain.from_iterable(self._collections),
+                *map(dict.get, self._tables, self._keys),
+                *map(getattr, self._owners, self._names, nothing),
+            ]
+        except ValueError:  # a closure's variable was deleted
+            return False
+        return list(map(len, self._collections)) == self._sizes and all(map(operator.is_, targets, self._targets))
+
+    def _read(self, collection: Collection) -> list:
+        self._collections.append(collection)
+        self._members.append(members := list(collection))
+        return members
+
+    def _read_table(self, table: Mapping) -> Iterable[tuple[Any, Any]]:
+        return zip(self._read(table.keys()), self._read(table.values()), strict=False)
+
+    def _read_entry(self, table: dict, key: str) -> Any:
+        return self._entries.setdefault((id(table), key), (table, key, dict.get(table, key)))[2]
+
+    def _read_attribute(self, owner: Any, name: str) -> Any:
+        self._attributes.append((owner, name, value := getattr(owner, name, None)))
+        return value
+
+    def _follow(self, path: str, named: Iterable[tuple[Any, Any]]) -> None:
+        self._queue.extend((f"{path}.{name}", value) for name, value in named)
+
+    def _follow_attributes(self, path: str, owner: Any, *names: str) -> None:
+        self._follow(path, [(name, self._read_attribute(owner, name)) for name in names])
+
+    def _follow_when_mentioned(self, path: str, named: Iterable[tuple[str, Any]]) -> None:
+        for name, value in named:
+            (self._queue if name in self._mentioned else self._unmentioned[name]).append((f"{path}.{name}", value))
+
+    def _visit(self, path: str, value: Any) -> None:
+        kind = type(value)
+        if path in self._skipped:
+            return
+        if kind in _SCALARS:
+            self.facts[path] = kind, value
+        elif issubclass(kind, _NUMBERS):
+            self.facts[path] = kind, repr(value)
+        elif (first := self._first_paths.setdefault(id(value), path)) != path:
+            self.facts[path] = first
+        elif path not in self.facts:
+            self._kept.append(value)
+            self._visit_first(path, value, kind)
+
+    def _visit_first(self, path: str, value: Any, kind: type) -> None:
+        self.facts[path] = kind
+        if issubclass(kind, nn.Module):
+            self._visit_module(path, value)
+        elif issubclass(kind, Tensor):
+            self._visit_tensor(path, value)
+        elif issubclass(kind, np.ndarray):
+            self.arrays[path] = value
+        elif kind is FunctionType:
+            self._visit_function(path, value)
+        elif kind is MethodType:
+            self._follow(path, [("function", value.__func__), ("self", value.__self__)])
+        elif issubclass(kind, functools.partial):
+            self._follow(path, enumerate((value.func, value.args, value.keywords)))
+        elif issubclass(kind, (staticmethod, classmethod, property)):
+            self._follow(path, [("function", value.fget if isinstance(value, property) else value.__func__)])
+        elif issubclass(kind, dict):
+            self.facts[path] = kind, len(value)
+            self._follow(path, enumerate(itertools.chain.from_iterable(self._read_table(value))))
+        elif issubclass(kind, _COLLECTIONS):
+            self.facts[path] = kind, len(value)
+            self._follow(path, enumerate(self._read(value)))
+        else:
+            self.facts[path] = id(value)
+            if issubclass(kind, type):
+                self._visit_class(path, value)
+            elif not issubclass(kind, ModuleType):
+                self._visit_object(path, value)
+
+    def _visit_module(self, path: str, module: nn.Module) -> None:
+        fields = dict(self._read_table(vars(module)))
+        children = dict(self._read_table(fields["_modules"]))
+        self.facts[path] = id(module), tuple(children)
+        self._follow(path, children.items())
+        self._follow_attributes(path, module, "__class__")
+        self._follow(path, [(name, value) for name, value in fields.items() if name not in _UNWATCHED_FIELDS])
+        if not _is_offloaded(module):
+            parameters = dict(self._read_table(fields["_parameters"]))
+            self._follow(path, [*parameters.items(), *self._read_table(fields["_buffers"])])
+            if isinstance(module, ParallelLinear | ReplicatedEmbedding) or "grouped" in fields:
+                self.engine_weights.update(id(tensor) for name, tensor in parameters.items() if "bias" not in name)
+
+    def _visit_tensor(self, path: str, tensor: Tensor) -> None:
+        self.facts[path] = id(tensor)
+        self.tensors[path] = tensor
+        if type(tensor) not in (Tensor, nn.Parameter):  # a quantised or sharded one keeps its data in other tensors
+            self._follow(path, self._read_table(vars(tensor)))
+
+    def _visit_class(self, path: str, kind: type) -> None:
+        whose = origin(kind)
+        self._follow(path, [(f"base{number}", base) for number, base in enumerate(kind.__bases__)])
+        if whose is not Origin.FRAMEWORK:
+            members = [item for item in self._read_table(vars(kind)) if item[0] not in _UNWATCHED_MEMBERS]
+            (self._follow if whose is Origin.USER else self._follow_when_mentioned)(path, members)
+
+    def _visit_object(self, path: str, value: Any) -> None:
+        whose, fields = origin(type(value)), own_fields(value)
+        if isinstance(value, PreTrainedConfig):
+            name = str((fields or {}).get("_attn_implementation_internal"))
+            tables = ALL_ATTENTION_FUNCTIONS._local_mapping, ALL_ATTENTION_FUNCTIONS._global_mapping
+            self._follow(f"{path}.attention", enumerate([self._read_entry(table, name) for table in tables]))
+        if whose is Origin.FRAMEWORK and not isinstance(value, _RECORDS):
+            return
+        self._follow_attributes(path, value, "__class__")
+        if whose is Origin.USER:
+            members = (item for kind in type(value).__mro__ for item in vars(kind).items())
+            slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+            self._follow_attributes(path, value, *slots)
+        if fields is not None:
+            self._read_attribute(value, "__dict__")
+            in_full = whose is Origin.USER or isinstance(value, _RECORDS)
+            (self._follow if in_full else self._follow_when_mentioned)(path, self._read_table(fields))
+
+    def _visit_function(self, path: str, function: FunctionType) -> None:
+        whose, code = origin(function), self._read_attribute(function, "__code__")
+        self.facts[path] = code, id(function.__globals__)
+        self.has_foreign_code |= whose in (Origin.USER, Origin.INSTALLED)
+        reached = [(name, self._read_cell(cell)) for name, cell in zip(code.co_freevars, function.__closure__ or ())]
+        if whose is Origin.FRAMEWORK:  # it may be a decorator around any other code
+            self._follow(path, [(name, value) for name, value in reached if isinstance(value, _CODE)])
+            return
+        names = names_mentioned(code)
+        for name in names:
+            self._mentioned.add(name)
+            self._queue.extend(self._unmentioned.pop(name, ()))
+        self._follow_attributes(path, function, "__defaults__", "__kwdefaults__")
+        self._follow(path, reached)
+        modules = [value for _, value in reached if isinstance(value, ModuleType)]
+        scope = function.__globals__
+        self._follow_globals(scope, globals_read(code) if whose is Origin.USER else names, whose, modules)
+        for module in modules:  # the list grows, as for `nn.functional`
+            self._follow_globals(vars(module), names, origin(module), modules)
+
+    def _follow_globals(self, scope: dict, names: Iterable[str], whose: Origin, modules: list[ModuleType]) -> None:
+        """A library's globals that are no functions are its classes, registries and caches, so they are left out."""
+        for name in filter(scope.__contains__, names):
+            is_new = (id(scope), name) not in self._entries
+            value = scope[name]
+            if isinstance(value, ModuleType) and value not in modules:
+                modules.append(value)
+            if is_new and (whose is Origin.USER or callable(value)):
+                self._read_entry(scope, name)
+                is_leaf = whose is not Origin.USER and not isinstance(value, FunctionType | functools.partial)
+                self._queue.append((f"{scope.get('__name__')}@{id(scope)}.{name}", id(value) if is_leaf else value))
+
+    def _read_cell(self, cell: CellType) -> Any:
+        try:
+            return self._read_attribute(cell, "cell_contents")
+        except ValueError:  # its variable has no value
+            return None

@@ -1,0 +1,48 @@
+"""Whether a model's `generate` agrees with its own forward pass, which is what the engine computes.
+
+RoBERTa's numbers the positions in another way, and Moshi's forgets tokens that its forward pass attends to.
+"""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from regraft.adapter import verify
+from regraft.adapter.adapted import Adapted
+from regraft.adapter.faithfulness import unpaged_outputs, wide_twin
+from regraft.adapter.paged_model import PagedModel
+from regraft.adapter.probe import quiet_about_kernels
+from regraft.errors import UnsupportedModelError, describe
+
+_NEW_TOKENS = 2
+
+
+def disagreement(adapted: Adapted) -> str | None:
+    paged = adapted.model
+    assert isinstance(paged, PagedModel)
+    model, reason = wide_twin(adapted.unpaged, adapted.backend), None
+    model.generation_config = GenerationConfig()
+    for seed in verify.SEEDS:
+        try:
+            with torch.no_grad(), torch.autocast(adapted.backend.device.type, enabled=False), quiet_about_kernels():
+                return _compare(model, paged, verify.probe_ids(adapted.vocabulary, seed, adapted.backend.device))
+        except UnsupportedModelError:
+            reason = "the model's generate gives other logits than its forward pass on one prompt"
+        except Exception as error:  # transformers then reports it in its own way
+            return f"the model's generate failed on a trial ({describe(error)})"
+    return reason
+
+
+def _compare(model: Any, paged: PagedModel, ids: torch.Tensor) -> str | None:
+    """Two rows, since code of the user's may treat the rows of a batch apart."""
+    rows = torch.stack([ids, ids.flip(0)])[:, :-_NEW_TOKENS]
+    options = {"max_new_tokens": _NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
+    output = model.generate(rows, attention_mask=torch.ones_like(rows), **options)
+    for tokens, logits in zip(output.sequences, torch.stack(output.logits, 1), strict=True):
+        expected = unpaged_outputs(model, tokens)[-_NEW_TOKENS - 1 : -1]
+        verify.require_same_outputs("generate", logits, expected, paged.rounded)
+    kept = {getattr(layer, "sliding_window", None) for layer in getattr(output.get("cache"), "layers", ())} - {None}
+    if forgotten := kept - {reach.window or reach.chunk for reach in paged.reaches}:
+        return f"the model's cache keeps {min(forgotten)} tokens, and its forward pass attends to more"
+    return None
