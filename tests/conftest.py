@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib import metadata
 from pathlib import Path
@@ -30,6 +31,12 @@ def pytest_configure(config):
         "The tests import regraft from this checkout, and it has no native kernels here. Run scripts/test, or "
         'install it with `pip install --editable ".[dev]"`. Either needs a C++ compiler and Python\'s headers.'
     )
+
+
+def pytest_collection_finish():
+    """Spares every later run of the cycle collector the half a million objects that the imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 def _has_native_kernels():
