@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from regraft.adapter.loading import load_model
+from regraft.adapter.checkpoint import Checkpoint
+from regraft.adapter.loading import load_model, require_ordinary_generate
 from regraft.adapter.lora import base_of
+from regraft.adapter.saved_adapter import base_and_adapter
 from regraft.adapter.tokenizer import load_tokenizer, tokenizer_of
 from regraft.engine.engine import Engine
 from regraft.engine.options import Options
@@ -54,7 +56,12 @@ def load(
             for_packing=backend == "cpu",
             **access,
         )
-    return Engine(module, load_tokenizer(model, **access), settings, owned=True)
+    tokenizer, adapters = load_tokenizer(model, **access), getattr(module, "peft_config", {}).values()
+    if tokenizer is None and adapters:  # an adapter that brings none has its base's
+        base, _ = base_and_adapter(Checkpoint(model, **access))
+        tokenizer = load_tokenizer(base.name, **access | base.hub_options)
+    # PEFT's other methods may do anything with a module, so the original stays, and the rewrite is checked against it.
+    return Engine(module, tokenizer, settings, owned=all(each.peft_type == "LORA" for each in adapters))
 
 
 def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
@@ -83,6 +90,7 @@ def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
     if not isinstance(base_of(model), PreTrainedModel):
         hint = "For a checkpoint, use load." if isinstance(model, str | os.PathLike) else "Pass the model itself."
         raise TypeError(f"wrap takes a transformers model, not a {type(model).__name__}. {hint}")
+    require_ordinary_generate(base_of(model))
     if isinstance(tokenizer, str):
         raise TypeError("wrap takes a tokenizer, not its name. Load it with AutoTokenizer.from_pretrained.")
     return Engine(model, tokenizer_of(tokenizer), settings, owned=False)

@@ -1,36 +1,24 @@
 """The files of a checkpoint, in a folder or on the Hub, and the config that they describe."""
 
 import difflib
-import functools
 import json
-import math
-import mmap
 import os
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
-from safetensors import safe_open
-from torch import Tensor
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
 from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.configuration_utils import get_configuration_file
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import hub
 
-from regraft.adapter.file_views import MappedFile
+from regraft.adapter.tensor_files import reading
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
-Reader = Callable[..., Tensor]  # with `mapped=True` it may return a view of the file, which is read only where used
-
-_FLOAT_CODES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_CAN_READ_IN_PLACE = hasattr(os, "preadv") and sys.byteorder == "little"
-_LARGE = 512 << 10  # bytes from which a tensor gets a mapping of its own
-_PIECE = 4 << 20  # bytes that one thread reads at a time
+GPTQ_SETTINGS = "quantize_config.json"
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -47,11 +35,19 @@ _ROPE_FIELDS = ("rope_theta", "partial_rotary_factor")
 _ROPE_OVERRIDES = ("rope_parameters", "rope_scaling", *_ROPE_FIELDS)
 
 
+class UnknownFileError(CheckpointError):
+    """The Hub did not answer, and the cache does not say whether the checkpoint has the file."""
+
+
 class Checkpoint:
     """Files are downloaded one at a time, when they are asked for, and all from one commit."""
 
     def __init__(
-        self, source: str | os.PathLike, revision: str | None, token: str | bool | None, trust_remote_code: bool
+        self,
+        source: str | os.PathLike,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"expected a Hub id or a folder, not a {type(source).__name__}; wrap() takes a live model")
@@ -65,32 +61,84 @@ class Checkpoint:
         self.hub_options = {"revision": hub.resolve_revision(self.name, revision, token=token), "token": token}
 
     def find(self, filename: str) -> Path | None:
+        """None only if the checkpoint has no such file. One that could not be fetched raises CheckpointError."""
+        if os.path.isdir(self.name):
+            path = Path(self.name, filename)
+            if path.is_symlink() and not path.exists():
+                raise CheckpointError(f"{path} is a link to a file that is gone. Download or copy it again.")
+            return path if path.is_file() else None
         try:
-            path = hub.cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self.hub_options)
-        except (OSError, ValueError) as error:
-            if isinstance(error.__cause__, GatedRepoError):
-                advice = "It is gated: accept its terms on the Hub, then pass token= or run `hf auth login`."
-            elif isinstance(error.__cause__, RevisionNotFoundError):
-                advice = f"It has no revision {self.hub_options['revision']!r}."
-            else:
-                advice = f"Check the spelling of the id or folder; a private model needs token=. ({describe(error)})"
-            raise CheckpointError(f"Cannot fetch {filename} of {self.name!r}. {advice}") from error
-        return None if path is None else Path(path)
+            found = hub.cached_file(self.name, filename, **self.hub_options)
+        except Exception as error:  # the HTTP client's own errors come through too
+            self._require_absent(filename, error)
+            return None
+        return None if found is None else Path(found)
+
+    def _require_absent(self, filename: str, error: Exception) -> None:
+        cause, failure = error.__cause__, f"Cannot fetch {filename} of {self.name!r}."
+        if type(error) is OSError and error.errno is None and cause is None:
+            return  # how transformers reports the Hub's answer that there is no such file
+        if isinstance(cause, hub_errors.LocalEntryNotFoundError):
+            listed, offline = self._is_listed(filename), huggingface_hub.is_offline_mode()
+            # Offline, the cache stands for the checkpoint. Of the files left out of it, only settings go unnoticed.
+            if listed is False or (offline and not (listed and filename.endswith(".json"))):
+                return
+            if listed:
+                raise CheckpointError(f"{failure} The Hub has it, and the cache does not. Try again online.") from error
+            raise UnknownFileError(
+                f"{failure} The Hub did not say whether it has one ({describe(cause.__cause__ or cause)}). Check the "
+                "id and try again, or set HF_HUB_OFFLINE=1 to go by the cached files alone."
+            ) from error
+        if isinstance(cause, hub_errors.GatedRepoError):
+            advice = "It is gated: accept its terms on the Hub, then pass token= or run `hf auth login`."
+        elif isinstance(cause, hub_errors.RevisionNotFoundError):
+            advice = f"It has no revision {self.hub_options['revision']!r}."
+        elif isinstance(cause, hub_errors.RepositoryNotFoundError | ValueError) or isinstance(error, ValueError):
+            advice = f"Check the spelling of the id or folder; a private model needs token=. ({describe(error)})"
+        else:
+            advice = f"The download failed, so try again. ({describe(error)})"
+        raise CheckpointError(f"{failure} {advice}") from error
+
+    def _is_listed(self, filename: str) -> bool | None:
+        """By the list of files that a download of the whole repository leaves in the cache. None without one."""
+        try:
+            files = huggingface_hub.get_cached_repo_tree(self.name, revision=self.hub_options["revision"])
+        except hub_errors.CachedRepoTreeNotFoundError:
+            return None
+        return any(each.path == filename for each in files)
+
+    def find_any(self, *filenames: str) -> Path | None:
+        """The first that can be had of several files, each of which would do."""
+        failures = []
+        for filename in filenames:
+            try:
+                if path := self.find(filename):
+                    return path
+            except UnknownFileError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        return None
 
     def require(self, *filenames: str) -> Path:
-        """The first of the files that exists."""
-        if path := next(filter(None, map(self.find, filenames)), None):
+        """As `find_any`, for a file that the checkpoint must have."""
+        if path := self.find_any(*filenames):
             return path
         advice = "Check the path, or copy the checkpoint again."
         if not os.path.isdir(self.name):
             advice = "Check the spelling of the id, and that the Hub can be reached if the model is not cached."
         raise CheckpointError(f"Found no {' or '.join(filenames)} in {self.name!r}. {advice}")
 
-    def read_config(self) -> PreTrainedConfig:
-        if not self.find("config.json") and (adapter := self.find("adapter_config.json")):
-            base = read_json(adapter).get("base_model_name_or_path")
-            raise CheckpointError(f"{self.name!r} is a PEFT adapter, not a whole model. Its base model is {base!r}.")
+    def config_file(self) -> Path:
+        """`config.json`, or the one of its `configuration_files` that is meant for this version of transformers."""
         path = self.require("config.json")
+        if (versions := read_json(path).get("configuration_files")) is None:
+            return path
+        with reading(path):
+            return self._require_inside(get_configuration_file(versions))
+
+    def read_config(self) -> PreTrainedConfig:
+        path = self.config_file()
         fields = PreTrainedConfig._decode_special_floats(read_json(path))
         config_class = self._config_class(fields)
         with reading(path):
@@ -124,7 +172,7 @@ class Checkpoint:
 
     def weight_files(self, config: PreTrainedConfig) -> list[Path]:
         named = getattr(config, "transformers_weights", None)
-        first = self._require_inside(named) if named else self.require(*_WEIGHT_FILES)
+        first = self._require_inside(named) if named else self._standard_weights() or self.require(*_WEIGHT_FILES)
         paths = [first]
         if first.name.endswith(".index.json"):
             index = read_json(first)
@@ -133,97 +181,33 @@ class Checkpoint:
             paths = [self._require_inside(shard) for shard in shards]
         return [*paths, *filter(None, map(self.find, type(config).extra_files))]
 
-    @contextmanager
-    def open_tensors(self, config: PreTrainedConfig) -> Iterator[dict[str, Reader]]:
-        """A function for each tensor's name, which reads it. Call each at most once."""
-        with ExitStack() as stack:
-            readers: dict[str, Reader] = {}
-            for path in self.weight_files(config):
-                with reading(path):
-                    readers |= _safetensors_readers(path, stack) if path.suffix == ".safetensors" else _unpickle(path)
-            yield readers
+    def has_weights(self) -> bool:
+        return self.find("config.json") is not None and self._standard_weights() is not None
+
+    def has_cached_weights(self) -> bool:
+        """Whether they are at hand without a download."""
+        revision = self.hub_options["revision"]
+        found = (huggingface_hub.try_to_load_from_cache(self.name, name, revision=revision) for name in _WEIGHT_FILES)
+        return any(isinstance(path, str) for path in found)
+
+    def _standard_weights(self) -> Path | None:
+        """Under transformers' names, or else under AutoGPTQ's."""
+        if (path := self.find_any(*_WEIGHT_FILES)) or not (side := self.find(GPTQ_SETTINGS)):
+            return path
+        settings = read_json(side)
+        usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        stem = Path(str(settings.get("model_file_base_name") or usual)).name
+        return self.find_any(f"{stem}.safetensors", f"{stem}.safetensors.index.json", f"{stem}.bin")
 
     def _require_inside(self, filename: str) -> Path:
         if not isinstance(filename, str) or os.path.isabs(filename) or ".." in Path(filename).parts:
-            raise CheckpointError(f"{self.name!r} names {filename!r} as its weights, which is not one of its files.")
+            raise CheckpointError(f"{self.name!r} names {filename!r} as a part of it, which is not one of its files.")
         return self.require(filename)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Parsers raise errors of many types, and few of them name the file."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            f"Cannot read {path}. If it is damaged or incomplete, download or save it again. ({describe(error)})"
-        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
         return {**json.loads(path.read_bytes())}  # given bytes, json allows for a byte-order mark
-
-
-def _safetensors_readers(path: Path, stack: ExitStack) -> dict[str, Reader]:
-    # The pages of safetensors' mapping would stay resident beside their copies. Opening also validates the header.
-    file = stack.enter_context(safe_open(path, framework="pt", backend="pread"))
-    raw = stack.enter_context(path.open("rb"))
-    header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
-    data_start = raw.tell()
-    threads = stack.enter_context(ThreadPoolExecutor(torch.get_num_threads()))
-    whole = MappedFile(raw)
-
-    def read(name: str, mapped: bool = False) -> Tensor:
-        begin, end = header[name]["data_offsets"]
-        dtype = _FLOAT_CODES.get(header[name]["dtype"])
-        with reading(path):
-            if mapped and dtype is not None and _CAN_READ_IN_PLACE:
-                stored = whole.view(data_start + begin, data_start + end, dtype)
-                if stored is not None:
-                    return stored.view(header[name]["shape"])
-            if dtype is None or end - begin < _LARGE or not _CAN_READ_IN_PLACE:
-                return file.get_tensor(name)
-            # Page faults are most of a read, and safetensors takes them on one thread and in small pages.
-            tensor = _mapped(header[name]["shape"], dtype)
-            target = tensor.view(-1).view(torch.uint8).numpy().data
-
-            def fill(at: int) -> None:
-                piece = target[at : at + _PIECE]
-                if os.preadv(raw.fileno(), [piece], data_start + begin + at) != len(piece):
-                    raise EOFError(f"the file ends inside {name}")
-
-            list(threads.map(fill, range(0, end - begin, _PIECE)))
-            return tensor
-
-    return {name: functools.partial(read, name) for name in file.offset_keys()}
-
-
-def _mapped(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Memory in huge pages where they fit, which goes back to the system, not to malloc, when it is freed."""
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # not every system has them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-
-def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """`Tensor.to`, into the same kind of memory that a read fills."""
-    if device.type == "cpu" and tensor.dtype != dtype and tensor.nbytes >= _LARGE and _CAN_READ_IN_PLACE:
-        return _mapped(tensor.shape, dtype).copy_(tensor)
-    return tensor.to(device, dtype)
-
-
-def _unpickle(path: Path) -> dict[str, Reader]:
-    tensors = dict(torch.load(path, map_location="cpu", weights_only=True))
-
-    def take(name: str, mapped: bool = False) -> Tensor:
-        # Tensors in a pickle can share memory, hence the copy. Popping frees the original as soon as it is made.
-        return tensors.pop(name).detach().clone()
-
-    return {name: functools.partial(take, name) for name in tensors}
 
 
 def override_config(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:

@@ -1,29 +1,32 @@
 """From a checkpoint to a plain transformers model, one tensor at a time."""
 
-import copy
 import functools
 import inspect
 import os
 import re
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, initialization
+from transformers import GenerationConfig, PreTrainedModel
 from transformers import core_model_loading as core
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.models.auto import auto_factory, modeling_auto
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from regraft.adapter.checkpoint import Checkpoint, Reader, convert, override_config, read_json, reading
+from regraft.adapter.activation_scales import add_scaled_activations
+from regraft.adapter.checkpoint import Checkpoint, override_config, read_json
+from regraft.adapter.keys import Keys, is_inside, listed, towers_of
+from regraft.adapter.model_classes import build_empty, config_for, declared_class, whole_class
 from regraft.adapter.quantised_loading import load_codes
-from regraft.adapter.schemes import take_scheme, unreadable
+from regraft.adapter.saved_adapter import SavedAdapter, base_and_adapter
+from regraft.adapter.schemes import Scheme, scheme_beside, take_scheme, unreadable
+from regraft.adapter.stored import as_dtype, is_unread, values_of
+from regraft.adapter.tensor_files import Reader, open_tensors, reading
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
+_CUSTOM_GENERATE = "custom_generate/generate.py"
+_OLD_MASKS = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$")  # constants that transformers 4 saved
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -44,127 +47,92 @@ def load_model(
 
     `dtype="auto"` is the checkpoint's own, or float32 with `auto_float32`. `choose_part` makes one rank's
     `parallel.Part` from the empty model; only that is read, and the model keeps it as `loaded_part`.
-    With `for_packing`, matrices may instead view the file until `Rewrite` has copied them.
+    With `for_packing`, matrices stay in their file, as `StoredTensor`s, until `Rewrite` reads them.
     """
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype != "auto" and dtype not in _DTYPES.values():
         raise ValueError(f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {dtype!r}")
-    checkpoint = Checkpoint(source, revision, token, trust_remote_code)
+    given = Checkpoint(source, revision, token, trust_remote_code)
+    checkpoint, has_adapter = base_and_adapter(given)
+    adapter = SavedAdapter(given, on_ranks=choose_part is not None) if has_adapter else None
     config = checkpoint.read_config()
     override_config(config, config_overrides or {})
     scheme = take_scheme(checkpoint.name, config)
-    model_class = _model_class(checkpoint, config)
-    if model_class.config_class is config.sub_configs.get("text_config", config):
-        config = config.get_text_config()
-        config.name_or_path = checkpoint.name
+    declared = declared_class(checkpoint, config)
+    if adapter and adapter.is_multimodal:
+        declared = whole_class(checkpoint, config) or declared
+    _refuse_custom_generate(checkpoint)
+    files = checkpoint.weight_files(config)
+    readers = open_tensors(files)
+    scheme = scheme or scheme_beside(checkpoint, readers)
     if dtype == "auto":
-        dtype = torch.float32 if auto_float32 else config.dtype or _stored_dtype(checkpoint, config)
+        dtype = torch.float32 if auto_float32 else config_for(declared, config).dtype or _stored_dtype(readers)
 
-    accelerators = [] if device.type == "cpu" else [device]
-    with checkpoint.open_tensors(config) as readers, torch.random.fork_rng(accelerators, device_type=device.type):
-        model = _build_empty(model_class, config, dtype if dtype in _DTYPES.values() else torch.float32)
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        dtype = dtype if dtype in _DTYPES.values() else torch.float32
+        model, keys = build_empty(checkpoint, declared, config, dtype, _as_if_floats(readers, scheme))
+        if scheme:
+            add_scaled_activations(model, keys, readers)
         part = choose_part(model) if choose_part else None
-        filled = load_codes(checkpoint.name, scheme, model, readers, device, part) if scheme else set()
-        info = _stream(checkpoint, model, readers, device, part, for_packing and not part)
+        filled = load_codes(checkpoint.name, scheme, model, keys, readers, device, part) if scheme else set()
+        info = _stream(checkpoint, model, keys, readers, device, part, for_packing and not (part or adapter))
         info.missing_keys -= filled
-        _drop_absent_pooler(model, info)
+        _drop_absent_parts(model, info)
         _finish(checkpoint, model, info, device)
+        is_text_part = model.config.model_type != config.model_type
+        _report_unused(checkpoint, model, info.unexpected_keys, scheme is not None, is_text_part)
+        if adapter:
+            adapter.apply(model)
     if part:
         part.shrink(model, device)
-        part.note_checkpoint(checkpoint.weight_files(config))
+        part.note_checkpoint(files)
         model.loaded_part = part
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint, config_overrides or {})
     return model.eval()
 
 
-def _auto_classes(config: PreTrainedConfig) -> list[str]:
-    """The Auto classes that can hold what was saved, best first."""
-    name = next(iter(config.architectures or ()), "")
-    saved = getattr(transformers, name, None)
-    if saved is not None:
-        generates = hasattr(saved, "generate")
-    else:
-        generates = not re.search(r"(?<!Head)Model$|MaskedLM$|Classification$", name)
-    if config.is_encoder_decoder and generates:
-        return ["AutoModelForSeq2SeqLM"]
-    # BERT and its kin have a causal class too, which attends both ways unless the config says otherwise.
-    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    if generates and (is_causal or config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES):
-        return ["AutoModelForCausalLM", "AutoModelForMultimodalLM", "AutoModel"]
-    is_encoder_half = modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES.get(config.model_type) == name
-    return ["AutoModelForTextEncoding" if is_encoder_half else "AutoModel"]
-
-
-def _model_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTrainedModel]:
-    model_class = None
-    for auto in _auto_classes(config):
-        mapping = getattr(modeling_auto, auto)._model_mapping
-        model_class = auto_factory._get_model_class(config, mapping) if type(config) in mapping else None
-        if remote := (getattr(config, "auto_map", None) or {}).get(auto):
-            # Many checkpoints still carry the code that they needed before transformers had their class.
-            is_upstream = model_class is not None and remote.lower().endswith(f".{model_class.__name__.lower()}")
-            if checkpoint.trust_remote_code or not is_upstream:
-                model_class = auto_factory.add_generation_mixin_to_remote_model(checkpoint.remote_class(remote))
-        if model_class is not None:
-            break
-    if model_class is None and not config.is_encoder_decoder:  # a multimodal model's text half may have no Auto class
-        saved = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-        model_class = saved if getattr(saved, "config_class", None) is type(config) else None
-    if model_class is None or not _runs_on_text(model_class, config):
+def _refuse_custom_generate(checkpoint: Checkpoint) -> None:
+    """`from_pretrained` puts this code in place of `generate`, and only if it is trusted."""
+    if checkpoint.trust_remote_code and checkpoint.find(_CUSTOM_GENERATE):
         raise UnsupportedModelError(
-            f"{checkpoint.name!r} ({config.model_type}) is not a text model that regraft.load can serve. For vision "
-            'and audio models, import regraft and pass attn_implementation="regraft" to from_pretrained.'
+            f"{checkpoint.name!r} has a decoding loop of its own, in {_CUSTOM_GENERATE}, which the engine cannot run. "
+            "For that loop, use transformers' generate. For ordinary decoding, leave trust_remote_code out, or load "
+            "the model with from_pretrained, `del model.generate` and use regraft.wrap."
         )
-    return model_class
 
 
-def _runs_on_text(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
-    speech = modeling_auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES.keys()
-    speech |= modeling_auto.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES.keys()
-    if model_class.main_input_name != "input_ids" or config.model_type in speech:
-        return False
-    inputs = inspect.signature(model_class.forward).parameters
-    if "pixel_values" in inputs and inputs["pixel_values"].default is inspect.Parameter.empty:
-        return False
-    # CLIP and the like take token ids, but only to compare them with something else.
-    is_language_model = (
-        hasattr(model_class, "generate") or type(config) in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING
-    )
-    return "input_ids" in inputs and (is_language_model or model_class.input_modalities in ("text", ("text",)))
+def require_ordinary_generate(model: Any) -> None:
+    """Refuses a live model to which `from_pretrained` has given its checkpoint's decoding loop."""
+    loop = getattr(vars(model).get("generate"), "func", None)
+    if "custom_generate" in getattr(loop, "__module__", "").split("."):
+        raise UnsupportedModelError(
+            f"This {type(model).__name__} has its checkpoint's custom_generate as its generate, which the engine "
+            "cannot run. For ordinary decoding, `del model.generate` first."
+        )
 
 
-def _stored_dtype(checkpoint: Checkpoint, config: PreTrainedConfig) -> torch.dtype:
-    with checkpoint.open_tensors(config) as readers:
-        tensors = (readers[name]() for name in sorted(readers))
-        return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+def _stored_dtype(readers: dict[str, Reader]) -> torch.dtype:
+    tensors = (readers[name]() for name in sorted(readers))
+    return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
 
 
-def _build_empty(model_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: Any) -> PreTrainedModel:
-    """What `from_config` ends in, with no memory behind the parameters."""
-    if not model_class.is_custom_code():
-        with torch.device("meta"), initialization.no_tie_weights(), initialization.meta_device_safe_creation_ops():
-            return model_class._from_config(config, dtype=dtype)
-
-    # Other people's code often computes masks and frequencies in its constructors alone, so those must be real.
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta or threading.get_ident() != thread:
-            return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
-        return model_class._from_config(config, dtype=dtype)
+def _as_if_floats(keys: Collection[str], scheme: Scheme | None) -> Collection[str]:
+    """The keys that the checkpoint would have if it were not quantised."""
+    if scheme is None:
+        return keys
+    split = (key.rpartition(".") for key in keys)
+    return {f"{module}{dot}{'weight' if leaf in scheme.parts else leaf}" for module, dot, leaf in split}
 
 
 def _stream(
     checkpoint: Checkpoint,
     model: PreTrainedModel,
+    keys: Keys,
     readers: dict[str, Reader],
     device: torch.device,
     part: Any,
-    view_matrices: bool,
+    leave_matrices: bool,
 ) -> LoadStateDictInfo:
     """Fill the model, holding only the sources of one parameter beside it.
 
@@ -172,87 +140,78 @@ def _stream(
     """
     empty = model.state_dict()
     info = LoadStateDictInfo(set(empty), set(), set(), [], {}, set())
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     plan = model._get_dtype_plan(model.config.dtype)
+    matrices = {name for name, each in model.named_parameters() if each.ndim > 1 and not name.endswith("bias")}
 
     def read(key: str, target: str) -> Tensor:
-        is_matrix = empty[target].ndim > 1 and not target.endswith("bias")
-        return cast(readers[key](mapped=view_matrices and is_matrix), key, target)
-
-    def cast(tensor: Tensor, key: str, target: str) -> Tensor:
-        dtype = empty[target].dtype
+        tensor, dtype = readers.pop(key)(), empty[target].dtype
         if dtype.is_floating_point and tensor.ndim > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             raise unreadable(checkpoint.name, f"{key} is {tensor.dtype}")
-        dtype = next((plan[part] for part in plan if re.search(part.replace("*", ".*"), target)), dtype)
-        return convert(tensor, device, dtype).detach()  # or a buffer would keep the file mapped through its `_base`
+        return as_dtype(
+            tensor, next((plan[part] for part in plan if re.search(part.replace("*", ".*"), target)), dtype)
+        )
 
     jobs: dict[str, core.WeightTransform] = {}
     for key in sorted(readers, key=core.dot_natural_key):
-        target, pattern = core.rename_source_key(key, renamings, converters, model.base_model_prefix, empty)
-        if target not in empty and key in empty:
-            target, pattern = key, None
-        if target not in empty:
+        if (target := keys.target(key)[0]) in empty:
+            keys.add_to(jobs, key, functools.partial(read, key, target))
+        else:
             info.unexpected_keys.add(target)
-            continue
-        if target not in jobs:
-            jobs[target] = copy.deepcopy(converter_of[pattern]) if pattern else core.WeightRenaming(key, target)
-        jobs[target].add_tensor(target, key, pattern or key, functools.partial(read, key, target))
 
     for target, job in jobs.items():
         sources, count = job.layer_targets[target], sum(empty[target].shape[:1])
         try:
-            if (own := part.read(target, job, readers, empty[target]) if part else None) is not None:
-                tensors = {target: cast(own, min(sources), target)}
-            else:
-                tensors = job.convert(target, model=model, config=model.config)
+            skipped = part and part.skips(target, job)
+            tensors = {target: empty[target]} if skipped else job.convert(target, model=model, config=model.config)
         except (RuntimeError, ValueError, KeyError, IndexError) as error:
             raise _misfit(checkpoint, target, sources, count, f"cannot be put together ({describe(error)})") from error
         for name, tensor in tensors.items():
             tensor = tensor[0] if isinstance(tensor, list) else tensor
-            if own is None and name in empty and tensor.shape != empty[name].shape:
+            if name in empty and tensor.shape != empty[name].shape:
                 problem = f"has shape {list(tensor.shape)}, where the config needs {list(empty[name].shape)}"
                 raise _misfit(checkpoint, name, sources, count, problem)
             if part and name in empty:
-                tensor = part.keep(name, tensor).to(device) if own is None else tensor
+                tensor = part.keep(name, tensor)
+            if not (leave_matrices and name in matrices and is_unread(tensor)):
+                tensor = _own(values_of(tensor).detach().to(device))
+            if part and name in empty:
                 part.make_room(model, name, tensor)
-            if tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous():
-                tensor = tensor.clone(memory_format=torch.contiguous_format)
             core.set_param_for_module(model, name, tensor, info, None)
-    model._weight_conversions = [each for each in transforms if each.was_used()]  # save_pretrained undoes these
+    model._weight_conversions = [each for each in keys.transforms if each.was_used()]  # save_pretrained undoes these
     return info
 
 
+def _own(tensor: Tensor) -> Tensor:
+    if tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
 def _misfit(checkpoint: Checkpoint, name: str, sources: set[str], count: int, problem: str) -> CheckpointError:
-    origin = "" if sources == {name} else f" It is read from {_listed(sources)}."
+    origin = "" if sources == {name} else f" It is read from {listed(sources)}."
     # Stacked experts are numbered up to `count`, the first dimension, and every number has the same parts.
     parts = [match.groups() for source in sources if (match := re.fullmatch(r"(.*\.)(\d+)(\..*)", source))]
     if len({number for _, number, _ in parts}) > 1:
         gaps = {f"{head}{number}{tail}" for head, _, tail in parts for number in range(count)} - sources
         if gaps:
-            origin = f" The checkpoint lacks {_listed(gaps)}."
+            origin = f" The checkpoint lacks {listed(gaps)}."
     return CheckpointError(f"Tensor {name} of {checkpoint.name!r} {problem}.{origin}")
 
 
-def _listed(names: Iterable[str], limit: int = 4) -> str:
-    names = sorted(names, key=core.dot_natural_key)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-class _NoPooler(nn.Module):
+class _Absent(nn.Module):
     def forward(self, *inputs: Any) -> None:
         return None
 
 
-def _drop_absent_pooler(model: PreTrainedModel, info: LoadStateDictInfo) -> None:
-    """Masked language models are saved without one. `pooler_output` is then None."""
-    keys = {key for key in model.state_dict() if key.startswith("pooler.")}
-    if keys and keys <= info.missing_keys:
-        is_optional = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
-        model.pooler = None if is_optional else _NoPooler()
-        info.missing_keys -= keys
+def _drop_absent_parts(model: PreTrainedModel, info: LoadStateDictInfo) -> None:
+    """Masked language models are saved without a pooler, and some multimodal ones without their towers."""
+    for name in ("pooler", *towers_of(model)) if info.missing_keys else ():
+        keys = {key for key in model.state_dict(keep_vars=True) if is_inside(key, [name])}
+        if keys and keys <= info.missing_keys:
+            is_optional = name == "pooler" and "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, None if is_optional else _Absent())
+            info.missing_keys -= keys
 
 
 def _finish(checkpoint: Checkpoint, model: PreTrainedModel, info: LoadStateDictInfo, device: torch.device) -> None:
@@ -266,7 +225,7 @@ def _finish(checkpoint: Checkpoint, model: PreTrainedModel, info: LoadStateDictI
     unfilled = {name for name, each in parameters if each.is_meta and (each.requires_grad or is_custom)}
     if missing := info.missing_keys | unfilled:
         raise CheckpointError(
-            f"{checkpoint.name!r} lacks {_listed(missing)}, which {type(model).__name__} needs. "
+            f"{checkpoint.name!r} lacks {listed(missing)}, which {type(model).__name__} needs. "
             "Download or save it again, and check that config.json belongs to these weights."
         )
     if is_custom:
@@ -277,13 +236,26 @@ def _finish(checkpoint: Checkpoint, model: PreTrainedModel, info: LoadStateDictI
             if type(module) in (nn.Embedding, nn.Linear) and _is_loaded(module):
                 module._is_hf_initialized = True  # some classes initialise through `.data`, past the tensor's own flag
         model.initialize_weights()
+
+
+def _report_unused(
+    checkpoint: Checkpoint, model: PreTrainedModel, keys: Collection[str], is_quantised: bool, is_text_part: bool
+) -> None:
+    """In a quantised checkpoint, a tensor with no place may be a scale or a rotation that its neighbours rely on."""
+    unused = [key for key in keys if not _OLD_MASKS.search(key)]
     # Another task's head and another modality's tower are left out on purpose. A layer or a bias is not.
-    modules = {name for name, _ in model.named_modules()} - {"", model.base_model_prefix}
-    owners = {key: (key.rpartition(".")[0], re.split(r"\.\d+\.", key)[0]) for key in info.unexpected_keys}
-    if unused := [key for key, names in owners.items() if modules.intersection(names)]:
-        warnings.warn(
-            f"The config of {checkpoint.name!r} has no place for its tensors {_listed(unused)}.", stacklevel=4
+    if not is_quantised or is_text_part or not model.can_generate():
+        modules = {name for name, _ in model.named_modules()} - {"", model.base_model_prefix}
+        bodies = {"", f"{model.base_model_prefix}."}
+        modules = {body + name for name in modules for body in bodies}
+        unused = [key for key in unused if modules & {key.rpartition(".")[0], re.split(r"\.\d+\.", key)[0]}]
+    if unused and is_quantised:
+        raise CheckpointError(
+            f"{checkpoint.name!r} is quantised, and nothing uses its tensors {listed(unused)}, so its answers could be "
+            "wrong. Load it with transformers' from_pretrained and use regraft.wrap, or remove them if they are spare."
         )
+    if unused:
+        warnings.warn(f"The config of {checkpoint.name!r} has no place for its tensors {listed(unused)}.", stacklevel=4)
 
 
 def _is_loaded(module: nn.Module) -> bool:

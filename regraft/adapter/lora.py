@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers.pytorch_utils import Conv1D
 
-from regraft.adapter.lora_files import LoraFile, Part
+from regraft.adapter.lora_files import LoraFile, Part, refuse_changed_inputs
+from regraft.adapter.lora_names import Names
 from regraft.adapter.mixers import runs_on_kernels
-from regraft.adapter.twin import override, twin
+from regraft.adapter.rebinding import carry_over
+from regraft.adapter.twin import twin, wrap_outside
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Weight
@@ -32,11 +34,7 @@ def base_of(model: Any) -> Any:
     if not (hasattr(model, "get_base_model") and hasattr(model, "peft_config")):
         return model
     for config in model.peft_config.values():
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) or config.peft_type == "XLORA":
-            raise UnsupportedModelError(
-                f"PEFT's {type(config).__name__} changes the model's inputs, which the engine does not serve. "
-                "Use the model's own generate."
-            )
+        refuse_changed_inputs(config)
     return model.get_base_model()
 
 
@@ -49,12 +47,13 @@ class _Changes:
 
 
 def add_adapters(model: nn.Module, adapters: Sequence[LoraFile], backend: Backend, dtype: torch.dtype) -> None:
-    changes = [_changes(model, adapter, backend.device) for adapter in adapters]
+    names = Names(model)
+    changes = [_changes(model, names.fit(adapter), backend.device) for adapter in adapters]
     for name in dict.fromkeys(name for each in changes for name in each.parameters):
         module = model.get_submodule(name)
         given = {number: each.parameters[name] for number, each in enumerate(changes) if name in each.parameters}
         module._modules.update({f"{_COPY}{n}": _copy_with(module, each, backend) for n, each in given.items()})
-        override(module, "forward", _with_copies)
+        wrap_outside(module, _with_copies)
     for name, role in dict.fromkeys(key for each in changes for key in each.products):
         low_rank = LowRank(backend, [each.products.get((name, role)) for each in changes], dtype)
         fields = vars(model.get_submodule(name))
@@ -62,7 +61,16 @@ def add_adapters(model: nn.Module, adapters: Sequence[LoraFile], backend: Backen
             fields["grouped"] = dataclasses.replace(fields["grouped"], **{f"adapt_{role}": low_rank})
         else:
             fields["low_rank"] = low_rank
-            override(model.get_submodule(name), "forward", _with_low_rank)
+            wrap_outside(model.get_submodule(name), _with_low_rank)
+
+
+def with_saved_weights(model: nn.Module, number: int) -> nn.Module:
+    """A twin in which code that reads a module's weights, and does not call it, meets those of one adapter."""
+    model = twin(model)
+    for module in model.modules():
+        if copy := module._modules.get(f"{_COPY}{number}"):
+            module._parameters.update(copy._parameters)
+    return model
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -105,30 +113,32 @@ def _copy_with(module: Any, parameters: dict[str, Tensor], backend: Backend) -> 
     if isinstance(module, ParallelLinear):
         matrix = copy.weight.T if module.transposed else copy.weight
         weight = backend.pack(matrix) if "weight" in parameters else module.operation.weight
-        return ReplicatedLinear(copy, weight, backend, None, module.transposed)
+        return carry_over(copy, ReplicatedLinear(copy, weight, backend, None, module.transposed))
     if isinstance(module, ReplicatedEmbedding):
-        return ReplicatedEmbedding(copy, Weight.plain(copy.weight.contiguous()), backend, None)
+        return carry_over(copy, ReplicatedEmbedding(copy, Weight.plain(copy.weight.contiguous()), backend, None))
     return copy
 
 
 def _changes(model: nn.Module, adapter: LoraFile, device: torch.device) -> _Changes:
     changes = _Changes()
     for name, parts in adapter.saved.items():
-        for leaf, part in parts.items():
-            module = _module(model, name, adapter, part)
+        for leaf, part in sorted(parts.items(), key=lambda item: item[1].rows is not None):
+            module, leaf = _module(model, name, adapter, part), leaf if part.rows is None else "weight"
             present = module._parameters.get(leaf)
             if present is None:
                 raise adapter.misfit(part, "is not a parameter of the model")
-            _require_shape(adapter, part, *present.shape)
+            if part.rows is not None:
+                part = _with_rows(adapter, part, changes.parameters.get(name, {}).get(leaf, present))
+            adapter.require_shape(part, *present.shape)
             if not torch.equal(tensor := part.tensor.to(device, present.dtype), present):
                 _require_per_token(module, adapter, part, _is_read_not_called(model, name))
                 changes.parameters.setdefault(name, {})[leaf] = tensor
-    for (name, _), parts in adapter.factors.items():
+    for (name, which), parts in adapter.factors.items():
         module = _module(model, name, adapter, parts["down"])
         parts = {role: Part(part.key, part.tensor.to(device, torch.float32)) for role, part in parts.items()}
         current = dict(module._parameters) | changes.parameters.get(name, {})
         if "grouped" in vars(module):
-            role, factors = _expert_factors(module, name, parts, adapter)
+            role, factors = _expert_factors(module, name, which, parts, adapter)
             changes.products[name, role] = factors
         elif isinstance(module, ParallelLinear | nn.Linear | Conv1D):
             changes.products[name, ""] = _linear_factors(module, name, parts, adapter, current)
@@ -138,16 +148,26 @@ def _changes(model: nn.Module, adapter: LoraFile, device: torch.device) -> _Chan
     return changes
 
 
+def _with_rows(adapter: LoraFile, part: Part, table: Tensor) -> Part:
+    """The whole of a table of which the adapter has some rows."""
+    assert part.rows is not None
+    adapter.require_shape(part, len(part.rows), *table.shape[1:])
+    if not all(0 <= row < len(table) for row in part.rows.tolist()):
+        raise adapter.misfit(part, f"is for tokens beyond the model's {len(table)}")
+    return Part(part.key, table.detach().index_copy(0, part.rows.to(table.device), part.tensor.to(table)))
+
+
 def _module(model: nn.Module, name: str, adapter: LoraFile, part: Part) -> Any:
     try:
-        return model.get_submodule(name)
+        module = model.get_submodule(name)
     except AttributeError:
         raise adapter.misfit(part, f"belongs to {name}, which the model does not have") from None
-
-
-def _require_shape(adapter: LoraFile, part: Part, *shape: int) -> None:
-    if part.tensor.shape != shape:
-        raise adapter.misfit(part, f"has the shape {list(part.tensor.shape)}, and the model needs {list(shape)}")
+    if module._modules.keys() & {"base_layer", "original_module", "token_adapter"}:
+        raise UnsupportedModelError(
+            f"The adapter {adapter.source!r} changes {name}, which already has PEFT's layers around it. Use the base "
+            "model, from a folder with no adapter in it, and give each adapter to load_adapter."
+        )
+    return module
 
 
 def _is_read_not_called(model: nn.Module, name: str) -> bool:
@@ -158,7 +178,7 @@ def _is_read_not_called(model: nn.Module, name: str) -> bool:
 
 def _require_per_token(module: nn.Module, adapter: LoraFile, part: Part, never_called: bool = False) -> None:
     has_parts = any(not name.startswith(_COPY) for name in module._modules)
-    if never_called or has_parts or isinstance(module, nn.Conv1d) or vars(module).keys() & {"forward", "grouped"}:
+    if never_called or has_parts or isinstance(module, nn.Conv1d) or "grouped" in vars(module):
         raise UnsupportedModelError(
             f"The adapter {adapter.source!r} changes a {type(module).__name__} with {part.key}, which cannot differ "
             "between requests. Load it with PEFT, and give that model to regraft.wrap."
@@ -169,8 +189,8 @@ def _pair(
     name: str, parts: dict[str, Part], adapter: LoraFile, columns: int, depth: int
 ) -> tuple[Tensor, Tensor, float]:
     rank = len(parts["down"].tensor)
-    _require_shape(adapter, parts["down"], rank, depth)
-    _require_shape(adapter, parts["up"], columns, rank)
+    adapter.require_shape(parts["down"], rank, depth)
+    adapter.require_shape(parts["up"], columns, rank)
     return parts["down"].tensor, parts["up"].tensor, adapter.scaling(name, rank)
 
 
@@ -178,11 +198,9 @@ def _linear_factors(module: Any, name: str, parts: dict[str, Part], adapter: Lor
     transposed = getattr(module, "transposed", isinstance(module, Conv1D))
     columns, depth = module.weight.shape[::-1] if transposed else module.weight.shape
     columns, depth = getattr(module, "out_features", columns), getattr(module, "in_features", depth)
-    if "forward" in vars(module):
-        _require_per_token(module, adapter, parts["down"])
     down, up, scaling = _pair(name, parts, adapter, columns, depth)
     for role in parts.keys() & {"shift", "magnitude"}:
-        _require_shape(adapter, parts[role], columns)
+        adapter.require_shape(parts[role], columns)
     up, shift, gain = up * scaling, parts["shift"].tensor * scaling if "shift" in parts else None, None
     if "magnitude" in parts:  # DoRA gives each row of the merged weight a length of its own
         weight = current["weight"].T if transposed else current["weight"]
@@ -191,16 +209,25 @@ def _linear_factors(module: Any, name: str, parts: dict[str, Part], adapter: Lor
     return Factors(down[None], up[None], gain, shift)
 
 
-def _expert_factors(module: Any, name: str, parts: dict[str, Part], adapter: LoraFile) -> tuple[str, Factors]:
-    """PEFT's keys do not say which parameter they adapt, so the shapes do."""
-    down, up = parts["down"].tensor, parts["up"].tensor
+def _expert_factors(
+    module: Any, name: str, which: str, parts: dict[str, Part], adapter: LoraFile
+) -> tuple[str, Factors]:
+    """`which` is the parameter's name, or else PEFT's nesting, and then the shapes say which parameter is meant."""
+    down, up, fitting = parts["down"].tensor, parts["up"].tensor, {}
     for role, parameter in zip(("up", "down"), weight_names(module), strict=True):
         weight = getattr(module.grouped, role).weight
         rank = len(down) // weight.groups
         if down.shape == (rank * weight.groups, weight.depth) and up.shape == (weight.columns, len(down)):
-            up = up.view(weight.columns, rank, weight.groups).permute(2, 0, 1)
-            return role, Factors(down.view(weight.groups, rank, -1), up * adapter.scaling(f"{name}.{parameter}", rank))
-    raise adapter.misfit(parts["down"], f"has the shape {list(down.shape)}, which suits no weight of the experts")
+            fitting[parameter] = role, weight.groups
+    if not fitting:
+        raise adapter.misfit(parts["down"], f"has the shape {list(down.shape)}, which suits no weight of the experts")
+    # Two square weights look alike. PEFT wraps those that its config names, the first of them innermost.
+    targets = (*(adapter.config.get("target_parameters") or ()),)
+    named = [each for each in fitting if f"{name}.{each}".endswith(targets)] or list(fitting)
+    parameter = which if which in fitting else named[0 if which else -1]
+    role, groups = fitting[parameter]
+    up = up.view(len(up), rank, groups).permute(2, 0, 1) * adapter.scaling(f"{name}.{parameter}", rank)
+    return role, Factors(down.view(groups, rank, -1), up)
 
 
 def _merged(name: str, parts: dict[str, Part], adapter: LoraFile, current: dict) -> Tensor:
@@ -213,6 +240,6 @@ def _merged(name: str, parts: dict[str, Part], adapter: LoraFile, current: dict)
     down, up, scaling = _pair(name if is_table else f"{name}.weight", parts, adapter, *matrix.shape)
     matrix = matrix + scaling * up @ down
     if "magnitude" in parts:
-        _require_shape(adapter, parts["magnitude"], len(matrix))
+        adapter.require_shape(parts["magnitude"], len(matrix))
         matrix = matrix * (parts["magnitude"].tensor / matrix.norm(dim=1))[:, None]
     return (matrix.T if is_table else matrix).contiguous()

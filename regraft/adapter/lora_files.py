@@ -1,22 +1,23 @@
 """Reads a LoRA adapter as PEFT saves it."""
 
-import json
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
-from transformers.utils import cached_file
 
-from regraft.errors import CheckpointError, UnsupportedModelError, describe
+from regraft.adapter.checkpoint import Checkpoint, read_json
+from regraft.adapter.tensor_files import read_tensors
+from regraft.errors import CheckpointError, UnsupportedModelError
 
-_CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+# When PEFT saves the embeddings too, it writes the insides of the modules that it wraps, which repeat or go unused.
+_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.[^.]+$")
+TOKEN_ROWS = "trainable_tokens_delta"  # despite its name, it replaces the rows of `trainable_token_indices`
 _KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)(?P<nesting>(?:\.base_layer)*)\."
+    r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.token_adapter)?(?P<nesting>(?:\.base_layer)*)\."
     r"(?P<part>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?|[^.]+)"
 )
 _PARTS = {
@@ -29,27 +30,42 @@ _PARTS = {
     "lora_magnitude_vector.weight": "magnitude",
 }
 _SERVED = {"use_dora", "use_rslora", "eva_config", "megatron_config"}  # of the settings that select a variant
-_NOT_SERVED = ("alora_invocation_tokens", "layer_replication", "trainable_token_indices")
+_NOT_SERVED = ("alora_invocation_tokens", "layer_replication")
 
 
 @dataclass
 class Part:
     key: str
     tensor: Tensor
+    rows: Tensor | None = None  # where the tensor's rows go, if they are only some of a parameter's
 
 
 @dataclass
 class LoraFile:
     source: str
     config: dict[str, Any]
-    # By module and depth of nesting: PEFT wraps a module once for each of its parameters that it adapts.
+    # By module, and by parameter or else depth of nesting: PEFT wraps a module once for each parameter that it adapts.
     factors: dict[tuple[str, str], dict[str, Part]] = field(default_factory=dict)
     saved: dict[str, dict[str, Part]] = field(default_factory=dict)  # whole parameters, by module and name
+    # Once `Names.fit` has renamed it: the names that the config knows. None where the factors are scaled already.
+    origins: dict[str, str | None] = field(default_factory=dict)
+    is_fitted: bool = False
 
     def scaling(self, name: str, rank: int) -> float:
+        module, _, leaf = name.rpartition(".")
+        known = self.origins.get(name, f"{self.origins[module]}.{leaf}" if module in self.origins else name)
+        if known is None:
+            return 1.0
         patterns = self.config.get("alpha_pattern") or {}
-        matching = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", name))
+        spellings = (known, known.removesuffix(".weight"))  # a router was once a linear, and is now a parameter
+        matching = (
+            alpha for each in spellings for key, alpha in patterns.items() if re.match(rf"(.*\.)?({key})$", each)
+        )
         return next(matching, self.config.get("lora_alpha", 8)) / (rank**0.5 if self.config.get("use_rslora") else rank)
+
+    def require_shape(self, part: Part, *shape: int) -> None:
+        if part.tensor.shape != shape:
+            raise self.misfit(part, f"has the shape {list(part.tensor.shape)}, and the model needs {list(shape)}")
 
     def misfit(self, part: Part, problem: str) -> CheckpointError:
         return CheckpointError(
@@ -57,32 +73,36 @@ class LoraFile:
         )
 
 
+def read_adapter(files: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The settings and tensors of any PEFT adapter."""
+    config, tensors = read_json(files.require(ADAPTER_CONFIG)), read_tensors(files.require(*ADAPTER_WEIGHTS))
+    if not tensors:
+        raise CheckpointError(f"The adapter {files.name!r} holds no tensors. Save it again.")
+    for key, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise CheckpointError(
+                f"In the adapter {files.name!r}, {key} holds NaN or infinity. Train or save it again."
+            )
+    return config, {key: tensor for key, tensor in tensors.items() if not _SPARE_COPY.search(key)}
+
+
 def read_lora(path: str | os.PathLike) -> LoraFile:
     source = os.fspath(path)
     try:
-        config = json.loads(Path(_find(source, _CONFIG)).read_text("utf-8-sig"))
-        weights = _find(source, *_WEIGHTS)
-        tensors = (
-            load_file(weights) if weights.endswith(".safetensors") else torch.load(weights, "cpu", weights_only=True)
-        )
-    except Exception as error:
-        raise CheckpointError(
-            f"Cannot read the adapter {source!r} ({describe(error)}). Give a folder or Hub id that PEFT saved."
-        ) from error
+        config, tensors = read_adapter(Checkpoint(path))
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot read the adapter {source!r}. {error}") from error
     _refuse_variants(source, config)
     adapter = LoraFile(source, config)
     for key, tensor in tensors.items():
-        part, match = Part(key, tensor.clone()), _KEY.fullmatch(key)  # a copy, as the file may be saved over
+        part, match = Part(key, tensor), _KEY.fullmatch(key)
         if match is None:
             raise adapter.misfit(part, "names no module")
-        if not tensor.isfinite().all():
-            raise CheckpointError(f"In the adapter {source!r}, {key} holds NaN or infinity. Train or save it again.")
         if role := _PARTS.get(match["part"]):
             adapter.factors.setdefault((match["module"], match["nesting"]), {})[role] = part
         else:
+            part.rows = _token_rows(adapter, match["module"], part) if match["part"] == TOKEN_ROWS else None
             adapter.saved.setdefault(match["module"], {})[match["part"]] = part
-    if not tensors:
-        raise CheckpointError(f"The adapter {source!r} holds no tensors. Save it again.")
     for parts in adapter.factors.values():
         needed = {"down", "up", *(["magnitude"] if config.get("use_dora") else [])}
         if not needed <= parts.keys():
@@ -93,11 +113,22 @@ def read_lora(path: str | os.PathLike) -> LoraFile:
     return adapter
 
 
-def _find(source: str, *names: str) -> str:
-    for name in names:
-        if found := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
-            return found
-    raise FileNotFoundError(f"it has no {names[0]}")
+def _token_rows(adapter: LoraFile, module: str, part: Part) -> Tensor:
+    rows = adapter.config.get("trainable_token_indices")
+    if isinstance(rows, dict):  # a tied head has the rows of its embedding
+        rows = next((each for name, each in rows.items() if module.endswith(name)), next(iter(rows.values()), None))
+    if not isinstance(rows, list) or len(rows) != len(part.tensor) or not all(type(row) is int for row in rows):
+        raise CheckpointError(f"In the adapter {adapter.source!r}, {part.key} does not match trainable_token_indices.")
+    return torch.tensor(rows)
+
+
+def refuse_changed_inputs(config: Any) -> None:
+    """`config` is one of PEFT's."""
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) or config.peft_type == "XLORA":
+        raise UnsupportedModelError(
+            f"PEFT's {type(config).__name__} changes the model's inputs, which the engine does not serve. "
+            "Use the model's own generate."
+        )
 
 
 def _refuse_variants(source: str, config: dict[str, Any]) -> None:

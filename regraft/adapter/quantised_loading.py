@@ -4,19 +4,20 @@ transformers' conversions rename, stack, join and split matrices. They are run o
 where it went, and the codes then follow.
 """
 
-import copy
 import dataclasses
 import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import core_model_loading as core
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
-from regraft.adapter.checkpoint import Reader
+from regraft.adapter.activation_scales import take_grids
+from regraft.adapter.keys import Keys
 from regraft.adapter.schemes import Scheme, unreadable
+from regraft.adapter.stored import values_of
+from regraft.adapter.tensor_files import Reader
 from regraft.errors import CheckpointError, describe
 from regraft.kernels.quantised import Codes
 from regraft.kernels.reference import ReferenceBackend
@@ -24,23 +25,16 @@ from regraft.parallel_linear import PackedTensor
 
 
 def load_codes(
-    checkpoint: str, scheme: Scheme, model: Any, readers: dict[str, Reader], device: torch.device, part: Any = None
+    checkpoint: str, scheme: Scheme, model: Any, keys: Keys, readers: dict[str, Reader], device: torch.device, part: Any
 ) -> set[str]:
     """Takes the quantised modules' tensors out of `readers`. Returns the names of the parameters that they filled."""
-    empty, transforms = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    empty = model.state_dict()
     sources: list[Codes] = []  # of the job that is running
-
-    def target_of(key: str) -> tuple[str, str | None]:
-        target, pattern = core.rename_source_key(key, renamings, converters, model.base_model_prefix, empty)
-        return (key, None) if target not in empty and key in empty else (target, pattern)
 
     def read(module: str, parts: dict[str, Reader]) -> Tensor:
         first = sum(source.columns for source in sources)
         try:
-            sources.append(scheme.decode({part: reader().to(device) for part, reader in parts.items()}))
+            sources.append(scheme.decode({part: values_of(each()).to(device) for part, each in parts.items()}))
         except KeyError as error:
             raise CheckpointError(
                 f"{checkpoint!r} lacks {module}.{error.args[0]}. Download or save it again."
@@ -53,15 +47,16 @@ def load_codes(
     modules = [key.removesuffix(f".{scheme.marker}") for key in readers if key.endswith(f".{scheme.marker}")]
     for module in sorted(modules, key=core.dot_natural_key):
         key, bias = f"{module}.weight", f"{module}.bias"
-        target, pattern = target_of(key)
-        if target not in empty:
+        if (target := keys.target(key)[0]) not in empty:
             continue
         parts = {part: readers.pop(f"{module}.{part}") for part in scheme.parts if f"{module}.{part}" in readers}
-        if bias in readers and target_of(bias)[0] not in empty and not readers[bias]().any():
+        if bias in readers and keys.target(bias)[0] not in empty and not readers[bias]().any():
             del readers[bias]  # some packers write one for every linear
-        if target not in jobs:
-            jobs[target] = copy.deepcopy(converter_of[pattern]) if pattern else core.WeightRenaming(key, target)
-        jobs[target].add_tensor(target, key, pattern or key, functools.partial(read, module, parts))
+        if key in readers:
+            raise CheckpointError(f"{checkpoint!r} has both {key} and codes for it. Download or save it again.")
+        if isinstance(linear := model.get_submodule(target.rpartition(".")[0]), nn.Linear | Conv1D):
+            take_grids(checkpoint, linear, module, readers, is_split=part is not None and target in part.plan.cuts)
+        keys.add_to(jobs, key, functools.partial(read, module, parts))
 
     filled, backend = set(), ReferenceBackend(device)
     for target, job in jobs.items():

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from regraft.adapter.comparison import EXACT, INTEGERS, ROUNDED
+from regraft.adapter.stored import Scratch, is_unread, parts_of
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Lookup, Weight
@@ -55,6 +56,7 @@ class Packer:
 
     def __init__(self, model: Any, backend: Backend, quantization: str | None) -> None:
         self._backend, self._format = backend, FORMATS[quantization] if quantization else None
+        self.scratch = Scratch()
         self._head = id(model.get_output_embeddings()) if quantization else 0
         self._exempt = _routers(model) if quantization else set()
         # Latent attention multiplies by this matrix's parts, and by their transposes, in floating point.
@@ -65,6 +67,7 @@ class Packer:
         parameter: Tensor = getattr(module, name)
         if stored := quantised_in(parameter):
             return self._backend.pack_codes(stored.as_codes())
+        parameter = self.scratch.read(parameter)
         matrices = parameter.mT if transposed else parameter
         format = self._format_for(module, *matrices.shape[-2:])
         return self._backend.quantise(matrices, format) if format else self._backend.pack(matrices)
@@ -78,15 +81,17 @@ class Packer:
 
 def rows_held(weight: Weight, backend: Backend, parameter: Tensor, transposed: bool, rows: Tensor) -> Tensor:
     """float32 [rows, depth]: what a packed matrix should multiply by."""
-    if not isinstance(weight, QuantisedWeight):
-        return (parameter.T if transposed else parameter)[rows].float()
-    return backend.run(Lookup(weight), rows.to(backend.device))
+    if isinstance(weight, QuantisedWeight):
+        return backend.run(Lookup(weight), rows.to(backend.device))
+    if is_unread(parameter) and not transposed:
+        return parts_of(parameter, 0, (range(row, row + 1) for row in rows.tolist())).float()
+    return (parameter.T if transposed else parameter)[rows].float()
 
 
 def matrices_held(weight: Weight, parameter: Tensor, transposed: bool, count: int) -> Tensor:
     """The same for the first `count` experts, in the parameter's shape."""
     if not isinstance(weight, QuantisedWeight):
-        return parameter[:count].float()
+        return parts_of(parameter, 0, [range(count)]).float()
     matrices = weight.first(count).dequantised()
     return matrices.mT if transposed else matrices
 

@@ -65,6 +65,9 @@ class Rewrite:
         places: dict[int, list[str]] = collections.defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
             places[id(module)].append(name)
+        for module in model.modules():
+            if "trainable_tokens_delta" in module._modules:  # PEFT's layer asks its base's type, and never calls it
+                places.pop(id(module.base_layer), None)
         uses = collections.Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
         # Keyed by id, so these are kept alive. All other parameters are freed as soon as they are packed.
         self._tied = {id(tensor): tensor for tensor in model.parameters() if uses[id(tensor)] > 1}

@@ -1,14 +1,15 @@
 """How GPTQ, AWQ and compressed-tensors checkpoints store a matrix, and its conversion to `Codes`, which is exact."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from regraft.errors import UnsupportedModelError
+from regraft.adapter.checkpoint import GPTQ_SETTINGS, Checkpoint, read_json
+from regraft.errors import CheckpointError, UnsupportedModelError
 from regraft.kernels.backend import FLOAT_DTYPES
 from regraft.kernels.quantised import GROUP_UNIT, Codes, split_bytes
 
@@ -16,6 +17,7 @@ Parts = dict[str, Tensor]  # the tensors of one module, by the last part of thei
 
 _BITS = (4, 8)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight columns lies
+_AWQ_SETTINGS, _AWQ_NAMES = "quant_config.json", {"w_bit": "bits", "q_group_size": "group_size"}
 _INTEGER_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized")
 
 
@@ -38,6 +40,26 @@ def take_scheme(checkpoint: str, config: Any) -> Scheme | None:
     found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
     if not (settings := found[0] or found[1]):
         return None
+    return _scheme(checkpoint, settings)
+
+
+def scheme_beside(checkpoint: Checkpoint, keys: Collection[str]) -> Scheme | None:
+    """For a config that says nothing of quantisation. AutoGPTQ and AutoAWQ also write a file of their own."""
+    if not (key := next((key for key in keys if key.endswith(".qweight")), None)):
+        return None
+    if path := checkpoint.find(GPTQ_SETTINGS):
+        settings = read_json(path)
+        return _scheme(checkpoint.name, settings | {"quant_method": settings.get("quant_method") or "gptq"})
+    if path := checkpoint.find(_AWQ_SETTINGS):
+        settings = {_AWQ_NAMES.get(name, name): value for name, value in read_json(path).items()}
+        return _scheme(checkpoint.name, {"quant_method": "awq"} | settings)
+    raise CheckpointError(
+        f"{checkpoint.name!r} is quantised, as it has {key}, but nothing says how. It needs a quantization_config in "
+        f"its config.json, a {GPTQ_SETTINGS} or a {_AWQ_SETTINGS}."
+    )
+
+
+def _scheme(checkpoint: str, settings: Any) -> Scheme:
     method = settings.get("quant_method") if isinstance(settings, Mapping) else None
     if not isinstance(method, str) or method.lower() not in _METHODS:
         raise unreadable(checkpoint, str(method or settings))
@@ -87,8 +109,7 @@ def _compressed_tensors(settings: Mapping, require: Callable) -> Scheme:
             require(side, f"{rounding.get('type')}{rounding.get('num_bits')}", "int8")
         sizes.append(_group_size(weights, require))
     own = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx")
-    unused = ("input_scale", "input_zero_point", "output_scale", "output_zero_point")
-    return Scheme("weight_scale", own + unused, functools.partial(_decode_compressed, sizes=sizes))
+    return Scheme("weight_scale", own, functools.partial(_decode_compressed, sizes=sizes))
 
 
 _METHODS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
@@ -135,6 +156,8 @@ def _decode_awq(parts: Parts, sizes: list[int]) -> Codes:
 def _decode_compressed(parts: Parts, sizes: list[int]) -> Codes:
     scales, zeros = parts["weight_scale"], parts.get("weight_zero_point")
     if "weight" in parts:
+        if "weight_packed" in parts:
+            raise ValueError("it has both a weight and a weight_packed")
         codes, bits = parts["weight"], 8
     else:
         words, (columns, depth) = parts["weight_packed"], parts["weight_shape"].tolist()

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from regraft.adapter.checkpoint import Checkpoint
+from regraft.adapter.lora_files import ADAPTER_CONFIG
+from regraft.adapter.saved_adapter import base_and_adapter
 from regraft.cli.messages import CommandError
 
 # What decides the answers, besides the weights. The folder may also hold a model card, logs or the job's own files.
@@ -39,10 +41,15 @@ class Fingerprint:
         return "Restore them"
 
     def _look(self) -> list[str | _Files]:
-        checkpoint = Checkpoint(*self._source)
-        if not os.path.isdir(checkpoint.name):
-            return [checkpoint.require("config.json").parent.name]  # the cache names its folders by commit
-        return [_files(checkpoint, checkpoint.weight_files(checkpoint.read_config()))]
+        given = Checkpoint(*self._source)
+        base, _ = base_and_adapter(given)
+        return [_part(each, has_weights=each is base) for each in dict.fromkeys([given, base])]
+
+
+def _part(checkpoint: Checkpoint, has_weights: bool) -> str | _Files:
+    if not os.path.isdir(checkpoint.name):  # the cache names its folders by commit
+        return checkpoint.require("config.json" if has_weights else ADAPTER_CONFIG).parent.name
+    return _files(checkpoint, checkpoint.weight_files(checkpoint.read_config()) if has_weights else [])
 
 
 def _files(checkpoint: Checkpoint, weights: list[Path]) -> _Files:

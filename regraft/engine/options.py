@@ -6,7 +6,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from regraft.engine.speculation.choices import Draft, Medusa
+from regraft.engine.speculation.choices import Draft, Medusa, Source
 from regraft.kernels.quantised import FORMATS
 
 _COUNTS = (
@@ -81,5 +81,5 @@ class Options:
                 raise ValueError(
                     f"speculation must be 'ngram', regraft.Draft(...) or regraft.Medusa(...), not {value!r}"
                 )
-            given[name] = value
+            given[name] = dataclasses.replace(value) if isinstance(value, Source) else value
         return cls(**given)

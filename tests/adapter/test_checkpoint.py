@@ -7,12 +7,15 @@ import re
 import shutil
 from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import errors as hub_errors
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 from transformers.utils import hub
 
+import regraft
 from regraft.adapter.loading import load_model
 from regraft.adapter.tokenizer import load_tokenizer
 from regraft.errors import CheckpointError, UnsupportedModelError
@@ -172,7 +175,7 @@ def test_an_unknown_architecture_is_named(folder):
         load(folder)
 
 
-def test_an_adapter_is_not_a_model(tmp_path):
+def test_an_adapter_needs_its_base_model(tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "some/base"}))
     with pytest.raises(CheckpointError, match=r"adapter.*some/base"):
         load(tmp_path)
@@ -202,6 +205,95 @@ def test_refusals_of_the_hub_name_the_id(monkeypatch, error, advice):
     with pytest.raises(CheckpointError, match=f"someone/modle.*{advice}"):
         load("someone/modle", revision="v9", token="secret")
     assert hub.hf_hub_download.call_args.kwargs["token"] == "secret"
+
+
+@pytest.fixture
+def repository(folder, tmp_path, monkeypatch):
+    """Serves `folder` as the Hub's "some/model". The download of a file in the returned dict raises its value."""
+    cache, commit, failures = tmp_path / "cache", "c" * 40, {}
+    snapshot = cache / "models--some--model" / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+
+    def download(name, filename, local_files_only, **options):
+        if local_files_only or filename in failures:
+            raise failures.get(filename, hub_errors.LocalEntryNotFoundError("offline"))
+        if not (folder / filename).exists():
+            raise hub_errors.RemoteEntryNotFoundError("404", response=mock.MagicMock())
+        shutil.copy(folder / filename, snapshot)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub, "resolve_revision", lambda *args, **options: commit)
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 7}))
+    return failures
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "adapter_config.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "error", [hub_errors.LocalEntryNotFoundError("503"), ConnectionResetError("reset"), RuntimeError("cut short")]
+)
+def test_a_failed_download_is_not_an_absent_file(repository, name, error):
+    repository[name] = error
+    with pytest.raises(CheckpointError, match=f"Cannot fetch {name}"):
+        load("some/model")
+    repository.clear()
+    assert load("some/model").generation_config.eos_token_id == 7
+
+
+def test_a_cached_model_loads_without_the_hub(repository, monkeypatch):
+    load("some/model")
+    repository["adapter_config.json"] = hub_errors.LocalEntryNotFoundError("no connection")
+    assert load("some/model").generation_config.eos_token_id == 7
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert load("some/model", trust_remote_code=True).generation_config.eos_token_id == 7
+
+
+def test_settings_that_a_partial_download_left_out_are_missed_offline(repository, tmp_path, monkeypatch):
+    load("some/model")
+    next(tmp_path.glob("cache/**/generation_config.json")).unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    listing = [mock.Mock(path="generation_config.json")]
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *args, **options: listing)
+    with pytest.raises(CheckpointError, match=r"generation_config\.json.*The Hub has it"):
+        load("some/model")
+
+
+def test_a_broken_link_is_not_an_absent_file(folder):
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").symlink_to(folder / "gone")
+    with pytest.raises(CheckpointError, match=r"generation_config\.json is a link"):
+        load(folder)
+
+
+@torch.no_grad()
+def test_the_config_for_this_version_of_transformers_is_the_one_read(model, folder):
+    config = json.loads((folder / "config.json").read_text())
+    for version, epsilon in [("4.0.0", 0.5), ("99.0.0", 9.0)]:
+        (folder / f"config.{version}.json").write_text(json.dumps(config | {"rms_norm_eps": epsilon}))
+    edit_config(folder, configuration_files=["config.4.0.0.json", "config.99.0.0.json"])
+    expected = AutoModelForCausalLM.from_pretrained(folder)(IDS).logits
+    torch.testing.assert_close(load(folder)(IDS).logits, expected)
+    assert not torch.allclose(model(IDS).logits, expected, atol=0.1)
+    (folder / "config.4.0.0.json").unlink()
+    with pytest.raises(CheckpointError, match=r"config\.4\.0\.0\.json"):
+        load(folder)
+
+
+def test_a_decoding_loop_that_transformers_would_run_is_refused(model, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path)
+    (folder / "custom_generate").mkdir()
+    (folder / "custom_generate/generate.py").write_text("def generate(*args, model, **kwargs):\n    return 'own'\n")
+    assert_loads_as(folder, model)  # untrusted, transformers leaves it alone too
+    with pytest.raises(UnsupportedModelError, match="custom_generate"):
+        load(folder, trust_remote_code=True)
+    live = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    assert live.generate(IDS) == "own"
+    with pytest.raises(UnsupportedModelError, match="custom_generate"):
+        regraft.wrap(live)
+    del live.generate
+    assert regraft.wrap(live).report.mode == "paged"
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import warnings
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from regraft.adapter.tokenizer import load_tokenizer
-from regraft.errors import UnsupportedModelError
+from regraft.errors import CheckpointError, UnsupportedModelError
 from tests.adapter.test_checkpoint import IDS, edit_config, edit_tensors, load
 from tests.zoo import tiny_config, tiny_model
 
@@ -86,6 +87,45 @@ def test_a_multimodal_checkpoint_serves_text(model_type, name, tmp_path):
     config.vision_config.depth = 1
     model = getattr(transformers, f"{name}ForConditionalGeneration")(config)
     assert torch.equal(reload(model, tmp_path)(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("named", [None, ["LlamaModel"], ["LlamaForSequenceClassification"], ["OwnRewardModel"]])
+def test_tensors_with_a_head_generate_whatever_the_config_names(named, tied, tmp_path):
+    model = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=tied)
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=named)
+    torch.testing.assert_close(load(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("named", [None, ["LlamaForCausalLM"]])
+@pytest.mark.parametrize("name", ["LlamaModel", "LlamaForSequenceClassification"])
+def test_tensors_with_no_head_embed_whatever_the_config_names(name, named, tmp_path):
+    model = getattr(transformers, name)(tiny_config("llama", num_hidden_layers=1)).eval()
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=named)
+    torch.testing.assert_close(load(tmp_path)(IDS).last_hidden_state, model.base_model(IDS).last_hidden_state)
+
+
+def test_a_lost_head_is_still_an_error(tmp_path):
+    tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, {"lm_head.weight": None})
+    with pytest.raises(CheckpointError, match=r"lacks lm_head\.weight"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("saved", ["without towers", "as a language model"])
+def test_a_multimodal_config_with_only_the_language_models_tensors(saved, tmp_path):
+    model = tiny_model("gemma3")
+    model.save_pretrained(tmp_path)
+    if saved == "without towers":
+        edit_tensors(
+            tmp_path, {key: None for key in load_file(tmp_path / "model.safetensors") if "language" not in key}
+        )
+    else:
+        tensors = {f"model.{key}": each for key, each in model.model.language_model.state_dict().items()}
+        save_file(tensors, tmp_path / "model.safetensors")
+    torch.testing.assert_close(load(tmp_path)(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
 
 
 def test_a_model_with_no_head(tmp_path):

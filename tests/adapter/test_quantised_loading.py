@@ -1,6 +1,8 @@
+import json
 import shutil
 import warnings
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -96,12 +98,101 @@ def test_gptq_v2_stores_its_zeros_as_they_are(saved, folder):
     assert torch.equal(*(load(each).get_parameter(f"{UP}.weight").clone() for each in (saved, folder)))
 
 
-def test_a_packers_zero_bias_is_no_cause_for_a_warning(folder):
+def test_a_packers_zero_bias_is_spare_and_any_other_is_an_error(folder):
     edit_tensors(folder, lambda found: found.update({f"{UP}.bias": torch.zeros(96)}))
     assert load(folder).get_submodule(UP).bias is None
     edit_tensors(folder, lambda found: found.update({f"{UP}.bias": torch.ones(96)}))
-    with pytest.raises(UserWarning, match=f"{UP}.bias"):
+    with pytest.raises(CheckpointError, match=f"{UP}.bias"):
         load(folder)
+
+
+def gap(folder, reference, **options):
+    engine = regraft.load(folder, **{"backend": "torch", "dtype": "float32"} | options)
+    assert engine.report.mode == "paged"
+    return deviation(reference, PROMPT, engine.generate(PROMPT, max_new_tokens=4, temperature=0, logprobs=True))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [f"{UP}.pre_scale", "model.layers.0.self_attn.k_scale", "model.layers.1.mlp.up_proj.qweight", "rotation.weight"],
+)
+def test_a_tensor_that_nothing_uses_is_an_error(folder, key):
+    edit_tensors(folder, lambda found: found.update({key: torch.ones(64)}))
+    with pytest.raises(CheckpointError, match=f"nothing uses.*{key}"):
+        load(folder)
+
+
+def test_a_matrix_cannot_be_both_codes_and_floats(folder):
+    edit_tensors(folder, lambda found: found.update({f"{UP}.weight": torch.ones(96, 64)}))
+    with pytest.raises(CheckpointError, match=f"both {UP}.weight and codes"):
+        load(folder)
+
+
+def take_settings(folder):
+    config = json.loads((folder / "config.json").read_text())
+    settings = config.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config))
+    return {name: value for name, value in settings.items() if name != "quant_method"}
+
+
+def test_gptq_with_its_settings_in_a_file_of_their_own(saved, folder):
+    settings, reference = take_settings(folder), AutoModelForCausalLM.from_pretrained(saved.with_name("plain"))
+    with pytest.raises(CheckpointError, match=r"is quantised.*quantize_config\.json"):
+        load(folder)
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    assert gap(folder, reference) < TOLERANCE
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    assert gap(folder, reference) < TOLERANCE
+    (folder / "quantize_config.json").write_text(json.dumps(settings | {"checkpoint_format": "marlin"}))
+    with pytest.raises(UnsupportedModelError, match="marlin"):
+        load(folder)
+
+
+def test_awq_with_its_settings_in_a_file_of_their_own(tmp_path):
+    packed, plain = save_packed(small("llama"), tmp_path, awq(32))
+    take_settings(packed)
+    settings = {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}
+    (packed / "quant_config.json").write_text(json.dumps(settings))
+    assert gap(packed, AutoModelForCausalLM.from_pretrained(plain)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "width"),
+    [
+        ("starcoder2", "model.layers.0.mlp.act", 96),
+        ("falcon", "transformer.h.0.mlp.act", 96),
+        ("gpt2", "transformer.h.0.mlp.act", 256),
+    ],
+)
+def test_awq_divides_an_activation_by_its_scales(model_type, name, width, tmp_path):
+    packed, plain = save_packed(tiny_model(model_type, num_hidden_layers=1), tmp_path, awq(32))
+    reference, scales = AutoModelForCausalLM.from_pretrained(plain), torch.linspace(0.5, 2, width)
+    edit_tensors(packed, lambda found: found.update({f"{name}.scales": scales}))
+    reference.get_submodule(name).register_forward_hook(lambda module, args, out: out / scales)
+    assert gap(packed, reference) < TOLERANCE
+    assert gap(packed, reference, backend="cpu") < 0.2  # the kernels round their inputs
+
+
+def test_static_scales_round_a_linears_inputs_as_the_formats_library_does(tmp_path):
+    from compressed_tensors.quantization import QuantizationArgs
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+
+    packed, plain = save_packed(small("llama"), tmp_path, compressed("int-quantized", strategy="channel"))
+    reference, name = AutoModelForCausalLM.from_pretrained(plain), "model.layers.0.mlp.down_proj"
+    scale, zero = torch.tensor([0.02]), torch.tensor([-100], dtype=torch.int8)  # it clips
+    edit_tensors(packed, lambda found: found.update({f"{name}.input_scale": scale, f"{name}.input_zero_point": zero}))
+    assert gap(packed, reference) > 0.3
+    grid = QuantizationArgs(strategy="tensor", symmetric=False)
+    reference.get_submodule(name).register_forward_pre_hook(lambda _, args: fake_quantize(args[0], scale, zero, grid))
+    assert gap(packed, reference) < TOLERANCE
+    assert gap(packed, reference, backend="cpu") < 0.2
+
+
+def test_an_adapter_beside_quantised_weights_applies(saved, folder):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    reference = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(saved.with_name("plain")), config)
+    reference.save_pretrained(folder)
+    assert gap(folder, reference) < TOLERANCE
 
 
 def group(**weights):

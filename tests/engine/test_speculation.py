@@ -105,8 +105,14 @@ def test_a_wrong_draft_is_rarely_asked():
     assert 0 < engine.stats.proposed_tokens < 25
 
 
-def test_medusa_heads_read_the_state_that_gave_the_last_token(tmp_path, monkeypatch):
+@pytest.mark.parametrize("output", ["own", "the model's", "lm_head.weight", "1.1.weight"])
+def test_medusa_heads_read_the_state_that_gave_the_last_token(output, tmp_path, monkeypatch):
     model, heads = tiny_model("llama"), save_heads(tmp_path)
+    if output != "own":
+        shared = {} if output == "the model's" else {output: torch.randn(VOCAB, 64)}
+        blocks = {key: tensor for key, tensor in heads.items() if "linear" in key}
+        save_file(blocks | shared, tmp_path / "medusa_lm_head.safetensors")
+        heads |= dict.fromkeys(["0.1.weight", "1.1.weight"], shared.get(output, model.lm_head.weight))
     engine, drafts = regraft.wrap(model, speculation=regraft.Medusa(tmp_path)), []
     proposer = engine._loop.runner._proposer
     monkeypatch.setattr(proposer, "judge", lambda request, *counts: drafts.append(request.draft))
@@ -116,6 +122,22 @@ def test_medusa_heads_read_the_state_that_gave_the_last_token(tmp_path, monkeypa
     blocks = [heads[f"{i}.0.linear.weight"] @ hidden + heads[f"{i}.0.linear.bias"] for i in range(2)]
     guesses = [heads[f"{i}.1.weight"] @ (hidden + torch.nn.functional.silu(blocks[i])) for i in range(2)]
     assert drafts[0] == [guess.argmax().item() for guess in guesses]
+
+
+@pytest.mark.parametrize("choice", [regraft.Draft, regraft.Medusa])
+def test_a_rebuilt_engine_needs_no_files_and_a_new_one_reads_them(choice, tmp_path):
+    model, speculation = tiny_model("llama", num_hidden_layers=1), choice(tmp_path)
+    model.save_pretrained(tmp_path)
+    save_heads(tmp_path)
+    engine = regraft.wrap(model, speculation=speculation)
+    expected = engine.generate([7, 8, 9], **OPTIONS)
+    for path in tmp_path.glob("*.safetensors"):
+        path.unlink()
+    engine.refresh()
+    assert engine.generate([7, 8, 9], **OPTIONS).logprobs == expected.logprobs
+    assert engine.stats.proposed_tokens
+    with pytest.raises(regraft.CheckpointError, match="safetensors"):
+        regraft.wrap(model, speculation=speculation)
 
 
 @pytest.mark.parametrize("longrope", [False, True])

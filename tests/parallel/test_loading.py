@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import regraft
-from regraft.adapter import checkpoint
+from regraft.adapter import stored
 from regraft.parallel_linear import PackedTensor
 from tests.conform import TOLERANCE, deviation
 from tests.zoo import tiny_model
@@ -22,25 +22,21 @@ def weight_bytes(model):
 
 
 def loaded(source, prompt=PROMPT, **options):
-    """The completion, the bytes of weights that this rank holds, and those that it read as whole tensors."""
-    whole, readers_of = [], checkpoint._safetensors_readers
+    """The completion, the bytes of weights that this rank holds, and those that it read."""
+    read, read_into = [], stored.StoredTensor.read_into
 
-    def counted(read):
-        def reader(mapped=False):
-            tensor = read(mapped=mapped)
-            whole.append(0 if mapped else tensor.nbytes)
-            return tensor
-
-        return reader
+    def counted(self, out):
+        read.append(out.nbytes)
+        return read_into(self, out)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint, "_safetensors_readers", lambda *x: {k: counted(v) for k, v in readers_of(*x).items()})
+        patch.setattr(stored.StoredTensor, "read_into", counted)
         engine = regraft.load(source, **options)
     with engine:
         with pytest.raises(RuntimeError, match="only one rank's part"):
             engine.model(torch.tensor([prompt]))
         assert engine.report.replayed
-        return engine.generate(prompt, **GREEDY), weight_bytes(engine.model), sum(whole)
+        return engine.generate(prompt, **GREEDY), weight_bytes(engine.model), sum(read)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +53,10 @@ def loaded(source, prompt=PROMPT, **options):
 def test_each_rank_reads_and_holds_its_part(two, tmp_path, model_type, overrides, options):
     model = tiny_model(model_type, **overrides)
     model.save_pretrained(tmp_path, max_shard_size="500KB")
-    for completion, held, read_whole in two(loaded, tmp_path, **options):
+    for completion, held, read in two(loaded, tmp_path, **options):
         assert deviation(model, PROMPT, completion) < TOLERANCE
         assert held < 0.6 * weight_bytes(model)
-        assert read_whole < (0.6 if options is STAGES else 0.02) * weight_bytes(model)
+        assert read < 0.6 * weight_bytes(model)
 
 
 def from_own_folder(folders, **options):

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import torch
+
 from regraft.adapter import lora_files
 from regraft.adapter.lora_files import LoraFile
 from regraft.adapter.parallel.part import Part
@@ -13,13 +15,16 @@ Factors = dict[str, lora_files.Part]
 
 
 def slice_adapter(part: Part, adapter: LoraFile) -> LoraFile:
-    cuts = part.plan.cuts
+    adapter, cuts = part.names.fit(adapter), part.plan.cuts
     routed = tuple(f"{name}." for name, wraps in part.plan.wraps.items() if on_own_tokens in wraps)
     for name in (*adapter.saved, *(name for name, _ in adapter.factors)):
         if f"{name}.".startswith(routed):
             raise _refusal(adapter, f"changes {name}, which expert_parallel deals out", "Leave expert_parallel out")
     saved = {
-        name: {leaf: _take(adapter, each, cuts.get(f"{name}.{leaf}")) for leaf, each in tensors.items()}
+        name: {
+            leaf: _take(adapter, each, cuts.get(f"{name}.{leaf if each.rows is None else 'weight'}"))
+            for leaf, each in tensors.items()
+        }
         for name, tensors in adapter.saved.items()
         if part.holds(name)
     }
@@ -34,9 +39,14 @@ def _refusal(adapter: LoraFile, cause: str, remedy: str) -> UnsupportedModelErro
 def _take(adapter: LoraFile, stored: lora_files.Part, cut: Cut | None) -> lora_files.Part:
     if cut is None:
         return stored
+    if stored.rows is not None and cut.dim == 0:
+        if not all(0 <= row < cut.size for row in stored.rows.tolist()):
+            raise adapter.misfit(stored, f"is for tokens beyond the model's {cut.size}")
+        places, own = (cut.take(torch.arange(cut.size))[:, None] == stored.rows).nonzero().unbind(1)
+        return lora_files.Part(stored.key, stored.tensor[own], places)
     if stored.tensor.ndim <= cut.dim or stored.tensor.shape[cut.dim] != cut.size:
         raise adapter.misfit(stored, f"has the shape {list(stored.tensor.shape)}, and the model needs {cut.size} there")
-    return lora_files.Part(stored.key, cut.take(stored.tensor))
+    return lora_files.Part(stored.key, cut.take(stored.tensor), stored.rows)
 
 
 def _slice(part: Part, adapter: LoraFile, name: str, factors: Factors) -> Factors:

@@ -1,4 +1,4 @@
-"""Short marks by which ranks see that they were given different weights. Each rests on samples."""
+"""Short marks by which ranks see that they were given different weights."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -8,17 +8,18 @@ from typing import Any
 from torch import Tensor
 
 from regraft.adapter.lora_files import LoraFile
+from regraft.adapter.tensor_files import reading
 from regraft.adapter.twin import is_plain
+from regraft.kernels.reference.checksum import checksums
 
-_SAMPLES = 16  # of each tensor, and the least of each file
+_SAMPLES = 16  # the least of each file
 _PLACES, _PLACE_BYTES = 1024, 64  # in all files of a checkpoint
 
 
 def _of_tensors(tensors: Iterable[Tensor], label: str = "") -> bytes:
     digest = hashlib.blake2b(label.encode(), digest_size=8)
     for tensor in tensors:
-        sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLES + 1]
-        digest.update(sample.float().cpu().numpy().tobytes())
+        digest.update(checksums([tensor.detach().contiguous()])[0].to_bytes(4))
     return digest.digest()
 
 
@@ -34,11 +35,11 @@ def adapter_digest(adapter: LoraFile) -> bytes:
 
 
 def files_digest(paths: Sequence[Path]) -> bytes:
-    """Ranks that each read their own part of a checkpoint may have no tensor in common."""
+    """Ranks that each read their own part of a checkpoint may have no tensor in common. This rests on samples."""
     digest, places = hashlib.blake2b(digest_size=8), max(_PLACES // len(paths), _SAMPLES)
     for path in paths:
-        size = path.stat().st_size
-        with path.open("rb", buffering=0) as file:
+        with reading(path), path.open("rb", buffering=0) as file:
+            size = path.stat().st_size
             for place in range(places):
                 file.seek(size * place // places)
                 digest.update(file.read(_PLACE_BYTES))

@@ -1,20 +1,21 @@
 """One rank's part of a model: planned on the whole, taken from it or from a checkpoint, and connected to the others."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from regraft.adapter.checkpoint import Reader
+from regraft.adapter.lora_names import Names
 from regraft.adapter.parallel.digests import files_digest
 from regraft.adapter.parallel.plan import put, tensors_of
 from regraft.adapter.parallel.planner import plan_slices
 from regraft.adapter.parallel.ranks import Ranks
-from regraft.adapter.parallel.reading import read_slice, slice_codes
+from regraft.adapter.parallel.reading import slice_codes
 from regraft.adapter.parallel.stages import Stage
-from regraft.adapter.twin import override, twin
+from regraft.adapter.stored import parts_of
+from regraft.adapter.twin import override, twin, wrap_outside
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.parallel_linear import PackedTensor
@@ -46,7 +47,7 @@ class Part:
         self.head_widths.discard(self.logit_width)
         ties = getattr(model, "all_tied_weights_keys", None) or {}
         self._borrowed = {name for tie in ties.items() if any(map(self.holds, tie)) for name in tie}
-        self.checkpoint_digest = b""
+        self.names, self.checkpoint_digest = Names(model), b""
 
     def note_checkpoint(self, paths: Sequence[Path]) -> None:
         self.checkpoint_digest = files_digest(paths)
@@ -54,19 +55,19 @@ class Part:
     def holds(self, name: str) -> bool:
         return self.stage is None or self.stage.holds(name)
 
-    def read(self, name: str, job: Any, readers: Mapping[str, Reader], like: Tensor) -> Tensor | None:
-        """What the loader is to put in place of a parameter, or None if it must read it whole and ask `keep`."""
-        if not self._needs(name) and len(job.target_patterns) == 1:
-            return self.keep(name, torch.empty(like.shape, dtype=like.dtype, device="meta"))
-        cut = self.plan.cuts.get(name)
-        return None if cut is None or cut.added_once else read_slice(job, readers, cut, like.shape)
+    def skips(self, name: str, job: Any) -> bool:
+        """Whether the loader need not run `job`, which is transformers' conversion for this parameter."""
+        return not self._needs(name) and len(job.target_patterns) == 1
 
     def keep(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's part of a parameter. Of one that is still in its file, nothing else is read."""
         if not self._needs(name):
             return torch.zeros((0, *whole.shape[1:]) if whole.ndim else (), dtype=whole.dtype, device="cpu")
         if (cut := self.plan.cuts.get(name)) is None:
             return whole
-        return slice_codes(name, whole, cut) if isinstance(whole, PackedTensor) else cut.take(whole)
+        if isinstance(whole, PackedTensor):
+            return slice_codes(name, whole, cut)
+        return cut.take(whole) if cut.added_once else parts_of(whole, cut.dim, cut.shares[cut.rank])
 
     def make_room(self, model: Any, name: str, own: Tensor) -> None:
         """transformers fills a parameter only with a tensor of its shape."""
@@ -97,7 +98,7 @@ class Part:
                 connected.add(id(module))
                 vars(module).update(wire=Wire(backend, ranks.tensor), cut=self.plan.settings.get(name, {}).get("cut"))
                 for wrap in wraps:
-                    override(module, "forward", wrap)
+                    wrap_outside(module, wrap)
         if self.stage:
             self.stage.connect(model, Wire(backend, ranks.pipe))
         return model

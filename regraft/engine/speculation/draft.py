@@ -6,6 +6,7 @@ from typing import Any
 
 from regraft.adapter.adapted import Adapted
 from regraft.adapter.loading import load_model
+from regraft.adapter.lora import base_of
 from regraft.adapter.paged_model import PagedModel
 from regraft.cache.manager import CacheManager, Lease
 from regraft.cache.sizing import plan_capacity
@@ -13,6 +14,7 @@ from regraft.cache.storage import Layout
 from regraft.engine.executor import Executor, StepInputs
 from regraft.engine.requests import Generating
 from regraft.engine.scheduler import Limits
+from regraft.engine.speculation.choices import Draft
 from regraft.engine.speculation.proposer import SPARE_ROWS, Proposer
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.batch import Segment
@@ -21,16 +23,24 @@ _TOKENS = 512  # in a step
 _PAGE_SIZE = 16
 
 
+def _adapted(choice: Draft, main: Adapted) -> tuple[Any, Adapted]:
+    def adapt(module: Any, owned: bool) -> tuple[Any, Adapted]:
+        if not (hasattr(module, "can_generate") and module.can_generate()):
+            raise TypeError(f"Draft takes a language model, its Hub id or its folder, not a {type(module).__name__}.")
+        return module, Adapted(module, main.backend.name, strict=False, owned=owned)
+
+    if not isinstance(choice.model, str | os.PathLike):
+        return adapt(base_of(choice.model), owned=False)
+    device = main.backend.device
+    return choice.once(device, lambda: adapt(load_model(choice.model, dtype=main.dtype, device=device), owned=True))
+
+
 class DraftProposer(Proposer):
     """Only tokens that the main model has chosen are committed to the cache, so a rejection has nothing to undo."""
 
-    def __init__(self, source: Any, main: Adapted, max_length: int, cache_tokens: int) -> None:
+    def __init__(self, choice: Draft, main: Adapted, max_length: int, cache_tokens: int) -> None:
         super().__init__()
-        owned = isinstance(source, str | os.PathLike)
-        module = load_model(source, dtype=main.dtype, device=main.backend.device) if owned else source
-        if not (hasattr(module, "can_generate") and module.can_generate()):
-            raise TypeError(f"Draft takes a language model, its Hub id or its folder, not a {type(module).__name__}.")
-        adapted = Adapted(module, main.backend.name, strict=False, owned=owned)
+        module, adapted = _adapted(choice, main)
         if not isinstance(model := adapted.model, PagedModel):
             raise UnsupportedModelError(
                 f"The draft model cannot use the paged cache: {adapted.reason}. Choose another."

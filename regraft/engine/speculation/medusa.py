@@ -1,73 +1,88 @@
 """Medusa heads: from the hidden state that gave a token, head i guesses the token i + 1 places after it."""
 
+import functools
 import os
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
-from transformers.utils import cached_file
 
 from regraft.adapter.adapted import Adapted
+from regraft.adapter.checkpoint import Checkpoint
+from regraft.adapter.parallel.adapted import SplitAdapted
+from regraft.adapter.tensor_files import read_tensors
 from regraft.engine.requests import Generating
+from regraft.engine.speculation.choices import Medusa
 from regraft.engine.speculation.proposer import Proposer
-from regraft.errors import CheckpointError, describe
+from regraft.errors import CheckpointError
 from regraft.kernels.operations import Linear
 
 _FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
-_KEY = re.compile(r"(?:medusa_head\.)?(\d+)\.(\d+)\.(linear\.weight|linear\.bias|weight)")
+_KEY = re.compile(r"(?:medusa_head\.)?(?:(\d+)\.(\d+)|lm_head)\.(linear\.weight|linear\.bias|weight)")
 
 
 class _Head(NamedTuple):
     blocks: list[Linear]  # each adds the SiLU of its output to its input
-    output: Linear
+    output: Linear | None  # None for the model's own head
 
 
-def _read(source: str) -> dict[str, Tensor]:
+def _read_heads(source: str | os.PathLike, main: Adapted, width: int) -> list[_Head]:
+    """A head with no output matrix of its own shares the file's, if that has one, or else the model's."""
     try:
-        found = (cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in _FILES)
-        file = next(filter(None, found), None)
-        if file is None:
-            raise FileNotFoundError(f"it has no {' or '.join(_FILES)}")
-        return load_file(file) if file.endswith(".safetensors") else torch.load(file, "cpu", weights_only=True)
-    except Exception as error:
-        raise CheckpointError(
-            f"Cannot read Medusa heads from {source!r} ({describe(error)}). Check the path."
-        ) from error
+        tensors = read_tensors(Checkpoint(source).require(*_FILES))
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot read Medusa heads from {os.fspath(source)!r}. {error}") from error
+    these, device = f"The Medusa heads in {os.fspath(source)!r}", main.backend.device
+    shapes = {"linear.weight": (width, width), "linear.bias": (width,), "weight": (main.logit_width, width)}
+    heads, outputs = dict[int, dict[int, dict[str, Tensor]]](), dict[int | None, Linear]()
+
+    def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
+        packed = main.backend.pack(weight.to(device, main.dtype))
+        return Linear(packed, None if bias is None else bias.to(device, torch.float32))
+
+    for key, tensor in tensors.items():
+        if (match := _KEY.fullmatch(key)) is None or tensor.shape != shapes[match[3]]:
+            raise CheckpointError(
+                f"{these} do not fit this model: {key} has the shape {list(tensor.shape)}. "
+                "Use the model that they were trained on."
+            )
+        if match[1] is not None:
+            heads.setdefault(int(match[1]), {}).setdefault(int(match[2]), {})[match[3]] = tensor
+        if match[3] == "weight":
+            outputs[None if match[1] is None else int(match[1])] = linear(tensor)
+
+    def head(number: int) -> _Head:
+        layers, blocks = heads.get(number, {}), []
+        for layer in range(max(layers, default=0) + (number not in outputs)):
+            if "linear.weight" not in layers.get(layer, {}):
+                raise CheckpointError(f"{these} lack {number}.{layer}.linear.weight. Save them again.")
+            blocks.append(linear(layers[layer]["linear.weight"], layers[layer].get("linear.bias")))
+        if number not in outputs and len(outputs) > 1:
+            raise CheckpointError(f"{these} lack {number}.{len(blocks)}.weight. Save them again.")
+        return _Head(blocks, outputs[number] if number in outputs else next(iter(outputs.values()), None))
+
+    return [head(number) for number in range(max(heads, default=0) + 1)]
+
+
+def _own_head(main: Adapted) -> Callable[[Tensor], Tensor]:
+    model = main.part.connect(main.unpaged, main.backend) if isinstance(main, SplitAdapted) else main.unpaged
+    return model.get_output_embeddings()
 
 
 class MedusaProposer(Proposer):
-    def __init__(self, path: str | os.PathLike, main: Adapted, width: int) -> None:
+    def __init__(self, choice: Medusa, main: Adapted, width: int) -> None:
         super().__init__()
         self._backend, self._dtype, self._vocabulary = main.backend, main.dtype, main.vocabulary
-        source, parts = os.fspath(path), dict[int, dict[int, dict[str, Tensor]]]()
-        shapes = {"linear.weight": (width, width), "linear.bias": (width,), "weight": (main.logit_width, width)}
-        for key, tensor in _read(source).items():
-            if (match := _KEY.fullmatch(key)) is None or tensor.shape != shapes[match[3]]:
-                raise CheckpointError(
-                    f"The Medusa heads in {source!r} do not fit this model: {key} has the shape {list(tensor.shape)}. "
-                    "Use the model that they were trained on."
-                )
-            parts.setdefault(int(match[1]), {}).setdefault(int(match[2]), {})[match[3]] = tensor
-        self._heads = [self._head(source, number, parts.get(number, {})) for number in range(max(parts, default=0) + 1)]
+        kind = main.backend.device, main.dtype, width
+        self._heads = choice.once(kind, functools.partial(_read_heads, choice.path, main, width))
+        self._own_head = _own_head(main)
         self._hidden: weakref.WeakKeyDictionary[Generating, Tensor] = weakref.WeakKeyDictionary()
         self.longest = len(self._heads)
         self.cost += min(main.logit_width * width / main.parameters, 0.5)
-
-    def _head(self, source: str, number: int, layers: dict[int, dict[str, Tensor]]) -> _Head:
-        linears = []
-        for layer in range(last := max(layers, default=0) + 1):
-            tensors, name = layers.get(layer, {}), "weight" if layer == last - 1 else "linear.weight"
-            if name not in tensors:
-                raise CheckpointError(f"The Medusa heads in {source!r} lack {number}.{layer}.{name}. Save them again.")
-            device, bias = self._backend.device, tensors.get("linear.bias")
-            weight = self._backend.pack(tensors[name].to(device, self._dtype, copy=True))
-            linears.append(Linear(weight, None if bias is None else bias.to(device, torch.float32, copy=True)))
-        return _Head(linears[:-1], linears[-1])
 
     def observe(self, request: Generating, hidden: Tensor) -> None:
         self._hidden[request] = hidden.to(self._dtype, copy=True)
@@ -85,6 +100,7 @@ class MedusaProposer(Proposer):
             x = hidden
             for block in head.blocks:
                 x = x + functional.silu(self._backend.run(block, x))
-            best.append(self._backend.run(head.output, x)[:, : self._vocabulary].argmax(1))
+            logits = self._own_head(x) if head.output is None else self._backend.run(head.output, x)
+            best.append(logits[:, : self._vocabulary].argmax(1))
         drafts = dict(zip(known, torch.stack(best, 1).tolist(), strict=True))
         return [drafts.get(request, []) for request, _ in asked]

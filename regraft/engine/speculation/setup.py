@@ -22,7 +22,7 @@ def make_proposer(choice: Any, adapted: Adapted, max_length: int, cache_tokens: 
         cause = adapted.reason or "it has no language-model head"
         raise UnsupportedModelError(f"Speculation needs a paged language model, and here {cause}. Leave it out.")
     if isinstance(choice, Draft):
-        return DraftProposer(choice.model, adapted, max_length, cache_tokens or DRAFT_CACHE_TOKENS)
+        return DraftProposer(choice, adapted, max_length, cache_tokens or DRAFT_CACHE_TOKENS)
     if isinstance(choice, Medusa):
-        return MedusaProposer(choice.path, adapted, model.append_head_input())
+        return MedusaProposer(choice, adapted, model.append_head_input())
     return NgramProposer()
