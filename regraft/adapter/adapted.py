@@ -111,7 +111,7 @@ class Adapted:
     def is_stale(self, frozen: bool = False) -> bool:
         """With `frozen`, only hooks are looked at."""
         written = self.hooks.follow_writes()
-        if self._hooked() != self._hooked_before or (written and self.hooks.differ()):
+        if self._hooked() != self._hooked_before or self.hooks.left_traces():
             return True
         return not frozen and self.watch.changed(excused=written)
 

@@ -26,6 +26,10 @@ def _table(module: nn.Module, name: str) -> dict[int, Any]:
     return getattr(torch_module, f"_global{name}", {}) | vars(module)[name]
 
 
+def _global_keys() -> set[int]:
+    return {key for name in _HOOKS for key in getattr(torch_module, f"_global{name}")}
+
+
 def is_hooked(module: nn.Module) -> bool:
     return any(_is_users(hook) for name in _HOOKS for hook in _table(module, name).values())
 
@@ -68,6 +72,7 @@ class HookBridge:
         # A stage has no twins in other stages' layers, yet must step as they do.
         self._fields = [vars(module) for module in source.modules()]
         self._copied: list[int] = []
+        self._global_at_first = _global_keys()
 
     @property
     def active(self) -> bool:
@@ -75,6 +80,13 @@ class HookBridge:
 
     def differ(self) -> bool:
         return self._present() != self._copied
+
+    def left_traces(self) -> bool:
+        """Whether the twin or its recordings may hold the work of a hook that has gone.
+
+        Global hooks also reach modules outside the model, as which transformers runs some of its functions.
+        """
+        return not self._global_at_first <= _global_keys() or (any(self._written.values()) and self.differ())
 
     def follow_writes(self) -> set[str]:
         """Brings the fields that hooks set up to date, and returns their paths."""

@@ -1,4 +1,4 @@
-"""PEFT's layers that rewrite a weight while they run. The engine has packed its weights by then, so it is done ahead."""
+"""Does ahead of packing what some of PEFT's layers do to a weight while they run."""
 
 from typing import Any
 

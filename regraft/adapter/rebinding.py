@@ -132,7 +132,7 @@ class Rebinder:
 
 
 def carry_over(module: nn.Module, replacement: nn.Module) -> nn.Module:
-    """Gives `replacement` what the user has set on `module`: a wrapper around its `forward`, and all that it may read."""
+    """Gives `replacement` what the user has set on `module`: a wrapper around `forward`, and what it may read."""
     if added := vars(module).keys() - vars(replacement).keys() - {"_compiled_call_impl"}:
         rebind = Rebinder([(module, replacement)])
         vars(replacement).update({name: rebind(vars(module)[name]) for name in added})

@@ -214,7 +214,8 @@ class Snapshot:
         whose, code = origin(function), self._read_attribute(function, "__code__")
         self.facts[path] = code, id(function.__globals__)
         self.has_foreign_code |= whose in (Origin.USER, Origin.INSTALLED)
-        reached = [(name, self._read_cell(cell)) for name, cell in zip(code.co_freevars, function.__closure__ or ())]
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        reached = [(name, self._read_cell(cell)) for name, cell in cells]
         if whose is Origin.FRAMEWORK:  # it may be a decorator around any other code
             self._follow(path, [(name, value) for name, value in reached if isinstance(value, _CODE)])
             return
@@ -231,7 +232,7 @@ class Snapshot:
             self._follow_globals(vars(module), names, origin(module), modules)
 
     def _follow_globals(self, scope: dict, names: Iterable[str], whose: Origin, modules: list[ModuleType]) -> None:
-        """A library's globals that are no functions are its classes, registries and caches, so they are left out."""
+        """A library's registries and caches are left out, and its classes count only through their instances."""
         for name in filter(scope.__contains__, names):
             is_new = (id(scope), name) not in self._entries
             value = scope[name]
@@ -239,7 +240,7 @@ class Snapshot:
                 modules.append(value)
             if is_new and (whose is Origin.USER or callable(value)):
                 self._read_entry(scope, name)
-                is_leaf = whose is not Origin.USER and not isinstance(value, FunctionType | functools.partial)
+                is_leaf = whose is not Origin.USER and isinstance(value, type)
                 self._queue.append((f"{scope.get('__name__')}@{id(scope)}.{name}", id(value) if is_leaf else value))
 
     def _read_cell(self, cell: CellType) -> Any:

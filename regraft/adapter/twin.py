@@ -23,7 +23,7 @@ _NARROW = (torch.bfloat16, torch.float16)
 # A patched `generate` leads back to an engine, and is dropped. The others are made anew.
 _NOT_REBOUND = frozenset({"generate", "_compiled_call_impl", "_modules", "_parameters", "_buffers"})
 
-# PyTorch's own way to call a module, blind to global hooks. Those are for the user's modules, and `HookBridge` runs them.
+# PyTorch's own way to call a module, blind to global hooks. `HookBridge` runs those, on the user's modules.
 _call_alone = FunctionType(
     nn.Module._call_impl.__code__,
     {name: {} if name.startswith("_global_") else value for name, value in vars(torch_module).items()},

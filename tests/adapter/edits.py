@@ -261,7 +261,8 @@ def set_a_global_variable(s):
 
 @edit
 def replace_a_global_function(s):
-    s.patches.setitem(globals(), "bend", lambda y, gain=s.gain(): y * gain)
+    gain = s.gain()
+    s.patches.setitem(globals(), "bend", lambda y: y * gain)
 
 
 @edit
@@ -277,11 +278,7 @@ def swap_a_class(s):
 
 @edit
 def patch_a_classes_forward(s):
-    kind = type(
-        s.layers[0].get_submodule(
-            next(name for name, _ in s.layers[0].named_children() if "ff" in name or "post" in name)
-        )
-    )
+    kind = type(next(module for name, module in s.base.model.named_children() if "norm" in name))
     forward, gain = kind.forward, s.gain()
     s.patches.setattr(kind, "forward", lambda self, x: forward(self, x) * gain)
 
@@ -306,7 +303,8 @@ def patch_a_modeling_function(s):
 
 @edit
 def register_a_hook(s):
-    s.norm().register_forward_hook(lambda module, args, out, gain=s.gain(): out * gain)
+    gain = s.gain()
+    s.norm().register_forward_hook(lambda module, args, out: out * gain)
 
 
 def lora_model(seed):

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import gc
+import multiprocessing
+import os
 import random
 import sys
 import threading
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 from regraft import RequestError, Sampling
+from regraft.adapter.changes import ModelWatch
 from regraft.engine.requests import Request
 from tests.engine.harness import assert_idle, assert_matches, either_mode, gap, ids, paged, shared_engine, shared_model
 from tests.zoo import tiny_model
@@ -183,6 +186,63 @@ def test_cancelling_a_coroutine_leaves_the_others_alone():
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
     assert_idle(engine)
+
+
+def test_coroutines_that_arrive_together_share_one_look_for_changes(monkeypatch):
+    engine, looks, changed = shared_engine("llama"), [], ModelWatch.changed
+
+    def noting(*args, **kwargs):
+        looks.append(threading.current_thread())
+        return changed(*args, **kwargs)
+
+    async def main():
+        await asyncio.gather(*(engine.agenerate(ids(3, seed), max_new_tokens=2) for seed in range(16)))
+        return threading.current_thread()
+
+    monkeypatch.setattr(ModelWatch, "changed", noting)
+    event_loops_thread = asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    assert len(looks) == 1
+    assert looks[0] is not event_loops_thread
+
+
+def test_a_failed_step_fails_only_the_call_that_caused_it():
+    engine, poison = paged(model := tiny_model("llama")), 2
+    prompts = [ids(5), [9, poison], ids(7)]
+
+    def refuse(module, args):
+        if poison in args[0]:
+            raise KeyError("poison")
+
+    async def main():
+        calls = (engine.agenerate(prompt, max_new_tokens=5, logprobs=True) for prompt in prompts)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    with model.get_input_embeddings().register_forward_pre_hook(refuse):
+        expected = [engine.generate(prompt, max_new_tokens=5, logprobs=True) for prompt in prompts[::2]]
+        first, failed, last = asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    assert isinstance(failed, KeyError)
+    assert_same([first, last], expected)
+    assert_idle(engine)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_use_the_engine():
+    engine, threads = shared_engine("llama"), torch.get_num_threads()
+
+    def both_ways():
+        waited = asyncio.run(engine.agenerate(ids(99), max_new_tokens=4))
+        return waited.token_ids, engine.generate(ids(98), max_new_tokens=4).token_ids
+
+    torch.set_num_threads(2)
+    try:
+        expected = both_ways()
+        child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(both_ways() != expected))
+        child.start()
+        child.join(PATIENCE)
+        child.kill()
+    finally:
+        torch.set_num_threads(threads)
+    assert child.exitcode == 0
 
 
 def test_closing_ends_the_calls_of_other_threads():

@@ -1,11 +1,13 @@
 """Which build of the native kernels this CPU runs."""
 
+import ctypes
 import functools
 import importlib
 import os
 from types import ModuleType
 
 SETTING = "REGRAFT_CPU_LEVEL"
+_OMP_PAUSE_SOFT = 1
 NOT_BUILT = "Its native kernels were not built: install a C++ compiler and Python's headers, then reinstall regraft."
 
 
@@ -13,9 +15,18 @@ NOT_BUILT = "Its native kernels were not built: install a C++ compiler and Pytho
 def module(level: str) -> ModuleType | None:
     # torch must be loaded first, so that the kernels bind to its OpenMP runtime; this package's parent imports it.
     try:
-        return importlib.import_module(f"regraft.kernels.cpu._{level}")
+        loaded = importlib.import_module(f"regraft.kernels.cpu._{level}")
     except ImportError:
         return None
+    if level == "portable" and hasattr(os, "register_at_fork"):
+        _end_threads_before_forks(loaded)
+    return loaded
+
+
+def _end_threads_before_forks(loaded: ModuleType) -> None:
+    """A forked child would wait for ever for OpenMP threads that it does not have. They start again when needed."""
+    if pause := getattr(ctypes.CDLL(loaded.__file__), "omp_pause_resource_all", None):
+        os.register_at_fork(before=functools.partial(pause, _OMP_PAUSE_SOFT))
 
 
 def available() -> list[str]:
