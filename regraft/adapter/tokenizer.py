@@ -1,6 +1,8 @@
 """The tokenizer of a checkpoint, or of what the user hands to `wrap`."""
 
+import copy
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
@@ -14,11 +16,55 @@ _VOCABULARY_FILES = (
     "spm.model", "tekken.json",
 )  # fmt: skip
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_ORIGINAL = "_without_processors_template"
 
 
 def tokenizer_of(given: Any) -> Any:
-    """The tokenizer itself, or that of a processor."""
-    return getattr(given, "tokenizer", given)
+    """The tokenizer itself, or that of a processor, with the processor's chat template."""
+    if isinstance(given, PreTrainedTokenizerBase):  # Mistral's has a `tokenizer` of its own inside
+        return given
+    tokenizer = getattr(given, "tokenizer", given)
+    template = None if tokenizer is given else getattr(given, "chat_template", None)
+    return _with_processors_template(tokenizer, template)
+
+
+def _with_processors_template(tokenizer: Any, template: Any) -> Any:
+    """A copy that chats as the processor would, unless the tokenizer does so already."""
+    if not template or not has_template_text(tokenizer):
+        return tokenizer
+    if template == tokenizer.chat_template and not tokenizer.num_special_tokens_to_add():
+        return tokenizer
+    result = copy.copy(tokenizer)
+    result.chat_template = template
+    setattr(result, _ORIGINAL, tokenizer)
+    return result
+
+
+def with_own_template(tokenizer: Any) -> Any:
+    """The tokenizer as AutoTokenizer gives it, if it has been given a processor's template."""
+    return getattr(tokenizer, _ORIGINAL, tokenizer)
+
+
+def has_template_text(tokenizer: Any) -> bool:
+    """False for Mistral's own class, which encodes a conversation straight into tokens."""
+    return all(kind.__name__ != "MistralCommonBackend" for kind in type(tokenizer).__mro__)
+
+
+def template_text(tokenizer: Any, chosen: str | None, tools: Any) -> str:
+    return tokenizer.get_chat_template(chosen, tools) if has_template_text(tokenizer) else ""
+
+
+def chat_token_ids(tokenizer: Any, messages: list[Any], text: str, arguments: Mapping[str, Any]) -> list[int]:
+    """The tokens of a conversation, which renders as `text`.
+
+    A tokenizer's template writes any BOS itself. A processor adds the special tokens unless its template has done so.
+    """
+    ids = list(tokenizer.apply_chat_template(messages, **arguments, tokenize=True, return_dict=False))
+    if not ids or not hasattr(tokenizer, _ORIGINAL) or (tokenizer.bos_token and text.startswith(tokenizer.bos_token)):
+        return ids
+    sample = tokenizer("a", return_special_tokens_mask=True)
+    own = [at for at, is_special in enumerate(sample["special_tokens_mask"]) if not is_special]
+    return [*sample["input_ids"][: own[0]], *ids, *sample["input_ids"][own[-1] + 1 :]]
 
 
 def load_tokenizer(
@@ -50,4 +96,15 @@ def load_tokenizer(
     expected = list(tokenizer.vocab_files_names.values())
     if expected:
         checkpoint.require(*dict.fromkeys([*expected, *_VOCABULARY_FILES]))
+    is_multimodal = config.get_text_config() is not config
+    if has_template_text(tokenizer) and (is_multimodal or not tokenizer.chat_template):
+        return _with_processors_template(tokenizer, _processors_template(checkpoint, tokenizer))
     return tokenizer
+
+
+def _processors_template(checkpoint: Checkpoint, tokenizer: Any) -> Any:
+    """Read from the files, since building the processor needs the libraries for pictures and sound."""
+    for name in ("processor_config.json", "chat_template.json"):
+        if (path := checkpoint.find(name)) and (template := read_json(path).get("chat_template")):
+            return template
+    return tokenizer.chat_template if tokenizer.chat_template and checkpoint.find("chat_template.jinja") else None

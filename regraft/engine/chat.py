@@ -2,20 +2,26 @@
 
 import contextlib
 import dataclasses
+import numbers
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from regraft.engine.prompts import Prompt, in_order
+from regraft.adapter.tokenizer import has_template_text
+from regraft.engine.prompts import Prompt, in_order, too_long
 from regraft.engine.results import Completion
+from regraft.engine.templates import LostInputError, Template, all_text, is_given
 from regraft.engine.text import Decoder
 from regraft.errors import RequestError, describe
 
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 # Arguments of apply_chat_template that would change the form of its result, or that `chat` has itself.
 _RESERVED = ("continue_final_message", "padding", "return_dict", "return_tensors", "tokenize", "tools")
+_MEDIA_PART = re.compile("(input_)?(image|audio|video)")
+_MEDIA_KEY = re.compile("(input_)?(image|audio|video|file|attachment)(_?(url|path|data|base64))?s?")
 
 
 def _is_sequence(value: Any) -> bool:
@@ -36,6 +42,7 @@ def render(
     tools: Sequence[Any] | None = None,
     continue_final_message: bool | str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    max_length: int | None = None,
 ) -> tuple[list[Prompt | str], bool]:
     """Each conversation as a prompt, or in its place the cause of its being bad; and whether a single one was given.
 
@@ -45,7 +52,7 @@ def render(
     arguments = dict(chat_template_kwargs or {})
     if tokenizer is None:
         raise RequestError("chat needs a tokenizer. Give one to regraft.wrap.")
-    if not (getattr(tokenizer, "chat_template", True) or arguments.get("chat_template")):
+    if has_template_text(tokenizer) and not (tokenizer.chat_template or arguments.get("chat_template")):
         raise RequestError(
             "This model's tokenizer has no chat template. Use engine.generate, load the model's instruction-tuned "
             "variant, or set engine.tokenizer.chat_template."
@@ -59,11 +66,16 @@ def render(
         items = in_order(messages, "conversations")
         single = bool(items) and isinstance(items[0], Mapping)
         conversations = [items] if single else items
-    arguments["tools"] = tools
-    return [_render_one(tokenizer, each, continue_final_message, arguments) for each in conversations], single
+    if tools is not None and not _is_sequence(tools):
+        raise RequestError(f"tools must be a list of functions or of their JSON schemas, not {reprlib.repr(tools)}.")
+    arguments["tools"] = _as_list(tools)
+    prompts = [_render_one(tokenizer, each, continue_final_message, arguments, max_length) for each in conversations]
+    return prompts, single
 
 
-def _render_one(tokenizer: Any, messages: Any, continues: bool | str | None, arguments: dict[str, Any]) -> Prompt | str:
+def _render_one(
+    tokenizer: Any, messages: Any, continues: bool | str | None, arguments: dict[str, Any], max_length: int | None
+) -> Prompt | str:
     if not _is_sequence(messages) or not len(messages):
         return f"it is {reprlib.repr(messages)}; give a list of messages, such as {_EXAMPLE}"
     for position, message in enumerate(messages):
@@ -73,36 +85,64 @@ def _render_one(tokenizer: Any, messages: Any, continues: bool | str | None, arg
             return f"message {position} {cause}"
     if continues is None:
         continues = messages[-1]["role"] == "assistant" and not arguments.get("add_generation_prompt")
+    template = Template(
+        tokenizer, {"add_generation_prompt": not continues, **arguments, "continue_final_message": continues}
+    )
+    limit = None if arguments.get("truncation") else max_length
     try:
-        # The template writes any BOS itself, so this adds no special tokens.
-        token_ids = tokenizer.apply_chat_template(
-            [dict(message) for message in messages],
-            **{"add_generation_prompt": not continues, **arguments},
-            continue_final_message=continues,
-            tokenize=True,
-            return_dict=False,
-        )
+        given = [{key: _as_list(value) for key, value in message.items()} for message in messages]
+        # Without a template's text, to render is to tokenise.
+        if not has_template_text(tokenizer) and (cause := too_long(tokenizer, all_text(given), limit)):
+            return cause
+        fitted, text = template.fitted(given)
+        if cause := too_long(tokenizer, text, limit):
+            return cause
+        template.require_used(fitted, text)
+        token_ids = template.token_ids(fitted, text)
+    except LostInputError as error:
+        return str(error)
     except Exception as error:
         return f"the chat template cannot render it ({describe(error)})"
-    return Prompt(list(token_ids)) if len(token_ids) else "the chat template renders it as nothing; check its roles"
+    if not token_ids:
+        return "the chat template renders it as nothing; check its roles"
+    return Prompt(token_ids, turn="continued" if continues else "new")
+
+
+def _as_list(value: Any) -> Any:
+    """A template cannot look inside an array, which is how Parquet holds a list."""
+    return list(value) if _is_sequence(value) else value
 
 
 def _bad_content(message: Mapping[str, Any]) -> str | None:
     """Templates print a missing content as "None" or as nothing, and an image as a placeholder, without complaint."""
+    if key := _media_key(message):
+        return f"has the key {key!r}; the engine reads only text"
     content = message.get("content")
     if content is None:
         may_lack_it = message["role"] == "assistant" or any(key in message for key in ("tools", "tool_responses"))
         return None if may_lack_it else 'has no "content"; give its text under that key'
     if isinstance(content, float) and content != content:
         return "has NaN as its content; give a string"
-    for part in content if _is_sequence(content) else ():
-        if isinstance(part, Mapping) and str(part.get("type")).startswith(("image", "audio", "video", "input_audio")):
+    for part in content if _is_sequence(content) else [content]:
+        if message["role"] == "tool" and not (isinstance(part, Mapping) and "type" in part):
+            continue  # a tool's result may be any data
+        if not isinstance(part, Mapping | str | numbers.Number):
+            return f"has a {type(part).__name__} in its content; the engine reads only text"
+        if isinstance(part, Mapping) and _MEDIA_PART.match(str(part.get("type"))):
             return f"has a part of type {part['type']!r}; the engine reads only text"
+        if isinstance(part, Mapping) and message["role"] != "tool" and (key := _media_key(part)):
+            return f"has a part with the key {key!r}; the engine reads only text"
     return None
+
+
+def _media_key(fields: Mapping[Any, Any]) -> str | None:
+    return next((key for key, value in fields.items() if _MEDIA_KEY.fullmatch(str(key)) and is_given(value)), None)
 
 
 def with_message(tokenizer: Any, completion: Completion, tools: Sequence[Any] | None) -> Completion:
     """The completion with its `message`: parsed if the tokenizer has a response template, else all of it content."""
+    if completion.message is not None:  # a constrained output is content, whatever it looks like
+        return completion
     message = {"role": "assistant", "content": completion.text}
     if getattr(tokenizer, "response_template", None) and completion.token_ids:
         # A model can write a malformed tool call, or be cut off inside one. The text is then all there is.
@@ -116,9 +156,11 @@ def with_message(tokenizer: Any, completion: Completion, tools: Sequence[Any] | 
 def _response(tokenizer: Any, completion: Completion) -> list[int] | str:
     """The output with its special tokens, which mark the parts of a message, but without a stop string."""
     if completion.finish_reason == "stop":
-        whole = Decoder(tokenizer, completion.prompt_token_ids, False).continuation(completion.token_ids)
-        plain = Decoder(tokenizer, completion.prompt_token_ids, True).continuation(completion.token_ids)
-        text = plain if plain.startswith(completion.text) else whole
-        if cut := text[len(completion.text) :]:
-            return whole.removesuffix(cut)
+        for before in (completion.prompt_token_ids, []):  # a new message may have lost a space at its start
+            plain, whole = (
+                Decoder(tokenizer, before, skip).continuation(completion.token_ids) for skip in (True, False)
+            )
+            if text := next((each for each in (plain, whole) if each.startswith(completion.text)), None):
+                cut = text[len(completion.text) :]
+                return whole.removesuffix(cut) if cut else completion.token_ids
     return completion.token_ids

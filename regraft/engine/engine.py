@@ -269,9 +269,8 @@ class Engine:
     def _render(
         self, intake: Intake, messages: Any, tools: Any, continues: bool | None, arguments: Any
     ) -> tuple[list[Prompt | str], bool]:
-        prompts, single = chat.render(
-            self.tokenizer, messages, tools=tools, continue_final_message=continues, chat_template_kwargs=arguments
-        )
+        options = {"tools": tools, "continue_final_message": continues, "chat_template_kwargs": arguments}
+        prompts, single = chat.render(self.tokenizer, messages, **options, max_length=intake.reader.max_length)
         return [intake.reader.check(prompt) for prompt in prompts], single
 
     def _streaming(

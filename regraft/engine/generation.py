@@ -36,7 +36,9 @@ class Generation:
         room: The most new tokens that the engine's `max_length` allows.
         shared_seed: Whether the seed is the whole call's, so that `index` is mixed into it.
         context: What processors and criteria see in front of the new tokens, if not the prompt: a padded row.
-        continues_prompt: Whether the output's text follows on from the prompt's. An encoder-decoder's does not.
+        continues_prompt: Whether the output's text follows on from the prompt's. A chat's reply does not, nor does an
+            encoder-decoder's output.
+        is_answer: Whether the output is, as it stands, the content of a chat's reply.
     """
 
     def __init__(
@@ -51,13 +53,14 @@ class Generation:
         shared_seed: bool,
         context: Sequence[int] | torch.Tensor | None = None,
         continues_prompt: bool = True,
+        is_answer: bool = False,
     ) -> None:
         self.index = index
         self.sample = sample
         self.prompt_ids = prompt_ids
         self.settings = settings
         self._tokenizer = tokenizer
-        self._text_before = prompt_ids if continues_prompt else []
+        self._continues_prompt, self._is_answer = continues_prompt, is_answer
         if isinstance(context, torch.Tensor):
             context = context.tolist()
         self._context = prompt_ids if context is None else context
@@ -89,7 +92,8 @@ class Generation:
     def processors(self, device: torch.device) -> list[Processor]:
         if self._processors is None:
             make = self.settings.make_processors
-            self._processors = make(Target(self.index, self.sample, self._context, self.limit, device)) if make else []
+            target = Target(self.index, self.sample, self._context, self.limit, device, self._continues_prompt)
+            self._processors = make(target) if make else []
         return self._processors
 
     def input_ids(self, device: torch.device, *appended: int) -> torch.Tensor:
@@ -143,7 +147,11 @@ class Generation:
         return "length" if len(self.token_ids) >= self.limit else None
 
     def _decoder(self) -> Decoder:
-        return Decoder(self._tokenizer, self._text_before, self.settings.skip_special_tokens)
+        skip_special_tokens = self.settings.skip_special_tokens
+        if (constraint := self.settings.constraint) is None or not self.token_ids:
+            return Decoder(self._tokenizer, self.prompt_ids if self._continues_prompt else [], skip_special_tokens)
+        space = constraint.drops_space(self.token_ids[0], self._continues_prompt)
+        return Decoder(self._tokenizer, [constraint.anchor], skip_special_tokens, verbatim=True, skips=space)
 
     def _text_stream(self) -> TextStream:
         # The stream is detached while it changes, so after an interrupt it is rebuilt and never found half updated.
@@ -157,16 +165,25 @@ class Generation:
     def completion(self, cached_tokens: int) -> Completion:
         assert self.finish_reason is not None, "the generation is still running"
         text = "" if self._tokenizer is None else self._decoder().continuation(self.token_ids)
+        if self.finish_reason == "stop":
+            text = before_stop(text, self.settings.stop_strings)
         return Completion(
             index=self.index,
             prompt_token_ids=list(self.prompt_ids),
             token_ids=list(self.token_ids),
-            text=before_stop(text, self.settings.stop_strings) if self.finish_reason == "stop" else text,
+            text=text,
             finish_reason=self.finish_reason,
             logprobs=list(self._logprobs) if self.settings.logprobs else None,
             top_logprobs=list(self._top_logprobs) if self.settings.top_logprobs else None,
             cached_tokens=cached_tokens,
+            message={"role": "assistant", "content": self._content(text)} if self._is_answer else None,
         )
+
+    def _content(self, text: str) -> str:
+        """The text without its EOS token, which it has if special tokens are kept."""
+        if self.finish_reason != "eos":
+            return text
+        return self._decoder().continuation(self.token_ids[:-1])
 
     def resume_after(self, pieces: Sequence[Piece]) -> None:
         """Takes back whatever `take_piece` gave out after these, which an interrupt kept from being delivered."""

@@ -1,8 +1,11 @@
 """Turns a call's arguments into requests, or refuses the whole call before any work starts."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from regraft.adapter.token_types import zeros_change_nothing
+from regraft.engine import joins, replies
 from regraft.engine.generation import Generation
 from regraft.engine.prompts import Prompt, PromptReader, refuse, split_prompts
 from regraft.engine.requests import POOLINGS, Embedding, Generating, Scoring
@@ -10,6 +13,8 @@ from regraft.engine.runner import Runner
 from regraft.engine.sampling import Sampling, per_prompt
 from regraft.engine.settings import Defaults, Settings
 from regraft.errors import RequestError, UnsupportedModelError
+
+MAX_SAMPLES_IN_CALL = 1 << 20  # beyond each prompt's first. At about 2 kB each, more would exhaust a small machine
 
 
 class Intake:
@@ -20,7 +25,13 @@ class Intake:
         self._logit_width = runner.adapted.logit_width
         self._adapters = runner.adapted.adapters
         self._fallback = runner.adapted.reason is not None
-        self.reader = PromptReader(tokenizer, runner.adapted.vocabulary, runner.adapted.embedding_width)
+        self.reader = PromptReader(
+            tokenizer,
+            runner.adapted.vocabulary,
+            runner.adapted.embedding_width,
+            runner.max_length,
+            functools.partial(zeros_change_nothing, model),
+        )
 
     def generating(
         self, prompts: Sequence[Prompt | str], sampling: Any, overrides: Mapping[str, Any], streaming: bool = False
@@ -30,6 +41,7 @@ class Intake:
         samplings, shared_seed = per_prompt(sampling, overrides, len(prompts))
         settings: list[Settings] = []
         causes: dict[int, str] = {}
+        prompts = list(prompts)
         for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
             try:
                 repeats = settings and each is samplings[index - 1] and index - 1 not in causes
@@ -39,10 +51,18 @@ class Intake:
                     raise RequestError(str(error), range(len(prompts))) from None
                 causes[index] = str(error)
                 settings.append(Settings())
+            if isinstance(prompt, Prompt) and prompt.turn and (constraint := settings[-1].constraint):
+                prompt = prompts[index] = self.reader.check(replies.at_content(self._tokenizer, prompt, constraint))
             more, context = (0, 1) if self._has_encoder else (1, len(prompt))
             if cause := self.fault(prompt, more) or settings[-1].refusal(context):
                 causes[index] = cause
         refuse(causes)
+        if (more := sum((each.num_return_sequences or 1) - 1 for each in settings)) > MAX_SAMPLES_IN_CALL:
+            raise RequestError(
+                f"num_return_sequences asks for {more:,} samples beyond each prompt's first, and the limit for a call "
+                f"is {MAX_SAMPLES_IN_CALL:,}. Split the call.",
+                range(len(prompts)),
+            )
         requests = []
         for index, (prompt, resolved) in enumerate(zip(self._good(prompts), settings, strict=True)):
             requests += self.samples(
@@ -65,7 +85,9 @@ class Intake:
         if self._has_encoder:
             room, context = self._max_length - 1, [self._model.generation_config.decoder_start_token_id or 0]
         options: dict[str, Any] = {"room": room, "shared_seed": shared_seed, "context": context}
-        options["continues_prompt"] = not self._has_encoder
+        options["continues_prompt"] = not self._has_encoder and prompt.turn != "new"
+        if prompt.turn == "new" and settings.constraint:
+            options["is_answer"] = replies.is_all_content(self._tokenizer, settings.constraint)
         generations = (
             Generation(index, sample, before, settings, self._tokenizer, **options) for sample in range(count)
         )
@@ -97,7 +119,7 @@ class Intake:
             ends = ends * len(items)
         if len(ends) != len(items):
             raise RequestError(f"There are {len(items)} prompts but {len(ends)} continuations. Give one for each.")
-        targets = [self._continuation(*each) for each in zip(items, ends, strict=True)]
+        targets = [self._continuation(*each) for each in zip(items, read, ends, strict=True)]
         faults = (self._unscorable(*each) for each in zip(read, targets, strict=True))
         refuse({index: cause for index, cause in enumerate(faults) if cause})
         pairs = zip(self._good(read), self._good(targets), strict=True)
@@ -128,14 +150,21 @@ class Intake:
         needs = f"{len(prompt)} tokens" + (f" and {more_tokens} more for the output" if more_tokens else "")
         return f"it has {needs}, and engine.max_length is {self._max_length}; shorten it"
 
-    def _continuation(self, prompt: Any, continuation: Any) -> Prompt | str:
-        if isinstance(prompt, str) and isinstance(continuation, str) and not self._has_encoder:
-            # On its own, a text may be given a leading space that it does not have after the prompt.
-            start, whole = self.reader.read([prompt, prompt + continuation], False)[0]
-            if isinstance(start, Prompt) and isinstance(whole, Prompt):  # noqa: SIM102
-                if whole.token_ids[: len(start)] == start.token_ids:
-                    return Prompt(whole.token_ids[len(start) :])
-        return self.reader.read([continuation], False, allow_empty=True)[0][0]
+    def _continuation(self, given: Any, prompt: Prompt | str, continuation: Any) -> Prompt | str:
+        alone = self.reader.read([continuation], False, allow_empty=True)[0][0]
+        if not isinstance(continuation, str) or isinstance(alone, str) or self._has_encoder:
+            return alone
+        if isinstance(prompt, str) or len(prompt) > self._max_length:  # it is refused anyway
+            return alone
+        tokens = joins.continuation(
+            self._tokenizer, given if isinstance(given, str) else prompt.token_ids, continuation
+        )
+        if tokens is None:
+            return (
+                "it starts inside one of the tokenizer's tokens, and has no tokens of its own; "
+                "split the text where a word starts, or give token ids"
+            )
+        return self.reader.check(Prompt(tokens))
 
     def _unscorable(self, prompt: Prompt | str, continuation: Prompt | str | None) -> str | None:
         if isinstance(continuation, str):

@@ -25,6 +25,7 @@ class Target:
     context: Sequence[int]  # the ids in front of the new tokens
     limit: int  # the most new tokens
     device: torch.device
+    continues_text: bool = True  # whether the output follows on from the prompt's text, or starts one
 
 
 Factory = Callable[[Target], list[Processor]]
@@ -50,10 +51,29 @@ _FROM_CHECKPOINT = {
 }
 _FILTERS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 _RARE_WARPERS = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+# `generate` applies these only between two bounds, and takes any other number for "off".
+_IN_EFFECT = {
+    "top_p": (-math.inf, 1),
+    "typical_p": (-math.inf, 1),
+    "epsilon_cutoff": (0, 1),
+    "eta_cutoff": (0, 1),
+    **dict.fromkeys(
+        ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), (0, math.inf)
+    ),
+}
+
+
+def is_off(name: str, value: Any) -> bool:
+    """Whether the value is a number outside the range in which `generate` applies the field."""
+    if name not in _IN_EFFECT or not isinstance(value, int | float):
+        return False
+    low, high = _IN_EFFECT[name]
+    return not low < value < high
 
 
 def _active(fields: Mapping[str, Any], neutral: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: fields[name] for name in neutral if fields.get(name) is not None and fields[name] != neutral[name]}
+    given = {name: fields[name] for name in neutral if fields.get(name) is not None}
+    return {name: value for name, value in given.items() if value != neutral[name] and not is_off(name, value)}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Reads every kind of prompt into token ids or embeddings."""
 
+import functools
 import numbers
+import re
 import reprlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,12 +17,16 @@ _EMPTY = "it is empty; give at least one token"
 _KINDS = "give a string, token ids or a float tensor of embeddings"
 _CAUSES_SHOWN = 5
 _INDICES_SHOWN = 10
+_PIECE = 1 << 14  # characters of a long text that are tokenised at a time, to count its tokens
+_USUAL_CHARACTERS = 6  # for each token of the limit. A text with no more than these is tokenised whole
+_CUT_TOKENS, _MARGIN = 8, 256  # tokens that the count may be too high by: for each cut, and once
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
     token_ids: list[int]  # empty if there are embeddings
     embeddings: torch.Tensor | None = None  # [tokens, hidden], in the caller's dtype and on the caller's device
+    turn: Literal["new", "continued"] | None = None  # in a conversation, the message that the output is to be
 
     def __len__(self) -> int:
         return len(self.token_ids if self.embeddings is None else self.embeddings)
@@ -73,11 +79,18 @@ def _is_id(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Padded:
+class _Row:
     """A row of a tokenizer's output."""
 
     row: Any
     mask: Any
+    others: Mapping[Any, Any]  # the output's other keys, with this row's part of each where it has one
+
+
+def _rows(value: Any, count: int, single: bool) -> list[Any]:
+    """Each prompt's part of a value, or for each the whole if it has no row for each."""
+    has_rows = not single and (isinstance(value, list | tuple) or (_is_array(value) and value.ndim > 0))
+    return list(value) if has_rows and len(value) == count else [value] * count
 
 
 def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
@@ -87,12 +100,19 @@ def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
         if key is None:
             return [prompts], True
         rows, single = split_prompts(prompts[key])
-        if (mask := prompts.get("attention_mask")) is None:
+        mask = prompts.get("attention_mask")
+        others = {
+            name: _rows(value, len(rows), single)
+            for name, value in prompts.items()
+            if name not in (key, "attention_mask") and value is not None
+        }
+        if mask is None and not others:
             return rows, single
-        masks = [mask] if single or _is_scalar(mask) else list(mask)
+        masks = [None] * len(rows) if mask is None else [mask] if single or _is_scalar(mask) else list(mask)
         if len(masks) != len(rows):
             raise RequestError(f"{key} has {len(rows)} rows but attention_mask has {len(masks)}. Give one for each.")
-        return [_Padded(row, mask) for row, mask in zip(rows, masks, strict=True)], single
+        parts = ({name: values[at] for name, values in others.items()} for at in range(len(rows)))
+        return [_Row(*each) for each in zip(rows, masks, parts, strict=True)], single
     if isinstance(prompts, str | bytes | bytearray) or _is_scalar(prompts):
         return [prompts], True
     if _is_array(prompts):
@@ -107,9 +127,39 @@ class _BadPromptError(Exception):
     """Its message is the cause."""
 
 
+def too_long(tokenizer: Any, text: str, max_length: int | None) -> str | None:
+    """The cause, if a text is far over the limit. Finding that out takes time by the limit, not by the text."""
+    if max_length is None or len(text) <= _USUAL_CHARACTERS * max_length + _PIECE:
+        return None
+    count = 0
+    for start in range(0, len(text), _PIECE):
+        count += len(tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False))
+        count -= _CUT_TOKENS
+        if count > max_length + _MARGIN:
+            size = f"{len(text):,} characters, which make more than {max_length} tokens"
+            return f"it has {size}, and engine.max_length is {max_length}; shorten it"
+    return None
+
+
 class PromptReader:
-    def __init__(self, tokenizer: Any, vocab_size: int, hidden_size: int) -> None:
+    """Reads the prompts of one model.
+
+    Args:
+        max_length: The limit in tokens, by which a huge text is refused without being tokenised whole.
+        zeros_change_nothing: Whether the model gives the same with and without an input of this name that is all 0.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        hidden_size: int,
+        max_length: int | None = None,
+        zeros_change_nothing: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self._tokenizer = tokenizer
+        self.max_length = max_length
+        self._zeros_change_nothing = functools.cache(zeros_change_nothing)
         self._vocab_size = vocab_size
         self._hidden_size = hidden_size
 
@@ -144,21 +194,25 @@ class PromptReader:
         if self._tokenizer is None or not texts:
             return ["it is text, but the engine has no tokenizer; give token ids, or one to regraft.wrap"] * len(texts)
         try:
+            causes = [too_long(self._tokenizer, text, self.max_length) for text in texts]
             # Not verbose: the engine has its own limit on length, and its own message.
             output = self._tokenizer(
-                texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+                ["" if cause else text for text, cause in zip(texts, causes, strict=True)],
+                add_special_tokens=add_special_tokens,
+                return_attention_mask=False,
+                verbose=False,
             )
-            return [Prompt(ids) for ids in output["input_ids"]]
+            return [cause or Prompt(ids) for cause, ids in zip(causes, output["input_ids"], strict=True)]
         except Exception as error:
             if len(texts) > 1:
                 return [self._encode([text], add_special_tokens)[0] for text in texts]
-            if any("\ud800" <= character <= "\udfff" for character in texts[0]):
+            if re.search("[\ud800-\udfff]", texts[0]):
                 return ["it is not valid Unicode (it has a lone surrogate); check the encoding that it was read with"]
             return [f"the tokenizer cannot encode it ({describe(error)})"]
 
     def _read_one(self, item: Any) -> Prompt:
-        if isinstance(item, _Padded):
-            return _unpadded(self._read_one(item.row), item.mask)
+        if isinstance(item, _Row):
+            return self._read_row(item)
         if isinstance(item, Mapping):
             return self._read_mapping(item)
         if isinstance(item, str | bytes | bytearray | Set) or _is_scalar(item):
@@ -176,6 +230,24 @@ class PromptReader:
             if not _is_id(value):
                 raise _BadPromptError(f"it holds {reprlib.repr(value)}, which is not a token id; {_KINDS}")
         return Prompt([int(value) for value in ids])
+
+    def _read_row(self, item: _Row) -> Prompt:
+        if unused := [name for name, value in item.others.items() if not self._changes_nothing(name, value)]:
+            raise _BadPromptError(
+                f"it has {', '.join(map(str, unused))}, which the engine does not apply; "
+                "give only input_ids or inputs_embeds, with any attention_mask"
+            )
+        prompt = self._read_one(item.row)
+        return prompt if item.mask is None else _unpadded(prompt, item.mask)
+
+    def _changes_nothing(self, name: Any, value: Any) -> bool:
+        try:
+            values = value if isinstance(value, torch.Tensor) else np.asarray(value)
+        except (TypeError, ValueError, RuntimeError):
+            return False
+        if value is None or 0 in values.shape:
+            return True
+        return _is_array(values) and self._zeros_change_nothing(name) and not values.any()
 
     def _read_mapping(self, item: Mapping[Any, Any]) -> Prompt:
         if "role" in item:

@@ -21,7 +21,7 @@ class Completion:
         index: The prompt's position in the call.
         prompt_token_ids: The prompt as the model saw it; empty if it was given as embeddings.
         token_ids: The new tokens, the EOS included.
-        text: What the new tokens add to the prompt, up to a stop string; empty without a tokenizer.
+        text: What the new tokens add to the prompt, or a chat's reply, up to a stop string; empty without a tokenizer.
         finish_reason: "eos", "stop" or "length".
         logprobs: One per new token: the model's own, before temperature and penalties. None unless asked for.
         top_logprobs: Per new token, the likeliest ids and their log-probabilities, best first. None unless asked for.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import json
 import math
 import numbers
 import reprlib
@@ -14,9 +13,12 @@ from typing import Any
 
 import torch
 
+from regraft.engine.schemas import schema_text
 from regraft.errors import RequestError
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+MAX_SAMPLES = 1 << 14  # of one prompt. Each is an object that is made before any work starts
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -35,7 +37,7 @@ class Sampling:
         logprobs: Return each new token's log-probability.
         top_logprobs: Also return this many of the likeliest tokens at each position.
         adapter: The name that was given to `engine.load_adapter`.
-        json_schema: The output is JSON that follows this schema: a dict, its JSON text or a Pydantic model.
+        json_schema: The output is JSON that follows this schema: a dict, its JSON text or a Pydantic type.
         regex: The whole output matches this regular expression.
         choices: The output is one of these strings.
     """
@@ -93,8 +95,8 @@ def _is_number(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-def _integer(value: Any, least: float = -math.inf) -> int | None:
-    return int(value) if _is_number(value, numbers.Integral) and value >= least else None
+def _integer(value: Any, least: float = -math.inf, most: float = math.inf) -> int | None:
+    return int(value) if _is_number(value, numbers.Integral) and least <= value <= most else None
 
 
 def _number(value: Any, least: float = 0.0, most: float = sys.float_info.max) -> float | None:
@@ -119,16 +121,6 @@ def _choices(value: Any) -> tuple[str, ...] | None:
     return None if isinstance(value, str) else _one_or_many(value, _stop_string) or None
 
 
-def _schema(value: Any) -> str | None:
-    if isinstance(value, type) and hasattr(value, "model_json_schema"):
-        value = value.model_json_schema()
-    try:
-        schema = json.loads(value) if isinstance(value, str) else value
-        return json.dumps(dict(schema), allow_nan=False) if isinstance(schema, Mapping) else None
-    except (TypeError, ValueError, RecursionError):
-        return None
-
-
 _Rule = tuple[Callable[[Any], Any], str]
 _FLAG: _Rule = (_flag, "True or False")
 _COUNT: _Rule = (partial(_integer, least=0), "an integer, 0 or more")
@@ -146,7 +138,7 @@ _RULES: dict[str, _Rule] = {
     "no_repeat_ngram_size": _COUNT,
     "eos_token_id": (partial(_one_or_many, read=_COUNT[0]), "a token id or a list of them"),
     "stop_strings": (partial(_one_or_many, read=_stop_string), "a string or a list of strings, none of them empty"),
-    "num_return_sequences": _POSITIVE_COUNT,
+    "num_return_sequences": (partial(_integer, least=1, most=MAX_SAMPLES), f"an integer from 1 to {MAX_SAMPLES:,}"),
     "logits_processor": (partial(_one_or_many, read=_processor), "a callable (input_ids, scores) or a list of them"),
     "skip_special_tokens": _FLAG,
     "ignore_eos": _FLAG,
@@ -154,7 +146,7 @@ _RULES: dict[str, _Rule] = {
     "logprobs": (_flag, "True or False (top_logprobs takes a count)"),
     "top_logprobs": _COUNT,
     "adapter": (_stop_string, "the name of a loaded adapter"),
-    "json_schema": (_schema, "a dict that JSON can hold, its JSON text, or a Pydantic model"),
+    "json_schema": (schema_text, "a dict that JSON can hold, its JSON text, or a Pydantic model"),
     "regex": (_stop_string, "a regular expression, as a string that is not empty"),
     "choices": (_choices, "a list of one or more strings, none of them empty"),
 }

@@ -22,11 +22,6 @@ _CACHE_SIZE = 256
 _INHERITED = (
     "max_new_tokens",
     "min_new_tokens",
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
     "repetition_penalty",
     "no_repeat_ngram_size",
     "eos_token_id",
@@ -72,6 +67,10 @@ class Settings:
 
     stopping_criteria: tuple[Criterion, ...] = ()
     observer: Observer | None = None
+
+    @property
+    def constraint(self) -> structured.Constraint | None:
+        return self.make_processors if isinstance(self.make_processors, structured.Constraint) else None
 
     @functools.cached_property
     def needs_only_tokens(self) -> bool:
@@ -165,11 +164,10 @@ class Defaults:
 
     def _build(self, sampling: Sampling, config: Mapping[str, Any]) -> Settings:
         given = given_fields(sampling)
-        options = _inherited(config, given) | given
-        temperature = options.get("temperature", 1.0)
-        wants_sampling = given.get("do_sample", "temperature" in given or options.get("do_sample", False))
-        do_sample = wants_sampling and temperature > 0
-        _refuse_other_loops(config, do_sample)
+        do_sample = _samples(config, given)
+        # Greedy decoding never reads the filters, so whatever a checkpoint has in them is no fault.
+        options = _inherited(config, given, [*_INHERITED, *(processors.FILTERS if do_sample else ())]) | given
+        _refuse_other_loops({**config, **options}, do_sample)
         self._refuse_impossible(options, given, do_sample)
 
         samples = options.get("num_return_sequences")
@@ -221,20 +219,37 @@ class Defaults:
             )
 
 
-def _inherited(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _samples(config: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    if given.get("do_sample") is False or given.get("temperature") == 0:
+        return False
+    if "temperature" in given:
+        return True
+    if not given.get("do_sample", config.get("do_sample")):
+        return False
+    return _inherited(config, given, ["temperature"]).get("temperature", 1.0) > 0
+
+
+def _inherited(config: Mapping[str, Any], given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     options = {}
-    for name in _INHERITED:
-        if name not in given and config.get(name) is not None:
+    for name in names:
+        if name not in given and (value := config.get(name)) is not None:
+            if processors.is_off(name, value):
+                value = 1 if name == "top_p" else 0
+            elif name == "eos_token_id" and isinstance(value, int | list):  # a negative id stands for none
+                ids = [value] if isinstance(value, int) else value
+                value = [token for token in ids if not (isinstance(token, int) and token < 0)]
             try:
-                options[name] = checked(name, config[name])
+                options[name] = checked(name, value)
             except RequestError as error:
                 raise RequestError(f"In the checkpoint's generation_config, {error} Pass {name} yourself.") from None
     return options
 
 
 def _refuse_other_loops(config: Mapping[str, Any], do_sample: bool) -> None:
+    top_k = config.get("top_k")
+    is_contrastive = not do_sample and not (isinstance(top_k, int) and top_k <= 1)
     for name, neutral in _NOT_SERVED.items():
-        if config.get(name) not in (None, neutral) and not (name == "penalty_alpha" and do_sample):
+        if config.get(name) not in (None, neutral) and (name != "penalty_alpha" or is_contrastive):
             raise RequestError(
                 f"The checkpoint's generation_config sets {name}={config[name]!r}, which the engine does not serve. "
                 f"Set engine.model.generation_config.{name} = None to go without it, or use transformers' generate."

@@ -1,6 +1,7 @@
 """Output that follows a JSON schema, a regular expression or a list of choices, on llguidance."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -8,16 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from regraft.engine import schemas
 from regraft.engine.processors import Factory, Target
 from regraft.engine.sampling import Processor
+from regraft.engine.vocabulary import Vocabulary
 from regraft.errors import RequestError, describe
 
 FIELDS = ("json_schema", "regex", "choices")
 # A checkpoint's settings that force or ban tokens, which only the constraint may do.
 OVERRULED = """forced_bos_token_id forced_eos_token_id min_length min_new_tokens no_repeat_ngram_size suppress_tokens
-    begin_suppress_tokens encoder_no_repeat_ngram_size""".split()
+    begin_suppress_tokens encoder_no_repeat_ngram_size bad_words_ids""".split()
 # A small model that may write any white space between values often writes nothing else.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance's own limits keep a server's steps short, and end at a few thousand choices or members of an enum.
+_LIMITS: Any = {
+    "initial_lexer_fuel": 100_000_000,
+    "step_lexer_fuel": 20_000_000,
+    "max_items_in_row": 50_000,
+    "step_max_items": 5_000_000,
+    "verbose_errors": False,
+}
+_SPECIAL = b"\xff"  # llguidance's mark on a token that matches no text
 
 
 class Grammars:
@@ -25,73 +37,169 @@ class Grammars:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._vocabularies: dict[tuple[int, ...], Any] = {}  # by EOS tokens; each takes about a second to build
+        self._tries: dict[tuple[int, ...], Any] = {}  # llguidance's form of the vocabulary, by EOS tokens
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer, self._vocab_size)
 
     def ends(self, eos: tuple[int, ...]) -> tuple[int, ...]:
         """The tokens that end a complete output."""
         if self._tokenizer is None:
             raise RequestError("Structured output needs a tokenizer. Give one to regraft.wrap.")
-        if not eos and self._tokenizer.eos_token_id is None:
+        if not eos and not 0 <= (-1 if (own := self._tokenizer.eos_token_id) is None else own) < self._vocab_size:
             raise RequestError("Structured output ends with an EOS token, and the model has none. Pass eos_token_id.")
         return eos or (self._tokenizer.eos_token_id,)
 
-    def constrain(self, given: Mapping[str, Any], eos: tuple[int, ...], then: Factory | None) -> Factory:
+    def constrain(self, given: Mapping[str, Any], eos: tuple[int, ...], then: Factory | None) -> "Constraint":
         (name,) = (name for name in FIELDS if name in given)
         try:
             import llguidance
-            import llguidance.hf
-        except ImportError:
-            raise RequestError(f"{name} needs llguidance. Install regraft with its `structured` extra.") from None
+
+            value = schemas.prepared(given[name]) if name == "json_schema" else given[name]
+        except ImportError as error:
+            raise RequestError(f"{name} needs {error.name}. Install regraft with its `structured` extra.") from None
         try:
-            if eos not in self._vocabularies:
-                size = max(self._vocab_size, len(self._tokenizer))
-                self._vocabularies[eos] = llguidance.hf.from_tokenizer(self._tokenizer, size, list(eos))
+            vocabulary = self._vocabulary
+            if eos not in self._tries:
+                source = llguidance.TokenizerWrapper(_TokenSource(vocabulary, eos))
+                self._tries[eos] = llguidance.LLTokenizer(source, eos_token=list(eos))
         except ValueError as error:
             raise RequestError(f"{name} cannot be used with this tokenizer ({describe(error)}).") from None
         try:
-            grammar = _grammar(llguidance.LLMatcher, name, given[name])
+            body = _body(llguidance, name, value)
+            body.encode()
         except ValueError as error:
             raise RequestError(f"{name} is not valid ({describe(error)}). Correct it.") from None
-        start = llguidance.LLMatcher(self._vocabularies[eos], grammar, log_level=0)
-        trial = start.deep_copy()
-        trial.compute_bitmask()  # a grammar that nothing can match fails only here
-        if trial.is_error():
-            cause = " ".join(trial.get_error().split("<state>")[0].split())[:300]
-            raise RequestError(f"{name} is not valid, or uses what llguidance does not support: {cause}. Correct it.")
-        return _Constrained(start, then)
+        if character := vocabulary.lacks(_fixed_text(name, value)):
+            raise RequestError(f"{name} needs the character {character!r}, for which the tokenizer has no token.")
+
+        def start(rule: str) -> _Start:
+            grammar = llguidance.LLMatcher.grammar_from_lark(f"start: {rule}\n{body}")
+            limits = llguidance.LLParserLimits(**_LIMITS)
+            return _Start(llguidance.LLMatcher(self._tries[eos], grammar, log_level=0, limits=limits), self._vocab_size)
+
+        bare, spaced = start("body"), start('" " body') if vocabulary.drops_first_space else None
+        if not (bare.allowed.any() or (spaced and spaced.allowed.any())):
+            raise RequestError(f"{name} is not valid, or uses what llguidance does not support: {bare.cause}.")
+        return Constraint(bare, spaced, vocabulary.anchor, given.get("regex"), then)
 
 
-def _grammar(matcher: Any, name: str, value: Any) -> str:
+class _TokenSource:
+    """A vocabulary as llguidance reads it. Text that only looks like a special token is spelt with ordinary ones."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, eos: tuple[int, ...]) -> None:
+        self._vocabulary, self.eos_token_id = vocabulary, eos[0]
+        self.tokens = [
+            text if text and token not in eos and not text.startswith(_SPECIAL) else _SPECIAL + b"[%d]" % token
+            for token, text in enumerate(vocabulary.tokens)
+        ]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._vocabulary.spell(text)
+
+
+def _body(llguidance: Any, name: str, value: Any) -> str:
+    """The constraint as a rule `body` of a Lark grammar."""
     if name == "json_schema":
-        return matcher.grammar_from_json_schema(value, defaults=_JSON_LAYOUT)
+        options = value.get("x-guidance", {})
+        return "body: %json " + json.dumps(value | {"x-guidance": {**_JSON_LAYOUT, **dict(options)}})
     if name == "regex":
-        return matcher.grammar_from_regex(value)
-    return matcher.grammar_from_lark("start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value))
+        return f"body: /{llguidance.regex_to_lark(value, '')}/"
+    # As one terminal, since the parser's work grows with the number of alternatives and the lexer's does not.
+    return "body: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+
+
+def _fixed_text(name: str, value: Any) -> str:
+    """Characters that the output may be forced to hold."""
+    if name != "json_schema":
+        return "".join(value) if name == "choices" else ""
+    braces = "{}:," if any("properties" in node for node in schemas.subschemas(value)) else ""
+    return braces + "".join(schemas.fixed_texts(value))
+
+
+def _allowed(matcher: Any, width: int) -> np.ndarray:
+    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    return np.unpackbits(bits, count=width, bitorder="little").view(np.bool_)
+
+
+def _cause(matcher: Any) -> str:
+    cause = " ".join(matcher.get_error().split("<state>")[0].split())
+    if "coerce_one_of" in cause:
+        return "the members of a oneOf may overlap; write anyOf if an output may match several"
+    if "NoExtension" in cause:
+        return "the tokenizer has no token for what must come next"
+    return cause[:300].removesuffix(".")
+
+
+class _Start:
+    """A matcher that has seen no token, and the tokens that it allows."""
+
+    def __init__(self, matcher: Any, width: int) -> None:
+        self.matcher, trial = matcher, matcher.deep_copy()
+        self.allowed = _allowed(trial, width)  # a grammar that nothing can match fails only here
+        self.allowed &= not trial.is_error()
+        self.cause = _cause(trial)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Constrained:
-    start: Any
+class Constraint:
+    """Makes the processors of a request whose output is constrained.
+
+    SentencePiece and WordPiece write a text's first word with a space that decoding drops. With them, the output may
+    have one such space in front of the constrained text, or a word's usual token could never come first.
+    """
+
+    bare: _Start
+    spaced: _Start | None
+    anchor: int  # the output is decoded behind this token
+    regex: str | None
     then: Factory | None
 
     def __call__(self, target: Target) -> list[Processor]:
         """The mask comes first, so that a filter such as top-k chooses among tokens that are allowed."""
-        return [_Mask(self.start, len(target.context)), *(self.then(target) if self.then else ())]
+        return [_Mask(self, target), *(self.then(target) if self.then else ())]
+
+    def drops_space(self, first_token: int, continues_text: bool) -> bool:
+        """Whether this first token's space is outside the constrained text. Where it could be either, it is so at the
+        start of a text."""
+        if self.spaced is None or not self.spaced.allowed[first_token]:
+            return False
+        return not (continues_text and self.bare.allowed[first_token])
+
+    def spells(self, marker: str) -> bool:
+        """Whether the constraint itself lays out a part of a message, such as its thinking."""
+        return self.regex is not None and marker.strip() in self.regex.replace("\\", "")
 
 
 class _Mask:
-    def __init__(self, start: Any, context: int) -> None:
-        self._start, self._context = start, context
+    def __init__(self, constraint: Constraint, target: Target) -> None:
+        self._constraint, self._context, self._continues_text = constraint, len(target.context), target.continues_text
         self._state: tuple[Any, int] | None = None  # the matcher, and how many ids it has seen
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        bare, spaced = self._constraint.bare, self._constraint.spaced
+        if input_ids.shape[1] > self._context:
+            allowed = self._next(input_ids[0], scores.shape[1])
+        else:
+            allowed = bare.allowed if spaced is None else bare.allowed | spaced.allowed
+        return scores.masked_fill_(torch.from_numpy(~allowed).to(scores.device), -torch.inf)
+
+    def _next(self, ids: torch.Tensor, width: int) -> np.ndarray:
         # Detached while it changes, so that after an interrupt it is built again.
-        (matcher, seen), self._state = self._state or (self._start.deep_copy(), self._context), None
-        matcher.consume_tokens(input_ids[0, seen:].tolist())
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        (matcher, seen), self._state = self._state or (self._matcher(int(ids[self._context])), self._context), None
+        matcher.consume_tokens(ids[seen:].tolist())
+        allowed = _allowed(matcher, width)
         if matcher.is_error():
-            cause = " ".join(matcher.get_error().split("<state>")[0].split())[:300]
-            raise RuntimeError(f"The output cannot go on under its constraint: {cause}. Simplify the constraint.")
-        self._state = matcher, input_ids.shape[1]
-        banned = np.unpackbits(~bits, count=scores.shape[1], bitorder="little").view(np.bool_)
-        return scores.masked_fill_(torch.from_numpy(banned).to(scores.device), -torch.inf)
+            raise RuntimeError(
+                f"The output cannot go on under its constraint: {_cause(matcher)}. Change the constraint."
+            )
+        self._state = matcher, len(ids)
+        return allowed
+
+    def _matcher(self, first_token: int) -> Any:
+        constraint = self._constraint
+        start: Any = constraint.spaced if constraint.drops_space(first_token, self._continues_text) else constraint.bare
+        return start.matcher.deep_copy()

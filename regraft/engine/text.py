@@ -7,12 +7,25 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-_REPLACEMENT = "\ufffd"
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+REPLACEMENT = "\ufffd"
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # No token changes text that lies further back than this many tokens: a character has at most four bytes.
 _WINDOW = 8
 # The longest text that a tokenizer's clean-up of spaces can still rewrite, as in " n ' " before "t".
 _CLEAN_UP_REACH = 5
+
+
+def decode(tokenizer: Any, token_ids: list[int], **options: bool) -> str:
+    """The text of the tokens. A model may have more ids than its tokenizer, and those add nothing."""
+    return tokenizer.decode(_decodable(tokenizer, token_ids), **options)
+
+
+def _decodable(tokenizer: Any, token_ids: list[int]) -> list[int]:
+    """A fast tokenizer passes over ids that it lacks, and the others raise."""
+    if getattr(tokenizer, "is_fast", False) or max(token_ids, default=0) < (size := len(tokenizer)):
+        return token_ids
+    added = getattr(tokenizer, "added_tokens_decoder", None)  # these may lie beyond a gap in the vocabulary
+    return [token for token in token_ids if token < size or (isinstance(added, dict) and token in added)]
 
 
 class Decoder:
@@ -20,17 +33,31 @@ class Decoder:
 
     SentencePiece tokenizers drop the space at the start of a text. So the tokens are decoded behind an anchor, one
     whole token of the prompt, whose own text is then cut off.
+
+    Args:
+        verbatim: Leave out the tokenizer's clean-up of spaces.
+        skips: How many characters to cut from the start of the output.
     """
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt_ids: Sequence[int],
+        skip_special_tokens: bool,
+        *,
+        verbatim: bool = False,
+        skips: int = 0,
+    ) -> None:
         self.tokenizer = tokenizer
-        self.cleans_up = bool(getattr(tokenizer, "clean_up_tokenization_spaces", False))
-        self._skip_special_tokens = skip_special_tokens
+        self.cleans_up = not verbatim and bool(getattr(tokenizer, "clean_up_tokenization_spaces", False))
+        self._options = {"skip_special_tokens": skip_special_tokens}
+        if verbatim:
+            self._options["clean_up_tokenization_spaces"] = False
         self.anchor = next(([token] for token in reversed(prompt_ids) if self._can_anchor(token)), [])
-        self.anchor_length = len(self.decode(self.anchor))
+        self.anchor_length = len(self.decode(self.anchor)) + skips
 
     def decode(self, token_ids: list[int]) -> str:
-        return self.tokenizer.decode(token_ids, skip_special_tokens=self._skip_special_tokens)
+        return decode(self.tokenizer, token_ids, **self._options)
 
     def continuation(self, token_ids: list[int]) -> str:
         return self.decode(self.anchor + token_ids)[self.anchor_length :]
@@ -39,19 +66,22 @@ class Decoder:
         """The text of a token that decoding passes over: a special one, or an id that the tokenizer lacks."""
         if self.decode([token]):
             return None
-        if self.tokenizer.convert_ids_to_tokens(token) is None:
+        if self._name(token) is None:
             return ""
         return self.tokenizer.decode([token], skip_special_tokens=False) or None
 
     def fallback_byte(self, token: int) -> bytes | None:
         """The byte that a token such as <0xE4> stands for."""
-        name = self.tokenizer.convert_ids_to_tokens(token)
-        match = _BYTE_TOKEN.fullmatch(name) if isinstance(name, str) else None
+        name = self._name(token)
+        match = BYTE_TOKEN.fullmatch(name) if isinstance(name, str) else None
         return bytes.fromhex(match[1]) if match and self.decode([token]) != name else None
+
+    def _name(self, token: int) -> str | bytes | None:
+        return self.tokenizer.convert_ids_to_tokens(token) if _decodable(self.tokenizer, [token]) else None
 
     def _can_anchor(self, token: int) -> bool:
         text = self.decode([token])
-        can_change = _REPLACEMENT in text or (self.cleans_up and " " in text) or self.fallback_byte(token) is not None
+        can_change = REPLACEMENT in text or (self.cleans_up and " " in text) or self.fallback_byte(token) is not None
         return not can_change and self.skipped_text(token) is None
 
 
@@ -119,7 +149,7 @@ class TextStream:
                 self._look_for_stop(self._recent)
 
     def _settled_length(self, text: str) -> int:
-        end = len(text) - text.endswith(_REPLACEMENT)
+        end = len(text) - text.endswith(REPLACEMENT)
         if self._decoder.cleans_up and (space := text.find(" ", max(0, end - _CLEAN_UP_REACH))) >= 0:
             return min(end, space)
         return end

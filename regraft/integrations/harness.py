@@ -13,14 +13,21 @@ import lm_eval.models  # noqa: F401  the harness lists its own models only while
 import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.models.utils import (
+    handle_stop_sequences,
+    normalize_gen_kwargs,
+    postprocess_generated_text,
+    resolve_max_length,
+)
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer
 
+from regraft.adapter.tokenizer import tokenizer_of, with_own_template
 from regraft.api import load, wrap
 from regraft.engine.call import Call
 from regraft.engine.engine import Engine
+from regraft.engine.processors import FILTERS
 from regraft.engine.prompts import Prompt, refuse
 from regraft.engine.requests import Scoring
 from regraft.engine.sampling import Sampling, per_prompt
@@ -70,9 +77,12 @@ class RegraftLM(TemplateLM):
         think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
         chat_template_args: dict[str, Any] | None = None,
+        max_length: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        if max_length and not isinstance(pretrained, Engine):
+            options["max_length"] = max_length
         if isinstance(pretrained, str | os.PathLike):
             if device == "cuda:0" and not torch.cuda.is_available():  # the harness's default on every machine
                 device = None
@@ -97,10 +107,15 @@ class RegraftLM(TemplateLM):
             access |= {} if add_bos_token is None else {"add_bos_token": add_bos_token}
             trusted = options.get("trust_remote_code", False)
             tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trusted, **access)
-        self.tokenizer: Any = self.engine.tokenizer if tokenizer is None else tokenizer
+        # `hf` knows no processors, and gives a template its messages as strings.
+        self.tokenizer: Any = with_own_template(self.engine.tokenizer if tokenizer is None else tokenizer_of(tokenizer))
         if self.engine is not pretrained or self.engine.tokenizer is None:
             self.engine.tokenizer = self.tokenizer
 
+        # Not engine.max_length, which also follows rope scaling and free memory, and so would cut other contexts.
+        self._max_length = (
+            max_length or self.engine._loop.options.max_length or resolve_max_length(model.config, self.tokenizer)
+        )
         self.backend = "seq2seq" if model.config.is_encoder_decoder else "causal"
         self._device, self._add_bos_token = model.device, add_bos_token
         prefixes = (prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
@@ -123,7 +138,7 @@ class RegraftLM(TemplateLM):
 
     @property
     def max_length(self) -> int:
-        return self.engine.max_length
+        return self._max_length
 
     @property
     def tokenizer_name(self) -> str:
@@ -153,6 +168,9 @@ class RegraftLM(TemplateLM):
     def _loglikelihood_tokens(self, requests: Sequence[Any], disable_tqdm: bool = False, **kwargs: Any) -> list[Any]:
         """Each request is (its key in the harness's cache, context, continuation)."""
         pairs = [self._fitted(context, continuation) for _, context, continuation in requests]
+        for context, continuation in pairs:
+            both = len(context) + len(continuation) - 1
+            self._require_room(both if self.backend == "causal" else max(len(context), len(continuation)))
         self._note_cuts(sum(pair != tuple(request[1:]) for pair, request in zip(pairs, requests, strict=True)))
         answers: list[Any] = [None] * len(requests)
         # Sorted, requests that begin alike run together, and find each other's work in the prefix cache.
@@ -180,6 +198,13 @@ class RegraftLM(TemplateLM):
             raise RequestError(f"A continuation has {len(continuation)} tokens. Raise max_length from {limit}.")
         room = limit if self.backend == "seq2seq" else min(limit + 1 - len(continuation), limit)
         return (context if len(context) <= room else context[-room:]), continuation
+
+    def _require_room(self, length: int) -> None:
+        if length > self.engine.max_length:
+            raise RequestError(
+                f"A request has {length} tokens, which max_length={self.max_length} allows, but the engine has room "
+                f"for {self.engine.max_length}. Set max_length, to cut contexts to less or to ask the engine for more."
+            )
 
     def _note_cuts(self, count: int) -> None:
         if count:
@@ -226,8 +251,11 @@ class RegraftLM(TemplateLM):
         room = self.max_length - (new_tokens if self.backend == "causal" else 0)
         if room < 1:
             raise RequestError(f"max_gen_toks={new_tokens} leaves no room for a context. Lower it or raise max_length.")
-        if (total := options.pop("max_length", None)) is not None:
-            new_tokens = max(total - (min(prompt_length, room) if self.backend == "causal" else 1), 1)
+        # `hf` limits the total, of which an encoder-decoder's input takes nothing and its start token one.
+        context = min(prompt_length, room)
+        total = options.pop("max_length", None) or context + new_tokens
+        new_tokens = max(total - (context if self.backend == "causal" else 1), 1)
+        self._require_room(min(total, self.max_length) if self.backend == "causal" else context)
         if options.pop("num_beams", 1) != 1:
             raise RequestError("This task asks for beam search, which the engine does not serve. Use --model hf.")
         stops = [stop for stop in handle_stop_sequences(options.pop("until"), self.tokenizer.eos_token) if stop]
@@ -235,6 +263,8 @@ class RegraftLM(TemplateLM):
             options.setdefault("seed", int(torch.randint(1 << 62, ())))  # the harness seeds torch
             if self.engine.model.generation_config.top_k is None:
                 options.setdefault("top_k", _TOP_K)
+        else:  # `generate` does not read them, so a task may have any value there
+            options = {name: value for name, value in options.items() if name not in FILTERS}
         options |= {"max_new_tokens": new_tokens, "stop_strings": stops or None, "adapter": self._adapter}
         (sampling,), _ = per_prompt(None, options, 1)
         return sampling, room

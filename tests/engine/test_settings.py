@@ -76,7 +76,7 @@ def test_equal_samplings_share_settings_until_the_config_is_edited():
         ({"penalty_alpha": 0.6}, {}, "penalty_alpha"),
         ({"token_healing": True}, {}, "token_healing"),
         ({"max_time": 3.0}, {}, "max_time"),
-        ({"top_p": 7}, {}, "generation_config, top_p"),
+        ({"top_k": -1}, {"do_sample": True}, "generation_config, top_k"),
         ({"bad_words_ids": [[9999]]}, {}, "bad_words_ids"),
         ({}, {"eos_token_id": 512}, "eos_token_id 512"),
         ({}, {"stop_strings": "a"}, "needs a tokenizer"),
