@@ -50,12 +50,15 @@ class ModelWatch:
     def settle(self, run: Callable[[], Any]) -> None:
         """After a build. What `run` alters is the model's own bookkeeping, such as a list of its outputs.
 
-        Any other change came during the build, which may hold either value.
+        Any other change came during the build, which may hold either value. A write to a tensor is never taken for
+        bookkeeping, since another thread may be training.
         """
         if self._differences(()):
             before = ModelWatch(self._model)
             run()
-            self._bookkeeping = before._differences(())
+            tensors, later = before._snapshot.tensors, Snapshot(self._model).tensors
+            weights = {path for path, each in tensors.items() if later.get(path) is each or type(each) is nn.Parameter}
+            self._bookkeeping = before._differences(()) - weights
             self._changed |= bool(self._differences(self._bookkeeping))
 
     def changed(self, excused: Collection[str] = ()) -> bool:

@@ -10,12 +10,12 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _FRAMEWORKS = sys.stdlib_module_names | {"torch", "numpy", "regraft"}
-_ECOSYSTEM = frozenset({"transformers", "peft", "accelerate", "trl"})
+_ECOSYSTEM = frozenset({"transformers", "huggingface_hub", "kernels", "peft", "accelerate", "trl"})
 
 
 class Origin(enum.Enum):
     FRAMEWORK = "Python's, PyTorch's, NumPy's or ours"
-    ECOSYSTEM = "from one of the libraries that regraft is tested with"
+    ECOSYSTEM = "from Hugging Face's libraries or PyTorch's layers"
     INSTALLED = "from any other installed package"
     USER = "from a script, a notebook or a checkpoint"
 

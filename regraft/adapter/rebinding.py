@@ -93,7 +93,8 @@ class Rebinder:
         return table
 
     def _object(self, value: Any) -> Any:
-        kind, fields = type(value), own_fields(value)
+        kind: Any = type(value)
+        fields = own_fields(value)
         is_wrapper = callable(value) and origin(kind) is not Origin.FRAMEWORK
         if fields is None or not (is_wrapper or kind is SimpleNamespace or origin(kind) is Origin.USER):
             return value

@@ -42,7 +42,7 @@ def _compare(model: Any, paged: PagedModel, ids: torch.Tensor) -> str | None:
     for tokens, logits in zip(output.sequences, torch.stack(output.logits, 1), strict=True):
         expected = unpaged_outputs(model, tokens)[-_NEW_TOKENS - 1 : -1]
         verify.require_same_outputs("generate", logits, expected, paged.rounded)
-    kept = {getattr(layer, "sliding_window", None) for layer in getattr(output.get("cache"), "layers", ())} - {None}
+    kept = {getattr(layer, "sliding_window", None) or 0 for layer in getattr(output.get("cache"), "layers", ())} - {0}
     if forgotten := kept - {reach.window or reach.chunk for reach in paged.reaches}:
         return f"the model's cache keeps {min(forgotten)} tokens, and its forward pass attends to more"
     return None

@@ -48,7 +48,7 @@ class Transcript:
 
 def filled_on_first_use(cache: Any, model: Any, transcript: Transcript) -> Any:
     """Most callers never look at the cache in a returned dictionary, and to fill it takes a forward pass."""
-    stand_in = object.__new__(_unfilled(type(cache)))
+    stand_in: Any = object.__new__(_unfilled(type(cache)))  # type: ignore[arg-type]
     object.__setattr__(stand_in, "fill", lambda: transcript.filled(model, copy.deepcopy(cache)))
     return stand_in
 

@@ -162,6 +162,13 @@ def test_a_write_during_a_rebuild(monkeypatch, undone):
     assert_matches(engine, model)
 
 
+def test_writes_all_through_a_build_are_not_taken_for_the_models_own():
+    watch = ModelWatch(model := tiny_model("llama"))
+    model.lm_head.weight.data.add_(1)
+    watch.settle(lambda: model.lm_head.weight.data.add_(1))
+    assert watch.changed()
+
+
 def test_weights_whose_memory_is_freed_are_refused_and_not_read():
     engine = paged(model := tiny_model("llama"))
     weight = model.lm_head.weight

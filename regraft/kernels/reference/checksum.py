@@ -39,7 +39,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 def _checksum(tensor: Tensor) -> Tensor:
     memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    memory.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize, (span(tensor),))
+    memory.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize, (span(tensor),), (1,))
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     for start in range(0, len(memory), _CHUNK):
         chunk = memory[start : start + _CHUNK]
