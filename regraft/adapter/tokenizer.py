@@ -50,6 +50,14 @@ def has_template_text(tokenizer: Any) -> bool:
     return all(kind.__name__ != "MistralCommonBackend" for kind in type(tokenizer).__mro__)
 
 
+def token_bytes(tokenizer: Any) -> list[bytes] | None:
+    """The bytes of each token of Mistral's Tekken, none for a special one. Other tokenizers have no such table."""
+    inner = None if has_template_text(tokenizer) else tokenizer.tokenizer.instruct_tokenizer.tokenizer
+    if inner is None or not hasattr(inner, "id_to_byte_piece"):
+        return None
+    return [b"" if inner.is_special(token) else inner.id_to_byte_piece(token) for token in range(len(tokenizer))]
+
+
 def template_text(tokenizer: Any, chosen: str | None, tools: Any) -> str:
     return tokenizer.get_chat_template(chosen, tools) if has_template_text(tokenizer) else ""
 
@@ -96,8 +104,8 @@ def load_tokenizer(
     expected = list(tokenizer.vocab_files_names.values())
     if expected:
         checkpoint.require(*dict.fromkeys([*expected, *_VOCABULARY_FILES]))
-    is_multimodal = config.get_text_config() is not config
-    if has_template_text(tokenizer) and (is_multimodal or not tokenizer.chat_template):
+    has_processor = config.sub_configs and checkpoint.find_any("processor_config.json", "preprocessor_config.json")
+    if has_template_text(tokenizer) and (has_processor or not tokenizer.chat_template):
         return _with_processors_template(tokenizer, _processors_template(checkpoint, tokenizer))
     return tokenizer
 

@@ -39,6 +39,7 @@ class Generation:
         continues_prompt: Whether the output's text follows on from the prompt's. A chat's reply does not, nor does an
             encoder-decoder's output.
         is_answer: Whether the output is, as it stands, the content of a chat's reply.
+        row: The row of a batch that the caller's logits processors take it for.
     """
 
     def __init__(
@@ -54,13 +55,14 @@ class Generation:
         context: Sequence[int] | torch.Tensor | None = None,
         continues_prompt: bool = True,
         is_answer: bool = False,
+        row: int = 0,
     ) -> None:
         self.index = index
         self.sample = sample
         self.prompt_ids = prompt_ids
         self.settings = settings
         self._tokenizer = tokenizer
-        self._continues_prompt, self._is_answer = continues_prompt, is_answer
+        self._continues_prompt, self._is_answer, self._row = continues_prompt, is_answer, row
         if isinstance(context, torch.Tensor):
             context = context.tolist()
         self._context = prompt_ids if context is None else context
@@ -92,7 +94,9 @@ class Generation:
     def processors(self, device: torch.device) -> list[Processor]:
         if self._processors is None:
             make = self.settings.make_processors
-            target = Target(self.index, self.sample, self._context, self.limit, device, self._continues_prompt)
+            target = Target(
+                self.index, self.sample, self._context, self.limit, device, self._continues_prompt, self._row
+            )
             self._processors = make(target) if make else []
         return self._processors
 

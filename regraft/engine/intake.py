@@ -1,6 +1,7 @@
 """Turns a call's arguments into requests, or refuses the whole call before any work starts."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from regraft.engine.generation import Generation
 from regraft.engine.prompts import Prompt, PromptReader, refuse, split_prompts
 from regraft.engine.requests import POOLINGS, Embedding, Generating, Scoring
 from regraft.engine.runner import Runner
-from regraft.engine.sampling import Sampling, per_prompt
+from regraft.engine.sampling import Sampling, given_fields, per_prompt
 from regraft.engine.settings import Defaults, Settings
 from regraft.errors import RequestError, UnsupportedModelError
 
@@ -64,10 +65,12 @@ class Intake:
                 range(len(prompts)),
             )
         requests = []
+        rows: Counter[tuple[int, ...]] = Counter()  # how many requests each set of the caller's processors has so far
         for index, (prompt, resolved) in enumerate(zip(self._good(prompts), settings, strict=True)):
-            requests += self.samples(
-                index, prompt, resolved, resolved.num_return_sequences or 1, shared_seed, streaming
-            )
+            count = resolved.num_return_sequences or 1
+            shared = tuple(map(id, given_fields(samplings[index]).get("logits_processor", ())))
+            requests += self.samples(index, prompt, resolved, count, shared_seed, streaming, first_row=rows[shared])
+            rows[shared] += count
         return requests, any(each.num_return_sequences for each in settings)
 
     def samples(
@@ -79,6 +82,7 @@ class Intake:
         shared_seed: bool,
         streaming: bool = False,
         context: Any = None,
+        first_row: int = 0,
     ) -> list[Generating]:
         """The first computes the prompt, and the others are forked from it."""
         room, before = self._max_length - len(prompt), prompt.token_ids
@@ -89,7 +93,8 @@ class Intake:
         if prompt.turn == "new" and settings.constraint:
             options["is_answer"] = replies.is_all_content(self._tokenizer, settings.constraint)
         generations = (
-            Generation(index, sample, before, settings, self._tokenizer, **options) for sample in range(count)
+            Generation(index, sample, before, settings, self._tokenizer, row=first_row + sample, **options)
+            for sample in range(count)
         )
         leader, *followers = (Generating(prompt, generation, streaming) for generation in generations)
         leader.followers = followers

@@ -33,18 +33,23 @@ def spellings(tokenizer: Any, text: str) -> Iterator[list[int]]:
 
 def continuation(tokenizer: Any, prompt: str | list[int], text: str) -> list[int] | None:
     """Tokens that add exactly `text` to a prompt's own tokens, or None if the tokenizer gives none."""
-    if not isinstance(prompt, str):
-        special = set(tokenizer.all_special_ids)
-        if all(token in special for token in prompt):
-            return encode(tokenizer, text)
-        prompt = decode(tokenizer, prompt[-_TAIL:], skip_special_tokens=False)
-    if (tokens := _after(tokenizer, prompt, text)) is not None:
-        return tokens
-    start = encode(tokenizer, prompt)
 
     def read(token_ids: list[int]) -> str:
         return decode(tokenizer, token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    if isinstance(prompt, str):
+        before = prompt
+    elif set(tokenizer.all_special_ids).issuperset(prompt):  # so the text is the start of one
+        return encode(tokenizer, text)
+    else:
+        before = decode(tokenizer, prompt[-_TAIL:], skip_special_tokens=False)
+    usual = _after(tokenizer, before, text)
+    if usual is not None and isinstance(prompt, str):
+        return usual
+    start = encode(tokenizer, before)
+    # In one text, a special token may swallow the white space behind it. As an id, it cannot.
+    if usual is not None and len(read(start + usual)) >= len(read(start) + text):
+        return usual
     # The second is what a normaliser makes of the text.
-    wanted = (read(start) + text, read(encode(tokenizer, prompt + text)))
-    return next((tokens for tokens in spellings(tokenizer, text) if read(start + tokens) in wanted), None)
+    wanted = (read(start) + text, read(encode(tokenizer, before + text)))
+    return next((tokens for tokens in spellings(tokenizer, text) if read(start + tokens) in wanted), usual)

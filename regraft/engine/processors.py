@@ -26,6 +26,7 @@ class Target:
     limit: int  # the most new tokens
     device: torch.device
     continues_text: bool = True  # whether the output follows on from the prompt's text, or starts one
+    row: int = 0  # its place among the call's requests that have the same processors from the caller
 
 
 Factory = Callable[[Target], list[Processor]]
@@ -124,17 +125,16 @@ class Recipe:
 
     def __call__(self, target: Target) -> list[Processor]:
         chain = self._built(self._before_callers(target))
-        for own in self.options.get("logits_processor", ()):
+        callers = [_callers_for_row(each, target) for each in self.options.get("logits_processor", ())]
+        for own in callers:
             # As in generate, the caller's processor takes the place of a built-in one of its type.
-            built_in = [at for at, other in enumerate(chain) if type(other) is type(own) and not self._is_own(other)]
+            same = (at for at, other in enumerate(chain) if type(other) is type(own))
+            built_in = [at for at in same if not any(chain[at] is each for each in callers)]
             if built_in:
                 chain[built_in[0]] = own
             else:
                 chain.append(own)
         return chain + self._built(self._after_callers(target))
-
-    def _is_own(self, processor: Processor) -> bool:
-        return any(processor is own for own in self.options["logits_processor"])
 
     def _built(self, makers: Mapping[str, Callable[[Any], Processor | None]]) -> list[Processor]:
         made = [make(self.options[name]) for name, make in makers.items() if name in self.options]
@@ -208,6 +208,15 @@ def from_batch(chain: Sequence[Processor], samples_per_prompt: int) -> Factory:
     return lambda target: [
         _for_row(processor, target.index * samples_per_prompt + target.sample, target) for processor in chain
     ]
+
+
+def _callers_for_row(processor: Any, target: Target) -> Processor:
+    """As `_for_row`, for a processor that the caller made, whose rows need not be the prompts."""
+    from transformers.generation import logits_process as hf
+
+    if type(processor) in (hf.EncoderRepetitionPenaltyLogitsProcessor, hf.EncoderNoRepeatNGramLogitsProcessor):
+        return processor
+    return _for_row(processor, target.row, target)
 
 
 def _for_row(processor: Any, row: int, target: Target) -> Processor:

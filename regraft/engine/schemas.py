@@ -53,7 +53,10 @@ def _of_pydantic(value: Any) -> Schema | None:
         # Pydantic allows other keys because it drops them, and a model that may invent keys often does.
         if "properties" in node:
             node.setdefault("additionalProperties", False)
-        if "oneOf" in node and "anyOf" not in node and "discriminator" not in node:  # a function tells them apart
+        if "oneOf" in node and "anyOf" not in node and "discriminator" not in node:
+            # A function tells the members apart, most likely by a field with fixed values.
+            for member in _members(schema, node) or ():
+                _require(member, [name for name, field in member["properties"].items() if _is_tag(field)])
             node["anyOf"] = node.pop("oneOf")
     return schema
 
@@ -77,6 +80,8 @@ def subschemas(schema: Schema) -> Iterator[Schema]:
 def prepared(text: str) -> Schema:
     """The schema with its tagged unions in a form that compiles. Raises RequestError if it is too deep."""
     schema = json.loads(text)
+    if not isinstance(schema.get("x-guidance", {}), dict):
+        raise RequestError("In json_schema, x-guidance must be an object that holds llguidance's options.")
     if _depth(schema) > MAX_DEPTH:
         raise _too_deep()
     for node in subschemas(schema):
@@ -106,34 +111,54 @@ def _depth(schema: Schema) -> int:
 
 def _references(schema: Schema) -> tuple[dict[int, int], list[tuple[int, int]]]:
     """For the schema and each target of a $ref, by identity: its own levels, and the targets that it refers to."""
-    import referencing.jsonschema
+    import referencing
 
-    dialect = referencing.jsonschema.DRAFT202012
-    if isinstance(name := schema.get("$schema"), str):
-        dialect = referencing.jsonschema.specification_with(name, default=dialect)
+    dialect = _dialect(schema)
     levels, links = {id(schema): 0}, []
     try:
         root = dialect.create_resource(schema)
         base = root.id() or ""
         registry = referencing.Registry().with_resource(base, root).crawl()
-        waiting = [(schema, id(schema), 1, registry.resolver(base))]
+        waiting = [(schema, id(schema), 1, 0, registry.resolver(base))]
         while waiting:
-            node, target, level, resolver = waiting.pop()
+            node, target, level, outside, resolver = waiting.pop()
+            if outside + level > MAX_DEPTH:  # one path is enough
+                raise _too_deep()
             levels[target] = max(levels[target], level)
             for child in _children(node):
-                waiting.append((child, target, level + 1, resolver.in_subresource(dialect.create_resource(child))))
+                inner = resolver.in_subresource(dialect.create_resource(child))
+                waiting.append((child, target, level + 1, outside, inner))
             if isinstance(reference := node.get("$ref"), str):
                 found = resolver.lookup(reference)
                 links.append((target, id(found.contents)))
                 if id(found.contents) not in levels:
                     levels[id(found.contents)] = 0
                     if isinstance(found.contents, dict):
-                        waiting.append((found.contents, id(found.contents), 1, found.resolver))
+                        waiting.append((found.contents, id(found.contents), 1, outside + level, found.resolver))
+    except RequestError:
+        raise
     except referencing.exceptions.Unresolvable as error:
         raise RequestError(f"json_schema has a $ref to {error.ref!r}, which is not in it. Correct it.") from None
     except (AttributeError, TypeError, ValueError) as error:  # a keyword holds the wrong type of value
         raise RequestError(f"json_schema is not valid ({describe(error)}). Correct it.") from None
     return levels, links
+
+
+def _dialect(schema: Schema) -> Any:
+    """The schema's draft of the standard, with subschemas wherever any draft has them, as llguidance allows."""
+    import referencing.jsonschema
+
+    draft = referencing.jsonschema.DRAFT202012
+    if isinstance(name := schema.get("$schema"), str):
+        draft = referencing.jsonschema.specification_with(name, default=draft)
+    specification: Any = referencing.Specification  # mypy does not see the fields that attrs gives it
+    return specification(
+        name=draft.name,
+        id_of=lambda node: draft.id_of(node) if isinstance(node, dict) else None,
+        subresources_of=lambda node: _children(node, _HOLD_BY_NAME + _DEFINITIONS),
+        anchors_in=lambda _, node: draft.anchors_in(node),
+        maybe_in_subresource=draft.maybe_in_subresource,
+    )
 
 
 def _require_tags(schema: Schema, union: Schema) -> None:
@@ -142,11 +167,30 @@ def _require_tags(schema: Schema, union: Schema) -> None:
     tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
     if not isinstance(tag, str) or not isinstance(union.get("oneOf"), list) or "anyOf" in union:
         return
+    if not (members := _members(schema, union)) or any(tag not in member["properties"] for member in members):
+        return
+    for member in members:
+        _require(member, [tag])
+    union["anyOf"] = union.pop("oneOf")
+    del union["discriminator"]  # beside another keyword, a union cannot refer to itself
+
+
+def _is_tag(field: Any) -> bool:
+    return isinstance(field, dict) and ("const" in field or "enum" in field)
+
+
+def _require(node: Schema, names: list[str]) -> None:
+    if isinstance(required := node.setdefault("required", []), list):
+        required += [name for name in names if name not in required]
+
+
+def _members(schema: Schema, union: Schema) -> list[Schema] | None:
+    """The objects that a union and any unions in it choose from, or None if it has another kind of member."""
     members, seen, waiting = [], set(), list(union["oneOf"])
     while waiting:
         node = waiting.pop()
         if not isinstance(node, dict):
-            return
+            return None
         if id(node) in seen:
             continue
         seen.add(id(node))
@@ -154,14 +198,11 @@ def _require_tags(schema: Schema, union: Schema) -> None:
             waiting.append(_local_target(schema, node["$ref"]))
         elif isinstance(inner := node.get("oneOf", node.get("anyOf")), list):
             waiting += inner
-        elif isinstance(node.get("properties"), dict) and tag in node["properties"]:
+        elif isinstance(node.get("properties"), dict):
             members.append(node)
         else:
-            return
-    for member in members:
-        if isinstance(required := member.setdefault("required", []), list) and tag not in required:
-            required.append(tag)
-    union["anyOf"] = union.pop("oneOf")
+            return None
+    return members
 
 
 def _local_target(schema: Schema, reference: Any) -> Any:

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import json
+import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +20,7 @@ from regraft.errors import RequestError, describe
 FIELDS = ("json_schema", "regex", "choices")
 # A checkpoint's settings that force or ban tokens, which only the constraint may do.
 OVERRULED = """forced_bos_token_id forced_eos_token_id min_length min_new_tokens no_repeat_ngram_size suppress_tokens
-    begin_suppress_tokens encoder_no_repeat_ngram_size bad_words_ids""".split()
+    begin_suppress_tokens encoder_no_repeat_ngram_size bad_words_ids exponential_decay_length_penalty""".split()
 # A small model that may write any white space between values often writes nothing else.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance's own limits keep a server's steps short, and end at a few thousand choices or members of an enum.
@@ -29,6 +31,7 @@ _LIMITS: Any = {
     "step_max_items": 5_000_000,
     "verbose_errors": False,
 }
+_SPELLINGS_KEPT = 1024  # every request of a constraint asks for the tokens of the same forced texts
 _SPECIAL = b"\xff"  # llguidance's mark on a token that matches no text
 
 
@@ -47,7 +50,7 @@ class Grammars:
         """The tokens that end a complete output."""
         if self._tokenizer is None:
             raise RequestError("Structured output needs a tokenizer. Give one to regraft.wrap.")
-        if not eos and not 0 <= (-1 if (own := self._tokenizer.eos_token_id) is None else own) < self._vocab_size:
+        if not eos and self._tokenizer.eos_token_id not in range(self._vocab_size):
             raise RequestError("Structured output ends with an EOS token, and the model has none. Pass eos_token_id.")
         return eos or (self._tokenizer.eos_token_id,)
 
@@ -67,12 +70,13 @@ class Grammars:
         except ValueError as error:
             raise RequestError(f"{name} cannot be used with this tokenizer ({describe(error)}).") from None
         try:
+            json.dumps(value, ensure_ascii=False).encode()  # raises for a lone surrogate
             body = _body(llguidance, name, value)
-            body.encode()
         except ValueError as error:
             raise RequestError(f"{name} is not valid ({describe(error)}). Correct it.") from None
-        if character := vocabulary.lacks(_fixed_text(name, value)):
-            raise RequestError(f"{name} needs the character {character!r}, for which the tokenizer has no token.")
+        _require_tokens(vocabulary, name, value)
+        if not vocabulary.is_complete:  # llguidance would force the tokens of a text that it cannot tokenise
+            body += '\n%llguidance {"no_forcing": true}'
 
         def start(rule: str) -> _Start:
             grammar = llguidance.LLMatcher.grammar_from_lark(f"start: {rule}\n{body}")
@@ -91,46 +95,63 @@ class _TokenSource:
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary, eos: tuple[int, ...]) -> None:
-        self._vocabulary, self.eos_token_id = vocabulary, eos[0]
+        self.eos_token_id = eos[0]
+        self._spell = functools.lru_cache(_SPELLINGS_KEPT)(vocabulary.spell)
         self.tokens = [
             text if text and token not in eos and not text.startswith(_SPECIAL) else _SPECIAL + b"[%d]" % token
             for token, text in enumerate(vocabulary.tokens)
         ]
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._vocabulary.spell(text)
+        return self._spell(text)
 
 
 def _body(llguidance: Any, name: str, value: Any) -> str:
     """The constraint as a rule `body` of a Lark grammar."""
     if name == "json_schema":
-        options = value.get("x-guidance", {})
-        return "body: %json " + json.dumps(value | {"x-guidance": {**_JSON_LAYOUT, **dict(options)}})
+        return "body: %json " + json.dumps(value | {"x-guidance": _JSON_LAYOUT | value.get("x-guidance", {})})
     if name == "regex":
+        if (len(value) - len(value.rstrip("\\"))) % 2:
+            raise ValueError("it ends with a lone backslash")
         return f"body: /{llguidance.regex_to_lark(value, '')}/"
     # As one terminal, since the parser's work grows with the number of alternatives and the lexer's does not.
-    return "body: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+    literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+    return "body: CHOICE\nCHOICE: " + literals.replace("\x7f", "\\u007f")  # Lark takes DEL only as an escape
 
 
-def _fixed_text(name: str, value: Any) -> str:
-    """Characters that the output may be forced to hold."""
-    if name != "json_schema":
-        return "".join(value) if name == "choices" else ""
-    braces = "{}:," if any("properties" in node for node in schemas.subschemas(value)) else ""
-    return braces + "".join(schemas.fixed_texts(value))
+def _require_tokens(vocabulary: Vocabulary, name: str, value: Any) -> None:
+    """Refuses a constraint that spells out a text which the tokenizer cannot write."""
+    text = "".join(value) if name == "choices" else ""
+    if name == "json_schema":
+        braces = "{}:," if any("properties" in node for node in schemas.subschemas(value)) else ""
+        text = braces + "".join(schemas.fixed_texts(value))
+    if character := vocabulary.lacks(text):
+        raise RequestError(f"{name} needs the character {character!r}, for which the tokenizer has no token.")
+    for choice in value if name == "choices" and not vocabulary.is_complete else ():
+        if not (vocabulary.drops_first_space and vocabulary.can_write(f" {choice}")) and not vocabulary.can_write(
+            choice
+        ):
+            raise RequestError(f"choices has {reprlib.repr(choice)}, which no tokens of the tokenizer decode to.")
 
 
 def _allowed(matcher: Any, width: int) -> np.ndarray:
     bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    # llguidance calls back to tokenise forced text, and turns whatever is raised there into an error of its own.
+    if matcher.is_error() and re.match(r"panic:.*<class 'KeyboardInterrupt'>", matcher.get_error()):
+        raise KeyboardInterrupt
     return np.unpackbits(bits, count=width, bitorder="little").view(np.bool_)
 
 
 def _cause(matcher: Any) -> str:
-    cause = " ".join(matcher.get_error().split("<state>")[0].split())
+    # Without the listing of our grammar, and the place in it.
+    cause = " ".join(re.split(r"<state>|<non-verbose|\n\s*\d+ \| ", matcher.get_error())[0].split())
+    cause = re.sub(r"^(at )?\d+\(\d+\): ", "", cause)
+    if "recursion limit exceeded" in cause:
+        return "it is too deep, as its JSON nests more than 127 levels; move parts of it into $defs"
     if "coerce_one_of" in cause:
         return "the members of a oneOf may overlap; write anyOf if an output may match several"
     if "NoExtension" in cause:
-        return "the tokenizer has no token for what must come next"
+        return "none of the tokenizer's tokens can come next"
     return cause[:300].removesuffix(".")
 
 
@@ -163,10 +184,10 @@ class Constraint:
         return [_Mask(self, target), *(self.then(target) if self.then else ())]
 
     def drops_space(self, first_token: int, continues_text: bool) -> bool:
-        """Whether this first token's space is outside the constrained text. Where it could be either, it is so at the
-        start of a text."""
+        """Whether this first token's space is outside the constrained text."""
         if self.spaced is None or not self.spaced.allowed[first_token]:
             return False
+        # If the constraint allows a space too, a continuation keeps it and a new text does not, as when unconstrained.
         return not (continues_text and self.bare.allowed[first_token])
 
     def spells(self, marker: str) -> bool:

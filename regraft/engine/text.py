@@ -68,7 +68,8 @@ class Decoder:
             return None
         if self._name(token) is None:
             return ""
-        return self.tokenizer.decode([token], skip_special_tokens=False) or None
+        text = self.tokenizer.decode([token], skip_special_tokens=False)
+        return text if text.strip("▁") else None  # Mistral's class shows a space by its piece when it keeps specials
 
     def fallback_byte(self, token: int) -> bytes | None:
         """The byte that a token such as <0xE4> stands for."""

@@ -88,6 +88,28 @@ def test_what_cannot_be_served_raises_by_name(config, options, named):
         resolved(config, **options)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"top_k": -1, "top_p": -1, "min_p": 7, "temperature": -1, "typical_p": -1},
+        {"top_k": 50.0, "top_p": "0.9", "temperature": "hot"},
+        {"penalty_alpha": 0.6, "top_k": 1},
+        {"no_repeat_ngram_size": -1, "encoder_no_repeat_ngram_size": -1, "min_new_tokens": -1, "min_length": -1},
+        {"eos_token_id": [-1, 63]},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_a_greedy_call_passes_over_what_generate_does_not_read(model, config):
+    for fields in ({"do_sample": False}, {"temperature": 0}):
+        settings = resolved(config | {"do_sample": True}, vocab_size=64, max_new_tokens=8, **fields)
+        assert run(model, [started(settings, PROMPT)]) == [stock_tokens(model, max_new_tokens=8)]
+
+
+def test_sampling_passes_over_values_that_generate_takes_for_off():
+    settings = resolved({"do_sample": True, "top_p": 7, "typical_p": 2, "epsilon_cutoff": -1, "eta_cutoff": 1})
+    assert (settings.do_sample, settings.top_p, settings.make_processors) == (True, 1, None)
+
+
 def test_a_config_with_all_of_transformers_defaults_spelt_out_needs_no_processor():
     settings = resolved(GenerationConfig._get_default_generation_params(), temperature=1)
     assert settings.make_processors is None

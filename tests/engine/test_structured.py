@@ -1,6 +1,6 @@
 import json
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
@@ -9,6 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import regraft
+from regraft.engine import joins
+from tests.conform import TOLERANCE, deviation
+from tests.engine.toy_tokenizers import byte_level
 from tests.zoo import tiny_model
 
 OPTIONS = {"temperature": 1.0, "seed": 0, "max_new_tokens": 200, "progress": False}
@@ -26,6 +29,23 @@ SCHEMA = {
 class Pet(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat", "dög"]
     tame: bool
+
+
+class Boat(pydantic.BaseModel):
+    kind: Literal["boat"] = "boat"
+    sails: bool = False
+
+
+class Cart(pydantic.BaseModel):
+    kind: Literal["cart", "wagon"] = "cart"
+    tows: "Vehicle | None" = None
+
+
+Vehicle = Annotated[Boat | Cart, pydantic.Field(discriminator="kind")]
+
+
+class Trip(pydantic.BaseModel):
+    by: Vehicle
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +108,9 @@ def test_speculation_and_forks_change_nothing(engine, tokenizer):
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "json_schema"),
         ({"json_schema": "{"}, "json_schema must be"),
         ({"regex": "(a"}, "regex is not valid"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "write anyOf"),
+        ({"json_schema": {"const": "\ud800"}}, "json_schema is not valid"),
         ({"choices": []}, "choices must be"),
         ({"choices": "yes"}, "choices must be"),
         ({"choices": ["a"], "regex": "a"}, "exclude each other"),
@@ -108,6 +131,69 @@ def test_a_checkpoint_cannot_force_tokens_past_the_constraint(tokenizer):
     engine = regraft.wrap(model, tokenizer)
     assert engine.generate("Go:", json_schema=SCHEMA, max_new_tokens=5).finish_reason == "length"
     assert engine.generate("Go:", choices=["yes"]).text == "yes"
+
+
+@pytest.mark.parametrize("schema", [Trip, Vehicle, pydantic.TypeAdapter(Trip)], ids=["model", "union", "adapter"])
+def test_a_pydantic_type_gives_its_tags_and_only_its_own_fields(engine, schema):
+    reader = schema if isinstance(schema, pydantic.TypeAdapter) else pydantic.TypeAdapter(schema)
+    for completion in engine.generate("Go:", json_schema=schema, num_return_sequences=8, **OPTIONS):
+        value = reader.validate_json(completion.text)
+        assert reader.dump_python(value, exclude_unset=True) == json.loads(completion.text)
+
+
+def test_a_tagged_union_in_a_plain_schema_writes_its_tag(engine):
+    schema = Trip.model_json_schema()
+    assert engine.generate("Go:", json_schema=schema, max_new_tokens=16).text == '{"by": {"kind": '
+    assert schema == Trip.model_json_schema()
+
+
+def test_thousands_of_choices(engine):
+    choices = [f"item {number}" for number in range(3000)]
+    assert engine.generate("Go:", choices=choices).text in choices
+    assert json.loads(engine.generate("Go:", json_schema={"enum": choices}).text) in choices
+
+
+def test_an_interrupt_inside_llguidance_is_still_an_interrupt(engine, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patches:
+        patches.setattr(joins, "encode", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate("Go:", regex="[ab]interrupted")
+    assert engine.generate("Go:", regex="[ab]interrupted").text.endswith("interrupted")
+
+
+THINKING = {"open": "<think>", "close": "</think>"}
+
+
+@pytest.mark.parametrize(
+    ("opening", "fields", "added"),
+    [
+        ("<think>\n", {"thinking": THINKING, "content": {"close": "</s>"}}, "\n</think>\n\n"),
+        ("<think>\n", None, "\n</think>\n\n"),
+        ("<think>\n\n</think>\n\n", {"thinking": THINKING, "content": {"close": "</s>"}}, ""),
+        ("(hm ", {"plan": {"open": "(hm", "close": ")"}, "content": {"open": "=", "close": "</s>"}}, ")="),
+    ],
+    ids=["open", "no response template", "closed", "other markers"],
+)
+def test_a_constrained_reply_is_content(opening, fields, added):
+    tokenizer = byte_level()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = "{{ messages[0].content }} assistant:{{ opening }}"
+    tokenizer.response_template = fields and {"start_anchor": "assistant:", "fields": fields}
+    chatting = regraft.wrap(tiny_model("llama", num_hidden_layers=1), tokenizer)
+    options = {"chat_template_kwargs": {"opening": opening}, "json_schema": {"const": "<think> </s>"}, "logprobs": True}
+    messages = [{"role": "user", "content": "cat"}]
+    completion = chatting.chat(messages, **options)
+    assert completion.message == {"role": "assistant", "content": '"<think> </s>"'}
+    assert completion.text == completion.message["content"]
+    assert tokenizer.decode(completion.prompt_token_ids) == f"cat assistant:{opening}{added}"
+    assert deviation(chatting.model, completion.prompt_token_ids, completion, greedy=False) < TOLERANCE
+    assert list(chatting.stream(messages, **options))[-1].completion.message == completion.message
+    if fields and added.strip() == "</think>":
+        options |= {"json_schema": None, "regex": "hm</think>yes"}
+        assert chatting.chat(messages, **options).message == {"role": "assistant", "thinking": "hm", "content": "yes"}
 
 
 def test_it_needs_a_tokenizer():

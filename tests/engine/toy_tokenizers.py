@@ -1,5 +1,10 @@
 """Small tokenizers of each family, built without a download."""
 
+import string
+from importlib import resources
+
+import pytest
+import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -48,3 +53,38 @@ def word_piece():
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     return _wrapped(tokenizer, clean_up_tokenization_spaces=True)
+
+
+def llama():
+    """transformers' own class for Llama 2 and Mistral, with a token for each of a few words."""
+    merges = [("▁", "y"), ("▁y", "e"), ("▁ye", "s"), ("▁", "n"), ("▁n", "o"), ("▁", "i"), ("▁i", "s"), ("▁", "{")]
+    pieces = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁{", *string.ascii_lowercase]
+    vocabulary = {piece: token for token, piece in enumerate([*pieces, *map("".join, merges)])}
+    return transformers.LlamaTokenizer(vocab=vocabulary, merges=merges)
+
+
+def unigram():
+    """As T5's and XLM-R's: SentencePiece with no bytes to fall back on."""
+    pieces = [*SPECIAL, "▁", "▁yes", "▁no", "▁is", "▁it", *string.ascii_lowercase, *string.digits, *string.punctuation]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    return _wrapped(tokenizer)
+
+
+def bert():
+    """WordPiece with every ASCII character, and no token for a lone space."""
+    characters = string.ascii_lowercase + string.digits + string.punctuation
+    pieces = [*SPECIAL, "yes", "no", "it", "is", *characters, *(f"##{character}" for character in characters)]
+    tokenizer = Tokenizer(models.WordPiece({piece: token for token, piece in enumerate(pieces)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    return _wrapped(tokenizer, clean_up_tokenization_spaces=True)
+
+
+def mistral(file="mistral_instruct_tokenizer_241114.model.v7"):
+    """Mistral's own class, on a vocabulary that comes with mistral-common."""
+    pytest.importorskip("mistral_common")
+    return transformers.MistralCommonBackend(resources.files("mistral_common") / "data" / file)
+
+
+def tekken():
+    return mistral("tekken_240911.json")

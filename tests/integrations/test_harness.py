@@ -93,8 +93,35 @@ def test_an_encoder_decoder(tmp_path):
     sizes = {"d_model": 32, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
     transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=285, **sizes)).save_pretrained(tmp_path)
     byte_level().save_pretrained(tmp_path)
-    # Without a max_length, `hf` lets the output run on by the length of the batch's longest input.
+    assert_same_answers(str(tmp_path))
     assert_same_answers(str(tmp_path), {"max_length": 10}, max_length=32)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "expected"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, 32),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}}, 32),
+        ("mamba", {}, 2048),
+    ],
+)
+def test_the_default_max_length_is_that_of_hf(tmp_path, model_type, fields, expected):
+    lengths = {"max_position_embeddings": 32} if fields else {}
+    source = save_checkpoint(tmp_path, model_type, num_hidden_layers=1, **lengths, **fields)
+    ours, theirs = (get_model(name)(pretrained=source, device="cpu") for name in ("regraft", "hf"))
+    assert ours.max_length == theirs.max_length == expected < ours.engine.max_length
+    actual, wanted = (ask(model, "loglikelihood", [(LONG, " the mat")]) for model in (ours, theirs))
+    torch.testing.assert_close(actual, wanted, atol=2e-3, rtol=0)
+
+
+def test_a_small_cache_cuts_no_context_of_its_own_accord(checkpoint):
+    small = RegraftLM(checkpoint, cache_tokens=64)
+    assert small.max_length == 1024
+    assert ask(small, "generate_until", [("the cat", {"max_gen_toks": 2, "top_k": -1})])
+    for method, arguments in [("loglikelihood", (LONG, " the")), ("generate_until", (LONG, {"max_gen_toks": 2}))]:
+        with pytest.raises(regraft.RequestError, match="Set max_length"):
+            ask(small, method, [arguments])
+    assert ask(RegraftLM(small.engine, max_length=32), "loglikelihood", [(LONG, " the")])
 
 
 def test_an_adapter(checkpoint, tmp_path):
