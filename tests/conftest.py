@@ -39,6 +39,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report their objects as leaked
+
+
 def _has_native_kernels():
     try:
         from regraft.kernels.cpu import levels

@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub.constants
+import peft
 import pytest
+import transformers
 
 import regraft
 
@@ -72,6 +74,17 @@ def test_a_hub_model_is_known_by_its_commit(run, refused, begin, repository):
     (repository / "refs" / "main").write_text(later)
     assert f"Pass --revision {COMMIT}" in refused(*command)
     assert run(*command, "--revision", COMMIT).status == 0
+
+
+def test_an_adapter_is_known_with_its_base(run, refused, begin, folder, tmp_path):
+    model, adapter = transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path / "adapter"
+    peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(adapter)
+    command, _ = begin(adapter)
+    for path in (adapter / "adapter_model.safetensors", folder / "model.safetensors"):
+        flip_a_bit(path)
+        assert "have changed since" in refused(*command)
+        flip_a_bit(path)
+    assert run(*command).status == 0
 
 
 def test_a_change_while_the_model_loads(run, begin, folder, monkeypatch):
