@@ -1,5 +1,6 @@
 """The tokenizer of a checkpoint, or of what the user hands to `wrap`."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from regraft.adapter.checkpoint import Checkpoint, read_json
+from regraft.adapter.checkpoint import Checkpoint, UnknownFileError, read_json
 from regraft.errors import CheckpointError, describe
 
 _VOCABULARY_FILES = (
@@ -104,9 +105,13 @@ def load_tokenizer(
     expected = list(tokenizer.vocab_files_names.values())
     if expected:
         checkpoint.require(*dict.fromkeys([*expected, *_VOCABULARY_FILES]))
-    has_processor = config.sub_configs and checkpoint.find_any("processor_config.json", "preprocessor_config.json")
-    if has_template_text(tokenizer) and (has_processor or not tokenizer.chat_template):
+    if not has_template_text(tokenizer):
+        return tokenizer
+    if config.sub_configs and checkpoint.find_any("processor_config.json", "preprocessor_config.json"):
         return _with_processors_template(tokenizer, _processors_template(checkpoint, tokenizer))
+    if not tokenizer.chat_template:
+        with contextlib.suppress(UnknownFileError):  # only `chat` needs one, and it says that there is none
+            return _with_processors_template(tokenizer, _processors_template(checkpoint, tokenizer))
     return tokenizer
 
 
