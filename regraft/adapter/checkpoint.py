@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,8 @@ class Checkpoint:
         if type(error) is OSError and error.errno is None and cause is None:
             return  # how transformers reports the Hub's answer that there is no such file
         if isinstance(cause, hub_errors.LocalEntryNotFoundError):
+            if getattr(getattr(cause.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND:
+                return  # a mirror's answer, which lacks the headers by which the Hub's own is known
             listed, offline = self._is_listed(filename), huggingface_hub.is_offline_mode()
             # Offline, the cache stands for the checkpoint. Of the files left out of it, only settings go unnoticed.
             if listed is False or (offline and not (listed and filename.endswith(".json"))):

@@ -1,14 +1,30 @@
 """Where the names in a file go in a model, by transformers' key conversions."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
+
+
+class _Renaming:
+    """What transformers' `WeightRenaming` does for one known key, without compiling a pattern for it."""
+
+    def __init__(self, name: str) -> None:
+        self.target_patterns, self.layer_targets = [name], {name: set[str]()}
+        self._reads: list[Callable[[], Tensor]] = []
+
+    def add_tensor(self, name: str, key: str, pattern: str, read: Callable[[], Tensor]) -> None:
+        self.layer_targets[name].add(key)
+        self._reads.append(read)
+
+    def convert(self, name: str, **context: Any) -> dict[str, Tensor]:
+        first, self._reads = self._reads[0], []
+        return {name: first()}
 
 
 class Keys:
@@ -41,11 +57,11 @@ class Keys:
         parts = self.converter_of[pattern].target_patterns if pattern else [name]
         return {name.replace(parts[0], part) for part in parts} if name in self.shapes else set()
 
-    def add_to(self, jobs: dict[str, Any], key: str, read: Any) -> None:
+    def add_to(self, jobs: dict[str, Any], key: str, read: Callable[[], Tensor]) -> None:
         """Add a key to the conversion of its target. `read` gives the tensor when the conversion runs."""
         name, pattern = self.target(key)
         if name not in jobs:
-            jobs[name] = copy.deepcopy(self.converter_of[pattern]) if pattern else core.WeightRenaming(key, name)
+            jobs[name] = copy.deepcopy(self.converter_of[pattern]) if pattern else _Renaming(name)
         jobs[name].add_tensor(name, key, pattern or key, read)
 
 

@@ -142,5 +142,5 @@ def _refuse_variants(source: str, config: dict[str, Any]) -> None:
     if found:
         raise UnsupportedModelError(
             f"The adapter {source!r} uses {found[0]}, which load_adapter does not serve. "
-            "Load it with PEFT, and give that model to regraft.wrap."
+            "Pass the adapter itself to regraft.load, or load it with PEFT and give that model to regraft.wrap."
         )

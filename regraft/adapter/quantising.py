@@ -4,6 +4,7 @@ import collections
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from regraft.adapter.comparison import EXACT, INTEGERS, ROUNDED
@@ -67,9 +68,13 @@ class Packer:
         parameter: Tensor = getattr(module, name)
         if stored := quantised_in(parameter):
             return self._backend.pack_codes(stored.as_codes())
+        like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+        like = like.mT if transposed else like
+        format = self._format_for(module, *like.shape[-2:])
+        if is_unread(parameter) and not format:
+            return self._backend.pack_pieces(like, self.scratch.pieces(parameter, transposed))
         parameter = self.scratch.read(parameter)
         matrices = parameter.mT if transposed else parameter
-        format = self._format_for(module, *matrices.shape[-2:])
         return self._backend.quantise(matrices, format) if format else self._backend.pack(matrices)
 
     def _format_for(self, module: nn.Module, columns: int, depth: int) -> Format | None:

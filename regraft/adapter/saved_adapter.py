@@ -13,11 +13,13 @@ from regraft.adapter.lora_files import ADAPTER_CONFIG, TOKEN_ROWS, read_adapter,
 from regraft.adapter.tensor_files import reading
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
+_MAGNITUDE = re.compile(r"\.lora_magnitude_vector$")
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(token_adapter|base_layer)(?=\.)")
 
 
 def base_and_adapter(checkpoint: Checkpoint) -> tuple[Checkpoint, bool]:
     """Where the model's weights are, and whether `checkpoint` has an adapter for them."""
+    checkpoint.require("config.json", ADAPTER_CONFIG)
     try:
         path = checkpoint.find(ADAPTER_CONFIG)
     except UnknownFileError:
@@ -64,9 +66,10 @@ class SavedAdapter:
         from peft import PeftConfig
 
         path = files.require(ADAPTER_CONFIG)
-        self._tensors = read_adapter(files)[1]
+        # PEFT saves DoRA's magnitudes under a shorter name than they have, and transformers would not find them.
+        self._tensors = {_MAGNITUDE.sub(r"\g<0>.weight", key): each for key, each in read_adapter(files)[1].items()}
         with reading(path):
-            self._config = PeftConfig.from_pretrained(path.parent)
+            self._config = PeftConfig.from_pretrained(str(path.parent))
         refuse_changed_inputs(self._config)
 
     @property
@@ -82,7 +85,7 @@ class SavedAdapter:
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:  # PEFT objects with errors of many types
-            raise self._misfit(f"PEFT cannot load it ({describe(error)})") from error
+            raise self._misfit(f"transformers cannot load it ({describe(error)})") from error
         if info.missing_keys:
             raise self._misfit(f"it lacks {listed(info.missing_keys)}")
         # A tied head shares the trained rows of its embedding, and PEFT may save them for both.
@@ -106,5 +109,6 @@ class SavedAdapter:
 
     def _misfit(self, problem: str) -> CheckpointError:
         return CheckpointError(
-            f"The adapter in {self._name!r} does not fit its base model: {problem}. Check that they belong together."
+            f"The adapter in {self._name!r} cannot be put on its base model: {problem}. If they belong together, "
+            "load them with PEFT, and give that model to regraft.wrap."
         )

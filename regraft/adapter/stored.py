@@ -14,10 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from regraft.kernels.backend import PIECE_COLUMNS
+
 Span = tuple[int, memoryview]  # an offset in a file, and the memory to fill from there
 
 _LARGE = 512 << 10  # bytes from which a tensor gets huge pages of its own
 _STAGED = 8 << 20  # the most bytes that are read at a time to be cut or converted
+_CACHED = 8 << 20  # bytes, for each thread, that are read and packed at a time
 _FAR = 64 << 10  # bytes between rows, from which it pays to read them one by one
 _aten = torch.ops.aten
 
@@ -115,7 +118,7 @@ def leave_files(module: nn.Module) -> None:
     """Read those of the module's own parameters that are still in a file, so that it may be changed or deleted."""
     for name, parameter in module._parameters.items():
         if isinstance(parameter, StoredTensor):
-            module._parameters[name] = values_of(parameter)  # type: ignore[assignment]
+            module._parameters[name] = values_of(parameter)
 
 
 class Scratch:
@@ -131,6 +134,18 @@ class Scratch:
         if self._bytes is None or len(self._bytes) < tensor.nbytes:
             self._bytes = _empty([tensor.nbytes], torch.uint8)
         return tensor.read_into(self._bytes[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+
+    def pieces(self, matrices: Tensor, transposed: bool) -> Iterator[Tensor]:
+        """For `Backend.pack_pieces`. Each is still in the processor's cache when it is packed."""
+        by_groups = matrices.ndim == 3 and len(matrices) > 1
+        dim, unit = (0, 1) if by_groups else (-2, PIECE_COLUMNS)
+        size = matrices.shape[dim]
+        if matrices.nbytes <= _CACHED * torch.get_num_threads() or size < 2 * unit or (transposed and not by_groups):
+            yield self.read(matrices).mT if transposed else self.read(matrices)
+            return
+        middle = size // (2 * unit) * unit
+        for start, stop in ((0, middle), (middle, size)):
+            yield from self.pieces(part_of(matrices, dim, start, stop), transposed)
 
     def release(self) -> None:
         self._bytes = None

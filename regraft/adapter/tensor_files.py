@@ -23,7 +23,7 @@ from regraft.errors import CheckpointError, describe
 
 Reader = Callable[[], Tensor]  # the tensor may be a `StoredTensor`
 
-_PIECE = 1 << 20  # bytes that one thread reads at a time
+_PIECE = 2 << 20  # bytes that one thread reads at a time
 _LONGEST_HEADER = 100_000_000  # bytes, by the format's rules
 
 
@@ -127,9 +127,9 @@ def _safetensors(file: _File) -> dict[str, Reader]:
 
     readers, reached = dict[str, Reader](), 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        if entry["dtype"] not in DTYPES:
+        if (dtype := DTYPES.get(entry["dtype"])) is None:
             raise ValueError(f"{name} has the dtype {entry['dtype']}")
-        size = torch.Size(entry["shape"]).numel() * DTYPES[entry["dtype"]].itemsize
+        size = torch.Size(entry["shape"]).numel() * dtype.itemsize
         if entry["data_offsets"] != [reached, reached + size] or min(entry["shape"], default=0) < 0:
             raise ValueError(f"the offsets of {name} do not fit its shape")
         readers[name], reached = functools.partial(stored, 8 + length + reached, entry), reached + size

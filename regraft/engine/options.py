@@ -57,7 +57,7 @@ class Options:
     def of(cls, keywords: dict[str, Any]) -> "Options":
         """None stands for the default."""
         names = [field.name for field in dataclasses.fields(cls)]
-        given = {}
+        given: dict[str, Any] = {}
         for name, value in keywords.items():
             if name in _LOAD_ONLY:
                 raise TypeError(f"{name} is an option of regraft.load. For a live model, give it to from_pretrained.")

@@ -1,7 +1,7 @@
 """The one entry point through which every kernel is called."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 
 import torch
@@ -13,6 +13,7 @@ from regraft.kernels.quantised import Codes, Format, QuantisedWeight, quantise
 # While a step is recorded, this gets each call, with the function that would have run it.
 recorder: ContextVar[Callable[..., Tensor] | None] = ContextVar("recorder", default=None)
 
+PIECE_COLUMNS = 64
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -37,6 +38,13 @@ class Backend(ABC):
     @abstractmethod
     def pack(self, matrices: Tensor) -> Weight:
         """[columns, depth] or [groups, columns, depth], with any strides, in the form that products read best."""
+
+    def pack_pieces(self, like: Tensor, pieces: Iterable[Tensor]) -> Weight:
+        """As `pack`, for matrices of the shape and dtype of `like` that come in order, each piece valid until the next.
+
+        A piece is some whole groups, or some columns of one group, which start at a multiple of `PIECE_COLUMNS`.
+        """
+        return self.pack(torch.cat([piece.flatten(0, -2).clone() for piece in pieces]).view(like.shape))
 
     def quantise(self, matrices: Tensor, format: Format) -> QuantisedWeight:
         """As `pack`, to one of `FORMATS`."""

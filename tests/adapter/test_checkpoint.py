@@ -241,6 +241,12 @@ def test_a_failed_download_is_not_an_absent_file(repository, name, error):
     assert load("some/model").generation_config.eos_token_id == 7
 
 
+def test_a_mirrors_bare_404_is_an_absent_file(repository):
+    error = repository["adapter_config.json"] = hub_errors.LocalEntryNotFoundError("not cached")
+    error.__cause__ = hub_errors.HfHubHTTPError("404", response=mock.MagicMock(status_code=404))
+    assert load("some/model").generation_config.eos_token_id == 7
+
+
 def test_a_cached_model_loads_without_the_hub(repository, monkeypatch):
     load("some/model")
     repository["adapter_config.json"] = hub_errors.LocalEntryNotFoundError("no connection")

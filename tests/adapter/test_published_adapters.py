@@ -1,4 +1,4 @@
-"""Adapters as people publish them: beside the weights, with added tokens, under old names, or for a multimodal model."""
+"""Adapters as they are published: beside the weights, with added tokens, under old names, or for a multimodal model."""
 
 import copy
 import json
@@ -47,6 +47,7 @@ def edit_settings(folder, **fields):
     ("model_type", "config"),
     [
         ("llama", peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"], init_lora_weights=False)),
+        ("llama", peft.LoraConfig(use_dora=True, init_lora_weights=False)),
         ("llama", peft.IA3Config(init_ia3_weights=False)),
         ("granitemoe", peft.LoraConfig(target_parameters=["experts.down_proj"], init_lora_weights=False)),
     ],

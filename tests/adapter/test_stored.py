@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
 from regraft.adapter import stored, tensor_files
+from regraft.kernels import choose_backend
 from tests.adapter.packers import gptq, save_packed
 from tests.conform import deviation
 from tests.zoo import tiny_model
@@ -142,3 +143,15 @@ def test_stacking_joining_and_cutting_in_the_file_equal_those_in_memory(dim, dty
     assert torch.equal(stored.parts_of(whole, dim, runs), stored.parts_of(joined(tensors), dim, runs))
     assert stored.is_unread(whole)
     assert torch.equal(whole, joined(tensors))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(333, 71), (5, 200, 135)])
+def test_a_matrix_is_packed_piece_by_piece(shape, transposed, backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "_CACHED", 1)
+    save_file({"weight": (weight := torch.randn(shape))}, tmp_path / "tensors.safetensors")
+    unread = tensor_files.open_tensors([tmp_path / "tensors.safetensors"])["weight"]()
+    backend, expected = choose_backend(backend, torch.device("cpu")), weight.mT if transposed else weight
+    packed = backend.pack_pieces(expected, stored.Scratch().pieces(unread, transposed))
+    assert torch.equal(backend.unpack(packed).reshape(expected.shape), expected)

@@ -132,6 +132,7 @@ def adapted(model_type, folder, **options):
         ("granitemoe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}, TENSOR),
         ("llama", {"target_modules": "all-linear"}, STAGES),
         ("llama", {"use_dora": True}, TENSOR),
+        ("llama", {"trainable_token_indices": [300, 22, 25]}, TENSOR),
     ],
 )
 def test_adapters_match_peft(two, tmp_path, model_type, config, options):
@@ -145,3 +146,27 @@ def test_adapters_match_peft(two, tmp_path, model_type, config, options):
         assert "uses DoRA on model.layers.0.self_attn.o_proj" in with_adapter
     else:
         assert deviation(reference, PROMPT, with_adapter) < TOLERANCE
+
+
+def test_an_adapter_with_the_names_of_transformers_4_is_sliced(two, tmp_path):
+    from tests.adapter.test_published_adapters import save_as_transformers_4
+
+    reference = save_as_transformers_4(tiny_model("mixtral"), tmp_path, lambda name: "layers" in name)
+    with_adapter, _ = two.same(adapted, "mixtral", tmp_path, **TENSOR)
+    assert deviation(reference, PROMPT, with_adapter) < TOLERANCE
+
+
+def speculating(folder, **options):
+    with regraft.wrap(
+        tiny_model("llama", num_hidden_layers=1), speculation=regraft.Medusa(folder), **options
+    ) as engine:
+        proposer, drafts = engine._loop.runner._proposer, []
+        proposer.judge = lambda request, *counts: drafts.append(request.draft)
+        return engine.generate(PROMPT, **GREEDY).token_ids, drafts
+
+
+def test_medusa_heads_share_a_head_that_is_split(two, tmp_path):
+    save_file({"0.0.linear.weight": torch.randn(64, 64)}, tmp_path / "medusa_lm_head.safetensors")
+    expected = speculating(tmp_path)
+    assert expected[1]
+    assert two.same(speculating, tmp_path, **TENSOR) == expected

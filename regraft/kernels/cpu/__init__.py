@@ -1,7 +1,7 @@
 """The native CPU backend. Weights and cached keys keep their dtype; activations cross the boundary as float32."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -62,11 +62,16 @@ class CpuBackend(Backend):
         return out.to(operation.output_dtype(*inputs))
 
     def pack(self, matrices: Tensor) -> ops.Weight:
-        source = ops.Weight.plain(matrices).data
-        groups, columns, depth = source.shape
-        data = self._slabs.empty(groups * _round_up(columns, PANEL) * _round_up(depth, 2), source.dtype)
-        words = [DTYPE_CODES[source.dtype], source.data_ptr(), *source.shape, *source.stride(), data.data_ptr()]
-        self.run_program(array("q", encoding.instruction(Opcode.pack, *words)))
+        return self.pack_pieces(matrices, [matrices])
+
+    def pack_pieces(self, like: Tensor, pieces: Iterable[Tensor]) -> ops.Weight:
+        groups, columns, depth = (1, *like.shape)[-3:]
+        data = rest = self._slabs.empty(groups * _round_up(columns, PANEL) * _round_up(depth, 2), like.dtype)
+        for piece in pieces:
+            source = ops.Weight.plain(piece).data
+            words = [DTYPE_CODES[source.dtype], source.data_ptr(), *source.shape, *source.stride(), rest.data_ptr()]
+            self.run_program(array("q", encoding.instruction(Opcode.pack, *words)))
+            rest = rest[len(source) * _round_up(source.shape[1], PANEL) * _round_up(depth, 2) :]
         return ops.Weight(data, groups, columns, depth, packed=True)
 
     def quantise(self, matrices: Tensor, format: Format) -> QuantisedWeight:
