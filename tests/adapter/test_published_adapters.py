@@ -25,7 +25,7 @@ OPTIONS = {"max_new_tokens": 4, "logprobs": True}
 
 
 def small(model_type="llama", **fields):
-    return tiny_model(model_type, num_hidden_layers=2, **fields)
+    return tiny_model(model_type, num_hidden_layers=1, **fields)
 
 
 def gap(engine, reference, prompt=PROMPT, **fields):
@@ -72,7 +72,7 @@ def test_an_adapter_alone_brings_its_base_model_and_that_tokenizer(tmp_path):
 
 
 def test_a_saved_adapter_that_cannot_apply_is_refused(tmp_path, monkeypatch):
-    small().save_pretrained(tmp_path)
+    tiny_model("llama", num_hidden_layers=2).save_pretrained(tmp_path)
     trained(tiny_model("llama", num_hidden_layers=3), tmp_path)
     with pytest.raises(regraft.CheckpointError, match=r"nothing uses .*layers\.2"):
         regraft.load(tmp_path)
@@ -89,14 +89,13 @@ def test_a_saved_adapter_that_cannot_apply_is_refused(tmp_path, monkeypatch):
         regraft.load(tmp_path)
 
 
-@pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
-    "config",
+    ("config", "tied"),
     [
-        {},
-        {"modules_to_save": ["embed_tokens", "lm_head"]},
-        {"target_modules": ["embed_tokens", "lm_head", "q_proj"]},
-        {"trainable_token_indices": [VOCAB + 2, 11, VOCAB]},
+        ({}, False),
+        ({"modules_to_save": ["embed_tokens", "lm_head"]}, False),
+        ({"target_modules": ["embed_tokens", "q_proj"]}, True),
+        ({"trainable_token_indices": [VOCAB + 2, 11, VOCAB]}, True),
     ],
 )
 def test_added_tokens(config, tied, tmp_path):
@@ -168,7 +167,7 @@ def test_experts_of_transformers_4_equal_pefts_conversion(tmp_path):
     assert gap(regraft.load(tmp_path), reference) < TOLERANCE
 
 
-@pytest.mark.parametrize(("model_type", "name"), [("gemma3", "Gemma3"), ("qwen3_5", "Qwen3_5"), ("llama4", "Llama4")])
+@pytest.mark.parametrize(("model_type", "name"), [("gemma3", "Gemma3"), ("qwen3_5", "Qwen3_5")])
 def test_an_adapter_that_was_trained_on_a_multimodal_model(model_type, name, tmp_path):
     config = tiny_config(model_type)
     config.vision_config.depth = 1

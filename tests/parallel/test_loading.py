@@ -157,9 +157,7 @@ def test_an_adapter_with_the_names_of_transformers_4_is_sliced(two, tmp_path):
 
 
 def speculating(folder, **options):
-    with regraft.wrap(
-        tiny_model("llama", num_hidden_layers=1), speculation=regraft.Medusa(folder), **options
-    ) as engine:
+    with regraft.load(folder, speculation=regraft.Medusa(folder), **options) as engine:
         proposer, drafts = engine._loop.runner._proposer, []
         proposer.judge = lambda request, *counts: drafts.append(request.draft)
         return engine.generate(PROMPT, **GREEDY).token_ids, drafts
@@ -167,6 +165,7 @@ def speculating(folder, **options):
 
 def test_medusa_heads_share_a_head_that_is_split(two, tmp_path):
     save_file({"0.0.linear.weight": torch.randn(64, 64)}, tmp_path / "medusa_lm_head.safetensors")
+    tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
     expected = speculating(tmp_path)
     assert expected[1]
     assert two.same(speculating, tmp_path, **TENSOR) == expected

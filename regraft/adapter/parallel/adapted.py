@@ -90,7 +90,7 @@ class SplitAdapted(Adapted):
         if rewrite is None:
             return super()._paged(model)
         self.vocabulary, self.logit_width = part.vocabulary, part.logit_width
-        model = part.connect(model, self.backend)
+        self.connected = model = part.connect(model, self.backend)
         ids = torch.arange(verify.TOKENS, device=self.backend.device)[None] * 37 % (self.vocabulary // 3 + 1)
         run = functools.partial(self._run, ids + self.vocabulary // 8)
         if part.stage:

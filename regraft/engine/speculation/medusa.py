@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -68,18 +68,13 @@ def _read_heads(source: str | os.PathLike, main: Adapted, width: int) -> list[_H
     return [head(number) for number in range(max(heads, default=0) + 1)]
 
 
-def _own_head(main: Adapted) -> Callable[[Tensor], Tensor]:
-    model = main.part.connect(main.unpaged, main.backend) if isinstance(main, SplitAdapted) else main.unpaged
-    return model.get_output_embeddings()
-
-
 class MedusaProposer(Proposer):
     def __init__(self, choice: Medusa, main: Adapted, width: int) -> None:
         super().__init__()
         self._backend, self._dtype, self._vocabulary = main.backend, main.dtype, main.vocabulary
         kind = main.backend.device, main.dtype, width
         self._heads = choice.once(kind, functools.partial(_read_heads, choice.path, main, width))
-        self._own_head = _own_head(main)
+        self._own_head = (main.connected if isinstance(main, SplitAdapted) else main.unpaged).get_output_embeddings()
         self._hidden: weakref.WeakKeyDictionary[Generating, Tensor] = weakref.WeakKeyDictionary()
         self.longest = len(self._heads)
         self.cost += min(main.logit_width * width / main.parameters, 0.5)
