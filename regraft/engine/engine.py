@@ -247,6 +247,7 @@ class Engine:
         return html_table(f"regraft engine: {self._name}", lines + self.report.lines())
 
     def _intake(self) -> Intake:
+        base_of(self._model)  # it refuses some kinds of PEFT adapter, which may have been added since
         runner = self._loop.prepare()
         config, known = getattr(self.model, "generation_config", None), self._defaults
         if known is None or known[0] is not config or known[1] is not self.tokenizer:
