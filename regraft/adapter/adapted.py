@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from regraft.adapter import faithfulness, lengths, verify
+from regraft.adapter import faithfulness, lengths, own_model, verify
 from regraft.adapter.changes import ModelWatch, has_memory, holds_its_elements
 from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.hooks import HookBridge, is_hooked
@@ -78,7 +78,18 @@ class Adapted:
         self.logit_width = getattr(head, "out_features", self.vocabulary)
         del embedding, head  # so that packing frees their weights
 
+        self.reason: str | None = None
+        self._strict, self._absorbed = strict, dict[str, torch.nn.Module]()
+        self.parameters = sum(parameter.numel() for parameter in source.parameters())
+        self.adapters = {name: number for number, name in enumerate(adapters or ())}
+        self._hooked_before: list[str] = []
         watch = watch or (None if owned else ModelWatch(source))  # before any weight is read
+        if watch and not owned and watch.has_users_code:
+            differs = own_model.twin_differs(source, self.backend, self.probe_ids())
+            self.watch = watch = ModelWatch(source)  # the model has run, and may have noted that down
+            if differs:
+                self._use_own_modules(source, bool(adapters or quantization))
+                return
         model = source if owned else twin(source)
         settle_peft_layers(model)
         original = None if owned or quantization or devices != {device} else twin(model)
@@ -88,19 +99,14 @@ class Adapted:
         self._borrowed = [] if device.type == "cpu" else [tensor.detach() for tensor in self.watch.tensors]
         if quantization:
             require_quantised(model, self.rewrite.left if self.rewrite else None)
-        if (quantization or adapters) and not owned and self.watch.has_foreign_code:
-            faithfulness.require_no_way_back(source, model, self._probe_ids())
-        self.parameters = sum(parameter.numel() for parameter in source.parameters())
-        self.adapters = {name: number for number, name in enumerate(adapters or ())}
-        self.reason: str | None = None
-        self._strict, self._absorbed = strict, dict[str, torch.nn.Module]()
+        if (quantization or adapters) and not owned:
+            faithfulness.require_no_way_back(source, model, self.probe_ids())
         if original is not None and not self._is_faithful(original, model):
             model, self.rewrite = faithfulness.keep_weights_private(original, self.backend), None
         if adapters:
             add_adapters(model := twin(model), list(adapters.values()), self.backend, self.dtype)
-        self.model = (None if self.reason else self._paged_if_possible(source, model)) or FallbackModel(
-            model, source, device
-        )
+        paged = None if self.reason else self._paged_if_possible(source, model)
+        self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, device)
         self.unpaged = model  # an ordinary transformers model, on the same kernels
         for name in (name for name in self.adapters if name not in checked):
             self._check_adapter(model, name)
@@ -110,20 +116,31 @@ class Adapted:
 
     def is_stale(self, frozen: bool = False) -> bool:
         """With `frozen`, only hooks are looked at."""
-        written = self.hooks.follow_writes()
         if self._hooked() != self._hooked_before or self.hooks.left_traces():
             return True
-        return not frozen and self.watch.changed(excused=written)
+        if not frozen and self.watch.changed(self.hooks.live_paths()):
+            return True
+        return bool(self.watch.excused) and self.hooks.differ()
+
+    def _use_own_modules(self, source: Any, needs_twin: bool) -> None:
+        reason = "its code tells its modules from copies of them, or gives another result each time"
+        if needs_twin:
+            raise UnsupportedModelError(f"{type(source).__name__} cannot take adapters or quantization: {reason}.")
+        self._give_up_paging(source, UnsupportedModelError(reason))
+        self.rewrite, self.unpaged = None, own_model.leading_to(source)
+        self.model = FallbackModel(self.unpaged, source, self.backend.device)
+        self.hooks = HookBridge(source, None)
+        self.watch.settle(functools.partial(self._try_out, source))
 
     def _hooked(self) -> list[str]:
         return [name for name, module in self._absorbed.items() if is_hooked(module)]
 
-    def _probe_ids(self, seed: int = 0) -> torch.Tensor:
+    def probe_ids(self, seed: int = 0) -> torch.Tensor:
         return verify.probe_ids(self.vocabulary, seed, self.backend.device)
 
     def _try_out(self, model: Any) -> None:
         with contextlib.suppress(Exception):  # a call that meets the error will report it
-            faithfulness.unpaged_outputs(twin(model), self._probe_ids())
+            faithfulness.unpaged_outputs(twin(model), self.probe_ids())
 
     def _give_up_paging(self, model: Any, error: Exception) -> None:
         self.reason = describe(error)
@@ -177,7 +194,7 @@ class Adapted:
         rounded, number = rounds_inputs(model, self.backend, self.dtype), self.adapters[name]
         unpaged = functools.partial(faithfulness.wide_outputs, model, self.backend)
         for seed in verify.SEEDS if self.rewrite else ():
-            ids = self._probe_ids(seed)
+            ids = self.probe_ids(seed)
             with selecting(number):
                 expected = faithfulness.wide_outputs(with_saved_weights(model, number), self.backend, ids)
                 actual = self.model.wide_outputs(ids) if isinstance(self.model, PagedModel) else unpaged(ids)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from regraft.adapter.origins import Origin
 from regraft.adapter.snapshot import Snapshot
 from regraft.kernels import choose_backend
 from regraft.kernels.backend import Backend
@@ -37,11 +38,17 @@ class ModelWatch:
         self._backends: dict[torch.device, Backend] = {}
         self._contents = self._contents_of(self._snapshot)
         self._bookkeeping: set[str] = set()
+        self.excused: set[str] = set()  # the paths that have changed, and were excusable
         self._changed = False
 
     @property
     def has_foreign_code(self) -> bool:
-        return self._snapshot.has_foreign_code
+        """From outside the frameworks and the ecosystem."""
+        return not self._snapshot.origins.isdisjoint((Origin.USER, Origin.INSTALLED))
+
+    @property
+    def has_users_code(self) -> bool:
+        return Origin.USER in self._snapshot.origins
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -50,20 +57,21 @@ class ModelWatch:
     def settle(self, run: Callable[[], Any]) -> None:
         """After a build. What `run` alters is the model's own bookkeeping, such as a list of its outputs.
 
-        Any other change came during the build, which may hold either value. A write to a tensor is never taken for
-        bookkeeping, since another thread may be training.
+        Any other change came during the build, which may hold either value. If parameters change while it runs,
+        another thread is training, and nothing is taken for bookkeeping.
         """
         if self._differences(()):
             before = ModelWatch(self._model)
             run()
-            tensors, later = before._snapshot.tensors, Snapshot(self._model).tensors
-            weights = {path for path, each in tensors.items() if later.get(path) is each or type(each) is nn.Parameter}
-            self._bookkeeping = before._differences(()) - weights
+            paths, tensors = before._differences(()), before._snapshot.tensors
+            self._bookkeeping = set() if any(type(tensors.get(path)) is nn.Parameter for path in paths) else paths
             self._changed |= bool(self._differences(self._bookkeeping))
 
-    def changed(self, excused: Collection[str] = ()) -> bool:
-        """`excused` are paths whose changes reach the engine in another way."""
-        self._changed = self._changed or bool(self._differences({*self._bookkeeping, *excused}))
+    def changed(self, excusable: Collection[str] = ()) -> bool:
+        """`excusable` are paths whose changes reach the engine in another way."""
+        if not self._changed and (paths := self._differences(self._bookkeeping | self.excused)):
+            self.excused |= {each for each in excusable if any(f"{path}.".startswith(f"{each}.") for path in paths)}
+            self._changed = not self.excused or bool(self._differences(self._bookkeeping | self.excused))
         return self._changed
 
     def _differences(self, skipped: Collection[str]) -> set[str]:
@@ -73,6 +81,8 @@ class ModelWatch:
         paths = _differing(self._contents, contents) | (set() if new is old else _differing(old.facts, new.facts))
         beneath = tuple(f"{path}." for path in skipped)
         paths = {path for path in paths if not f"{path}.".startswith(beneath)}
+        grown = tuple(path.removesuffix("keys") for path in skipped if path.endswith(".keys"))
+        paths = {path for path in paths if path in old.facts or not path.startswith(grown)}
         if not paths:
             self._snapshot, self._contents = new, contents
         return paths

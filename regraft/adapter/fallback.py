@@ -50,7 +50,7 @@ class FallbackModel:
         self.all_logits = False  # so that a hook on the head sees those rows too
         self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
         # A forward that was set on an instance may lead back to the user's own modules, in a way that no twin follows.
-        self._shared = list(source.modules()) if any("forward" in vars(each) for each in source.modules()) else []
+        self._shared = list(source.modules()) if any("forward" in vars(each) for each in model.modules()) else []
         self._source = source
 
     def _take_first_tokens(self) -> None:

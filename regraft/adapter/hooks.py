@@ -1,16 +1,22 @@
 """Carries the forward hooks of the user's model, global ones too, over to the engine's twin of it."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from regraft.adapter.field_mirror import NOT_MIRRORED, Field, FieldMirror
+from regraft.adapter.origins import Origin, origin
 from regraft.adapter.snapshot import path_of
+from regraft.adapter.twin import is_plain
+from regraft.parallel_linear import ParallelLinear
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_DATA = (list, dict, set, collections.deque, Tensor)
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
 
@@ -30,8 +36,9 @@ def _global_keys() -> set[int]:
     return {key for name in _HOOKS for key in getattr(torch_module, f"_global{name}")}
 
 
-def is_hooked(module: nn.Module) -> bool:
-    return any(_is_users(hook) for name in _HOOKS for hook in _table(module, name).values())
+def is_hooked(module: nn.Module, with_global: bool = True) -> bool:
+    tables = (_table(module, name) if with_global else vars(module)[name] for name in _HOOKS)
+    return any(_is_users(hook) for table in tables for hook in table.values())
 
 
 def any_hooked(model: nn.Module) -> bool:
@@ -49,30 +56,62 @@ def noting_calls(model: nn.Module) -> Iterator[set[str]]:
         yield called
 
 
-def _call_as(owner: nn.Module, written: set[str], hook: Callable, module: nn.Module, *args: Any) -> Any:
-    before = dict(vars(owner))
-    result = hook(owner, *args)
-    # Pruning and weight normalisation are hooks that set their module's weight.
-    written.update(name for name, value in vars(owner).items() if before.get(name, before) is not value)
-    _copy_fields(owner, module, written)
-    return result
+class _PackedWeights:
+    """A linear's weights on both sides. A pre-hook may write to the user's, as one that fakes quantisation does."""
+
+    def __init__(self, name: str, owner: nn.Module, target: Any, written: set[Field]) -> None:
+        self._name, self._owner, self._target, self._written = name, owner, target, written
+        self._seen = self._checksums()
+
+    def follow(self) -> None:
+        if (now := self._checksums()) != self._seen:
+            self._seen = now
+            self._target.take_weights(self._owner.weight, self._owner.bias)
+            self._written.add((self._name, "operation"))  # so that the engine is rebuilt when the hook goes
+
+    def _checksums(self) -> list[int]:
+        return self._target.backend.checksums([each for each in self._owner._parameters.values() if is_plain(each)])
 
 
-def _copy_fields(owner: nn.Module, target: nn.Module, names: set[str]) -> None:
-    vars(target).update({name: vars(owner)[name] for name in names & vars(owner).keys()})
+class _Caller:
+    """Calls hooks on the user's modules, with both sides seeing what the other has set."""
+
+    def __init__(self, pairs: dict[str, tuple[nn.Module, nn.Module]], written: set[Field]) -> None:
+        self.written, self.outward = written, FieldMirror(pairs)
+        with_own_code = {
+            name: (target, module)
+            for name, (module, target) in pairs.items()
+            if "forward" in vars(module) or origin(type(module)) is Origin.USER
+        }
+        self._inward = FieldMirror(with_own_code)
+
+    def __call__(self, owner: nn.Module, weights: _PackedWeights | None, hook: Callable, _: Any, *args: Any) -> Any:
+        self.written.update(self._inward.copy())
+        training, owner.training = owner.training, False  # NEFTune's hook adds noise otherwise
+        try:
+            result = hook(owner, *args)
+        finally:
+            owner.training = training
+        self.written.update(self.outward.copy())  # pruning and weight normalisation set their module's weight
+        if weights:
+            weights.follow()
+        return result
 
 
 class HookBridge:
-    """A hook is handed the user's own module. What it sets there is set on the twin too."""
+    """A hook is handed the user's own module, in eval mode. What it sets on any module is set on the twin too."""
 
-    def __init__(self, source: nn.Module, target: nn.Module) -> None:
-        twins = dict(target.named_modules(remove_duplicate=False))
+    def __init__(self, source: nn.Module, target: nn.Module | None) -> None:
+        """With no `target`, the user's own modules run."""
+        twins = {} if target is None else dict(target.named_modules(remove_duplicate=False))
         self._pairs = {name: (module, twins[name]) for name, module in source.named_modules() if name in twins}
-        self._written: dict[str, set[str]] = {}  # the fields that hooks have set, by module
         # A stage has no twins in other stages' layers, yet must step as they do.
         self._fields = [vars(module) for module in source.modules()]
         self._copied: list[int] = []
         self._global_at_first = _global_keys()
+        self._written: set[Field] = set()  # by hooks
+        self._shared: set[Field] = set()  # those that hold data, the same on both sides
+        self._caller: _Caller | None = None
 
     @property
     def active(self) -> bool:
@@ -86,24 +125,34 @@ class HookBridge:
 
         Global hooks also reach modules outside the model, as which transformers runs some of its functions.
         """
-        return not self._global_at_first <= _global_keys() or (any(self._written.values()) and self.differ())
+        return not self._global_at_first <= _global_keys() or (bool(self._written) and self.differ())
 
-    def follow_writes(self) -> set[str]:
-        """Brings the fields that hooks set up to date, and returns their paths."""
-        written = {name: set(fields) for name, fields in list(self._written.items()) if fields}
-        for name, fields in written.items():
-            _copy_fields(*self._pairs[name], fields)
-        return {path_of(name, field) for name, fields in written.items() for field in fields}
+    def live_paths(self) -> set[str]:
+        """The fields whose changes need no rebuild while hooks keep steps from being replayed. Updates the twin's."""
+        fields = self._written | self._shared if self._caller else set()
+        for field in fields:
+            self._caller.outward.copy_one(*field)  # type: ignore[union-attr]
+        return {path_of(*field) for field in fields}
 
     def update(self) -> None:
         present = self._present()
-        for module_name, (module, target) in self._pairs.items() if present or self._copied else ():
-            call = functools.partial(_call_as, module, self._written.setdefault(module_name, set()))
-            for name in _HOOKS:
+        if not (present or self._copied):
+            return
+        caller = _Caller(self._pairs, self._written)
+        for module_name, (module, target) in self._pairs.items():
+            has_pre_hooks = isinstance(target, ParallelLinear) and module._forward_pre_hooks
+            weights = _PackedWeights(module_name, module, target, self._written) if has_pre_hooks else None
+            for name, followed in zip(_HOOKS, (weights, None), strict=True):
                 hooks = {key: hook for key, hook in _table(module, name).items() if _is_users(hook)}
-                vars(target)[name] = {key: functools.partial(call, hook) for key, hook in hooks.items()}
+                vars(target)[name] = {key: functools.partial(caller, module, followed, x) for key, x in hooks.items()}
             vars(target).update({name: _table(module, name) for name in _HOOK_FLAGS})
-        self._copied = present
+        self._shared = {
+            (name, field)
+            for name, (module, target) in self._pairs.items()
+            for field, value in vars(module).items()
+            if isinstance(value, _DATA) and vars(target).get(field) is value and field not in NOT_MIRRORED
+        }
+        self._caller, self._copied = caller if present else None, present
 
     def _present(self) -> list[int]:
         tables = [getattr(torch_module, f"_global{name}") for name in _HOOKS]

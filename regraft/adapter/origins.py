@@ -4,6 +4,7 @@ import dis
 import enum
 import functools
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
@@ -62,6 +63,14 @@ def globals_read(code: CodeType) -> tuple[str, ...]:
 def own_fields(value: Any) -> dict[str, Any] | None:
     """`vars(value)`, without running any of its code."""
     try:
-        return object.__getattribute__(value, "__dict__")
+        return vars(value) if isinstance(value, threading.local) else object.__getattribute__(value, "__dict__")
     except AttributeError:
+        return None
+
+
+def behind_proxy(proxy: Any) -> Any:
+    """The object of a `weakref.proxy`, or None if it is gone."""
+    try:
+        return getattr(proxy.__repr__, "__self__", None)
+    except ReferenceError:
         return None

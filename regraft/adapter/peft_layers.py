@@ -16,8 +16,9 @@ def settle_peft_layers(model: nn.Module) -> None:
 
 
 def _settle(layer: Any) -> None:
-    layer.merged_adapters = list(layer.merged_adapters)
     if layer.disable_adapters and layer.merged:
+        notes = {name: value.copy() for name, value in vars(layer).items() if type(value) in (dict, list, set)}
+        vars(layer).update(notes)  # to unmerge uses them up
         parameters = layer.get_base_layer()._parameters
         parameters.update({name: each.detach().clone() for name, each in parameters.items() if each is not None})
         layer.unmerge()

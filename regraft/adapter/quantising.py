@@ -60,6 +60,7 @@ class Packer:
         self.scratch = Scratch()
         self._head = id(model.get_output_embeddings()) if quantization else 0
         self._exempt = _routers(model) if quantization else set()
+        self._exempt.update(id(each) for each in model.modules() if isinstance(each, nn.Embedding))
         # Latent attention multiplies by this matrix's parts, and by their transposes, in floating point.
         self._exempt.update(id(each.kv_b_proj) for each in model.modules() if hasattr(each, "kv_b_proj"))
 

@@ -6,6 +6,7 @@ kept those would run the user's model, with none of the engine's kernels or adap
 
 import copy
 import functools
+import inspect
 import operator
 import weakref
 from collections.abc import Callable, Iterable
@@ -16,9 +17,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from regraft.adapter.origins import Origin, globals_read, origin, own_fields
+from regraft.adapter.origins import Origin, behind_proxy, globals_read, origin, own_fields
 
 _LEAVES = frozenset({type(None), bool, int, float, str})
+# What is deeper or longer is data, and no wrapper. Should it lead back all the same, the self-check finds that.
+_DEEPEST, _LONGEST = 64, 4096
+_VIEWED = "regraft_viewed"
 
 
 @functools.cache
@@ -31,9 +35,44 @@ def _late_bound(forward: Callable) -> Callable:
     @functools.wraps(forward)
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with torch._C._DisableAutocast():
-            return type(self).forward(self, *args, **kwargs)
+            return self.__class__.forward(self, *args, **kwargs)
 
     return call
+
+
+def _class_forward(module: Any) -> FunctionType | None:
+    """None for a TorchScript module."""
+    forward = inspect.getattr_static(type(module), "forward")
+    return forward if isinstance(forward, FunctionType) else None
+
+
+class _Globals(dict):
+    """A function's globals with a few replaced. The others are read where they are, since a hook may set them."""
+
+    def __init__(self, scope: dict, replaced: dict) -> None:
+        super().__init__({name: scope[name] for name in ("__name__", "__builtins__") if name in scope} | replaced)
+        self.scope = scope
+
+    def __missing__(self, name: str) -> Any:
+        return self.scope[name]
+
+
+@functools.cache
+def _view_class(kind: type) -> type:
+    """An instance has only the replaced fields of an object, and reads and writes all others on that object."""
+
+    def __getattribute__(self: Any, name: str) -> Any:
+        own = object.__getattribute__(self, "__dict__")
+        if name not in own and name in vars(own[_VIEWED]):
+            return getattr(own[_VIEWED], name)
+        return kind.__getattribute__(self, name)  # type: ignore[call-arg]
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        vars(self).pop(name, None)
+        setattr(vars(self)[_VIEWED], name, value)
+
+    members = {"__getattribute__": __getattribute__, "__setattr__": __setattr__, "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members | {"__del__": lambda self: None})
 
 
 def _are_same(old: Iterable, new: Iterable) -> bool:
@@ -48,20 +87,23 @@ class Rebinder:
     ) -> None:
         self._done: dict[int, tuple[Any, Any]] = {id(old): (old, new) for old, new in pairs}
         self._modules, self._configure = set(self._done), configure
-        wrapped = {type(old).forward for old, _ in self._done.values() if "forward" in vars(old)}
-        self._done |= {id(forward): (forward, _late_bound(forward)) for forward in wrapped}
+        wrapped = [_class_forward(old) for old, _ in self._done.values() if "forward" in vars(old)]
+        self._done |= {id(forward): (forward, _late_bound(forward)) for forward in wrapped if forward}
+        self._depth = 0
 
     def __call__(self, value: Any) -> Any:
-        if type(value) in _LEAVES:
+        if type(value) in _LEAVES or self._depth > _DEEPEST:
             return value
         if id(value) not in self._done:
             self._done[id(value)] = value, value  # for a value that holds itself
+            self._depth += 1
             self._done[id(value)] = value, self._rebound(value)
+            self._depth -= 1
         return self._done[id(value)][1]
 
     def _rebound(self, value: Any) -> Any:
         kind = type(value)
-        if issubclass(kind, Tensor | type | ModuleType):
+        if issubclass(kind, Tensor | nn.Module | type | ModuleType):
             return value
         if issubclass(kind, PreTrainedConfig):
             return self._configure(value) if self._configure else value
@@ -78,8 +120,10 @@ class Rebinder:
             return partial
         if kind is weakref.ref:
             return weakref.ref(self(value())) if id(value()) in self._modules else value
+        if kind is weakref.CallableProxyType:
+            return weakref.proxy(self(module)) if id(module := behind_proxy(value)) in self._modules else value
         if issubclass(kind, dict | list | tuple | set):
-            return self._collection(value)
+            return self._collection(value) if len(value) <= _LONGEST else value
         return self._object(value)
 
     def _collection(self, value: Any) -> Any:
@@ -98,14 +142,18 @@ class Rebinder:
         is_wrapper = callable(value) and origin(kind) is not Origin.FRAMEWORK
         if fields is None or not (is_wrapper or kind is SimpleNamespace or origin(kind) is Origin.USER):
             return value
-        if (rebound := self(fields)) is fields:
+        rebound = {name: self(each) for name, each in fields.items() if name != _VIEWED}
+        if _are_same(rebound.values(), (fields[name] for name in rebound)):
             return value
-        vars(other := kind.__new__(kind)).update(rebound)  # `copy` would meet wrappers that refuse to be pickled
-        return other
+        viewed = fields.get(_VIEWED, value)
+        own = {name: each for name, each in rebound.items() if each is not vars(viewed).get(name)}
+        view_class: Any = _view_class(type(viewed))
+        object.__getattribute__(view := view_class.__new__(view_class), "__dict__").update(own | {_VIEWED: viewed})
+        return view
 
     def _method(self, method: MethodType) -> Any:
         function, owner = method.__func__, method.__self__
-        is_forward = id(owner) in self._modules and function is type(owner).forward  # type: ignore[attr-defined]
+        is_forward = id(owner) in self._modules and function is _class_forward(owner)
         new = _late_bound(function) if is_forward else self(function), self(owner)
         return method if _are_same((function, owner), new) else MethodType(*new)
 
@@ -119,9 +167,10 @@ class Rebinder:
         *closure, defaults, keywords = new = *map(self._cell, cells), self(old[-2]), self(old[-1])
         if not changed and _are_same(old, new):
             return function
-        other = FunctionType(function.__code__, scope | changed if changed else scope, None, defaults, tuple(closure))
-        other.__kwdefaults__ = keywords
-        vars(other).update(vars(function))
+        if changed:
+            scope = _Globals(scope.scope, scope | changed) if isinstance(scope, _Globals) else _Globals(scope, changed)
+        other = FunctionType(function.__code__, scope, None, defaults, tuple(closure))
+        other.__kwdefaults__, other.__dict__ = keywords, vars(function)
         return other
 
     def _cell(self, cell: CellType) -> CellType:

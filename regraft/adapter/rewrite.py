@@ -165,7 +165,7 @@ class Rewrite:
         packed = self._packed.get((id(module._parameters.get("weight")), False))
         exact = type(module) is nn.Embedding and module.max_norm is None
         if not packed and module.max_norm is None and self._must_own(module._parameters.get("weight")):
-            packed = self._backend.pack(module.weight)
+            packed = self._packer.pack(module, "weight", False)
             self._untrimmed += module.weight.nbytes
             if id(module.weight) in self._tied:
                 self._packed[id(module.weight), False] = packed
@@ -187,7 +187,7 @@ class Rewrite:
 
     def _must_own(self, table: Any) -> bool:
         """A recording on the CPU holds a table's address, and `share_memory` frees the memory of any tensor."""
-        return self._backend.name == "cpu" and is_plain(table) and table.dtype in FLOAT_DTYPES and table.ndim == 2
+        return self._backend.name == "cpu" and _holds_floats(table) and table.ndim == 2
 
     def _experts(self, module: Any, name: Any) -> None:
         if "grouped" in vars(module):

@@ -21,7 +21,7 @@ from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend, recorder
 
 _FEWEST_ROWS = 1024
-_ELEMENTS = 1 << 20  # in the hidden states of the long step, if that gives more rows
+_ELEMENTS = 1 << 21  # in the hidden states of the long step, if that gives more rows
 # They read nothing but their inputs, so they can run if those are laid out in another way than by token.
 _STATELESS = (ops.Linear, ops.GroupedLinear, ops.Lookup, ops.Callback)
 

@@ -1,13 +1,25 @@
 """Everything that a model's forward pass can reach: modules, settings, tensors and code, each under a dotted path."""
 
-import argparse
 import collections
 import enum
 import functools
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Mapping
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+import os
+import sys
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -16,18 +28,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from regraft.adapter.origins import Origin, globals_read, names_mentioned, origin, own_fields
+from regraft.adapter.origins import Origin, behind_proxy, globals_read, names_mentioned, origin, own_fields
 from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding
 
 ROOT = "model"
 _SCALARS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
 _NUMBERS = (float, complex, slice, np.generic, enum.Enum)  # known by `repr`, since a NaN does not equal itself
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
-_RECORDS = (PreTrainedConfig, SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+_RECORDS = (PreTrainedConfig, SimpleNamespace, collections.UserDict, collections.UserList)
 _CODE = (FunctionType, MethodType, ModuleType, type, functools.partial, nn.Module)
 _ENTRY_POINTS = ("forward", "__call__", "__getitem__")
 # Hooks are followed as they run, the engine is always in eval mode, and each call reads the generation config.
-_UNWATCHED_FIELDS = frozenset(vars(nn.Module())) | {
+UNWATCHED_FIELDS = frozenset(vars(nn.Module())) | {
     "_compiled_call_impl",
     "_hf_hook",
     "_output_capturing_hooks_installed",
@@ -36,7 +48,9 @@ _UNWATCHED_FIELDS = frozenset(vars(nn.Module())) | {
     "generate",
     "generation_config",
 }
-_UNWATCHED_MEMBERS = frozenset({"__annotations__", "__doc__", "__init__", "__slotnames__"})
+_UNWATCHED_MEMBERS = frozenset({"__annotations__", "__doc__", "__init__", "__slotnames__", "__eq__", "__repr__"})
+_READS_ANY_FIELD = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple"})
+_OPAQUE = ("logging", "regraft", "concurrent")  # packages whose objects change as the engine runs
 
 
 def path_of(module_name: str, *fields: str) -> str:
@@ -49,10 +63,43 @@ def _is_offloaded(module: nn.Module) -> bool:
     return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
 
 
+class _Mentions:
+    """Holds values back until some code mentions their names."""
+
+    def __init__(self) -> None:
+        self._names, self._all = set(_ENTRY_POINTS), False
+        self._held: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
+
+    def offer(self, path: str, named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        for name, value in named:
+            if self._all or name in self._names:
+                yield f"{path}.{name}", value
+            else:
+                self._held[name].append((f"{path}.{name}", value))
+
+    def mention(self, names: Collection[str], everything: bool = False) -> list[tuple[str, Any]]:
+        self._names.update(names)
+        self._all |= everything
+        return [item for name in (list(self._held) if everything else names) for item in self._held.pop(name, ())]
+
+
+class _ContextValue:
+    def __init__(self, variable: ContextVar) -> None:
+        self._variable = variable
+
+    @property
+    def value(self) -> Any:
+        try:
+            return self._variable.get()
+        except LookupError:
+            return None
+
+
 class Snapshot:
     """Two snapshots have equal `facts` if the model computes the same from the same tensors and arrays.
 
-    The user's own code and data are followed in full. In a library, only what some reached function mentions is.
+    Modules, configs and containers are followed in full. Of classes and other objects, only what a reached function
+    mentions is, so that a trainer or a data set behind a wrapper costs nothing.
     The paths in `skipped` are left out, with all that is beneath them.
     """
 
@@ -61,10 +108,9 @@ class Snapshot:
         self.tensors: dict[str, Tensor] = {}
         self.arrays: dict[str, np.ndarray] = {}
         self.engine_weights: set[int] = set()  # the ids of the matrices that `load` has given to the kernels
-        self.has_foreign_code = False  # from outside the frameworks and the ecosystem
+        self.origins: set[Origin] = set()  # of the functions
         self._skipped = skipped
-        self._mentioned = set(_ENTRY_POINTS)
-        self._unmentioned: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
+        self._by_any_code, self._by_users_code = _Mentions(), _Mentions()
         # Every reference that the walk follows, and what it led to. That also keeps the ids in `facts` from reuse.
         self._collections: list[Collection] = []
         self._members: list[list] = []
@@ -79,7 +125,7 @@ class Snapshot:
             self._visit_module(path, module)
         while self._queue:
             self._visit(*self._queue.popleft())
-        self._unmentioned.clear()
+        del self._by_any_code, self._by_users_code
         self._sizes = list(map(len, self._members))
         self._tables, self._keys, entries = zip(*self._entries.values(), strict=True)
         self._owners, self._names, attributes = zip(*self._attributes, strict=True)
@@ -119,9 +165,12 @@ class Snapshot:
     def _follow_attributes(self, path: str, owner: Any, *names: str) -> None:
         self._follow(path, [(name, self._read_attribute(owner, name)) for name in names])
 
-    def _follow_when_mentioned(self, path: str, named: Iterable[tuple[str, Any]]) -> None:
-        for name, value in named:
-            (self._queue if name in self._mentioned else self._unmentioned[name]).append((f"{path}.{name}", value))
+    def _follow_fields(self, path: str, value: Any, mentions: _Mentions | None) -> None:
+        """With no `mentions`, all of them."""
+        if (fields := own_fields(value)) is not None:
+            self._read_attribute(value, "__dict__")
+            named = self._read_table(fields)
+            self._queue.extend(mentions.offer(path, named) if mentions else ((f"{path}.{n}", x) for n, x in named))
 
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
@@ -149,16 +198,19 @@ class Snapshot:
             self._visit_function(path, value)
         elif kind is MethodType:
             self._follow(path, [("function", value.__func__), ("self", value.__self__)])
+        elif kind in (BuiltinMethodType, MethodWrapperType):
+            self.facts[path] = value.__qualname__
+            self._follow(path, [("self", value.__self__)])
+        elif kind in (weakref.ref, *weakref.ProxyTypes):
+            self._follow(path, [("target", value() if kind is weakref.ref else behind_proxy(value))])
+        elif kind is ContextVar:
+            self._follow_attributes(path, _ContextValue(value), "value")
         elif issubclass(kind, functools.partial):
             self._follow(path, enumerate((value.func, value.args, value.keywords)))
         elif issubclass(kind, (staticmethod, classmethod, property)):
             self._follow(path, [("function", value.fget if isinstance(value, property) else value.__func__)])
-        elif issubclass(kind, dict):
-            self.facts[path] = kind, len(value)
-            self._follow(path, enumerate(itertools.chain.from_iterable(self._read_table(value))))
-        elif issubclass(kind, _COLLECTIONS):
-            self.facts[path] = kind, len(value)
-            self._follow(path, enumerate(self._read(value)))
+        elif issubclass(kind, (dict, *_COLLECTIONS)):
+            self._visit_collection(path, value)
         else:
             self.facts[path] = id(value)
             if issubclass(kind, type):
@@ -166,23 +218,36 @@ class Snapshot:
             elif not issubclass(kind, ModuleType):
                 self._visit_object(path, value)
 
+    def _visit_collection(self, path: str, value: Any) -> None:
+        if isinstance(value, dict):
+            items = list(self._read_table(value))
+            self._follow(path, [("keys", tuple(key for key, _ in items))])
+            self._follow(path, [(f"[{key if type(key) in _SCALARS else id(key)!r}]", each) for key, each in items])
+        else:
+            self.facts[path] = type(value), len(value)
+            self._follow(path, enumerate(self._read(value)))
+        if origin(type(value)) is not Origin.FRAMEWORK:
+            self._visit_object(path, value)
+
     def _visit_module(self, path: str, module: nn.Module) -> None:
         fields = dict(self._read_table(vars(module)))
-        children = dict(self._read_table(fields["_modules"]))
+        children = dict(self._read_table(module._modules))
         self.facts[path] = id(module), tuple(children)
         self._follow(path, children.items())
         self._follow_attributes(path, module, "__class__")
-        self._follow(path, [(name, value) for name, value in fields.items() if name not in _UNWATCHED_FIELDS])
+        self._follow(path, [(name, value) for name, value in fields.items() if name not in UNWATCHED_FIELDS])
         if not _is_offloaded(module):
-            parameters = dict(self._read_table(fields["_parameters"]))
-            self._follow(path, [*parameters.items(), *self._read_table(fields["_buffers"])])
+            parameters = dict(self._read_table(module._parameters))
+            self._follow(path, [*parameters.items(), *self._read_table(module._buffers)])
             if isinstance(module, ParallelLinear | ReplicatedEmbedding) or "grouped" in fields:
                 self.engine_weights.update(id(tensor) for name, tensor in parameters.items() if "bias" not in name)
 
     def _visit_tensor(self, path: str, tensor: Tensor) -> None:
         self.facts[path] = id(tensor)
         self.tensors[path] = tensor
-        if type(tensor) not in (Tensor, nn.Parameter):  # a quantised or sharded one keeps its data in other tensors
+        if type(tensor) in (Tensor, nn.Parameter):
+            self._queue.extend(self._by_users_code.offer(path, self._read_table(vars(tensor))))
+        else:  # a quantised or sharded one keeps its data in other tensors
             self._follow(path, self._read_table(vars(tensor)))
 
     def _visit_class(self, path: str, kind: type) -> None:
@@ -190,42 +255,51 @@ class Snapshot:
         self._follow(path, [(f"base{number}", base) for number, base in enumerate(kind.__bases__)])
         if whose is not Origin.FRAMEWORK:
             members = [item for item in self._read_table(vars(kind)) if item[0] not in _UNWATCHED_MEMBERS]
-            (self._follow if whose is Origin.USER else self._follow_when_mentioned)(path, members)
+            self._queue.extend(self._by_any_code.offer(path, members))
+            if whose is Origin.USER:  # operators and a module's computed names reach these with no mention
+                is_module = issubclass(kind, nn.Module)
+                self._follow(
+                    path, [(name, x) for name, x in members if is_module or (name[:2] == "__" and callable(x))]
+                )
 
     def _visit_object(self, path: str, value: Any) -> None:
-        whose, fields = origin(type(value)), own_fields(value)
+        whose = origin(type(value))
         if isinstance(value, PreTrainedConfig):
-            name = str((fields or {}).get("_attn_implementation_internal"))
+            name = str(vars(value).get("_attn_implementation_internal"))
             tables = ALL_ATTENTION_FUNCTIONS._local_mapping, ALL_ATTENTION_FUNCTIONS._global_mapping
             self._follow(f"{path}.attention", enumerate([self._read_entry(table, name) for table in tables]))
-        if whose is Origin.FRAMEWORK and not isinstance(value, _RECORDS):
+        if whose is Origin.FRAMEWORK:  # its own code is not followed, so any field may count
+            if not callable(value) and not type(value).__module__.startswith(_OPAQUE):
+                self._follow_fields(path, value, None)
             return
         self._follow_attributes(path, value, "__class__")
         if whose is Origin.USER:
             members = (item for kind in type(value).__mro__ for item in vars(kind).items())
             slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
             self._follow_attributes(path, value, *slots)
-        if fields is not None:
-            self._read_attribute(value, "__dict__")
-            in_full = whose is Origin.USER or isinstance(value, _RECORDS)
-            (self._follow if in_full else self._follow_when_mentioned)(path, self._read_table(fields))
+        mentions = self._by_users_code if whose is Origin.USER else self._by_any_code
+        self._follow_fields(path, value, None if isinstance(value, _RECORDS) else mentions)
 
     def _visit_function(self, path: str, function: FunctionType) -> None:
         whose, code = origin(function), self._read_attribute(function, "__code__")
         self.facts[path] = code, id(function.__globals__)
-        self.has_foreign_code |= whose in (Origin.USER, Origin.INSTALLED)
+        self.origins.add(whose)
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         reached = [(name, self._read_cell(cell)) for name, cell in cells]
         if whose is Origin.FRAMEWORK:  # it may be a decorator around any other code
             self._follow(path, [(name, value) for name, value in reached if isinstance(value, _CODE)])
             return
         names = names_mentioned(code)
-        for name in names:
-            self._mentioned.add(name)
-            self._queue.extend(self._unmentioned.pop(name, ()))
+        self._queue.extend(self._by_any_code.mention(names))
         self._follow_attributes(path, function, "__defaults__", "__kwdefaults__")
         self._follow(path, reached)
         modules = [value for _, value in reached if isinstance(value, ModuleType)]
+        if whose is Origin.USER:
+            self._queue.extend(self._by_users_code.mention(names, not _READS_ANY_FIELD.isdisjoint(names)))
+            self._follow_fields(path, function, self._by_users_code)
+            imported = (sys.modules.get(name) for name in names)  # inside the function
+            modules += [module for module in imported if module and origin(module) is Origin.USER]
+            self._follow(ROOT, [("environ", os.environ)] if {"environ", "getenv"} & {*names} else [])
         scope = function.__globals__
         self._follow_globals(scope, globals_read(code) if whose is Origin.USER else names, whose, modules)
         for module in modules:  # the list grows, as for `nn.functional`

@@ -1,5 +1,6 @@
 """Copies of a model that share its tensors, so that it can be rewritten and stay as it was."""
 
+import collections
 import copy
 import functools
 import inspect
@@ -42,7 +43,7 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
                 fields[name] = type(value)()
             elif name not in _NOT_REBOUND:
                 fields[name] = rebind(value)
-        fields.update(training=False, _compiled_call_impl=functools.partial(_call, weakref.ref(copied)))
+        fields.update(quiet_fields(copied))
         fields["_modules"] = {name: rebind(child) for name, child in module._modules.items()}
         fields["_parameters"], fields["_buffers"] = dict(module._parameters), dict(module._buffers)
         if isinstance(module, PreTrainedModel):  # it would read the ids, and the engine never pads
@@ -52,6 +53,13 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
         if isinstance(copied, ParallelLinear):
             copied.make_weight_private()
     return pairs[0][1]
+
+
+def quiet_fields(module: nn.Module) -> dict[str, Any]:
+    """Those that put a module in eval mode, with no forward hooks."""
+    call = functools.partial(_call, weakref.ref(module))
+    tables: dict[str, Any] = {name: collections.OrderedDict() for name in ("_forward_pre_hooks", "_forward_hooks")}
+    return tables | {"training": False, "_compiled_call_impl": call}
 
 
 def _call(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from regraft.adapter.lora import base_of
 from regraft.adapter.lora_files import read_lora
+from regraft.adapter.own_model import outer_additions, require_idle_outer_modules
 from regraft.engine import chat
 from regraft.engine.call import Call, before_looking, prepared
 from regraft.engine.intake import Intake
@@ -56,6 +57,7 @@ class Engine:
         self._name = model.name_or_path or type(model).__name__
         self._defaults: tuple[Any, Any, Defaults] | None = None
         self._model = model
+        self._outer_checked: tuple = ()
         self._loop = (Loop if options.ranks == 1 else RanksLoop)(base_of(model), options, owned)
 
     @property
@@ -247,8 +249,11 @@ class Engine:
         return html_table(f"regraft engine: {self._name}", lines + self.report.lines())
 
     def _intake(self) -> Intake:
-        base_of(self._model)  # it refuses some kinds of PEFT adapter, which may have been added since
+        base = base_of(self._model)  # it refuses some kinds of PEFT adapter, which may have been added since
         runner = self._loop.prepare()
+        if (added := outer_additions(self._model, base)) and self._outer_checked != (added, self._loop.builds):
+            require_idle_outer_modules(self._model, base, runner.adapted.probe_ids())
+            self._outer_checked = added, self._loop.builds
         config, known = getattr(self.model, "generation_config", None), self._defaults
         if known is None or known[0] is not config or known[1] is not self.tokenizer:
             known = self._defaults = (

@@ -102,6 +102,11 @@ class Loop:
     def is_rebuilding(self) -> bool:
         return self._runner is None and self.model is not None
 
+    @property
+    def is_nested(self) -> bool:
+        """Whether this thread is inside a step."""
+        return self._lock._is_owned()
+
     def arrival(self) -> int:
         """Marks the moment of a call. Any look for changes that begins later serves that call."""
         self._refuse_nesting()

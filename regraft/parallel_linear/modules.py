@@ -6,7 +6,12 @@ from torch import Tensor, nn
 
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Linear, Weight
-from regraft.parallel_linear.packed_tensor import PackedTensor, float_parameter, look_up, stand_in
+from regraft.parallel_linear.packed_tensor import READ_ONLY, PackedTensor, float_parameter, look_up, stand_in
+
+
+def _refuse_weight(name: str) -> None:
+    if name == "weight":
+        raise RuntimeError(READ_ONLY)
 
 
 class ParallelLinear(nn.Module):
@@ -29,6 +34,15 @@ class ParallelLinear(nn.Module):
         private = PackedTensor(self.operation.weight, self.backend, self.weight, self.transposed)
         private.writable = True
         self._parameters["weight"] = private  # type: ignore[assignment]
+
+    def take_weights(self, weight: Tensor, bias: Tensor | None) -> None:
+        """For a module whose weight is private."""
+        self.weight.copy_(weight)
+        self.operation = Linear(self.operation.weight, float_parameter(bias))
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        _refuse_weight(name)
+        super().register_parameter(name, param)
 
     def forward(self, input: Tensor) -> Tensor:
         current = getattr(self._parameters["weight"], "weight", self.operation.weight)
@@ -61,6 +75,10 @@ class ReplicatedEmbedding(nn.Module):
         self.style, self.backend, self.table = style, backend, weight
         self.num_embeddings, self.embedding_dim, self.padding_idx = weight.columns, weight.depth, original.padding_idx
         self._parameters["weight"] = stand_in(weight, backend, original.weight)  # type: ignore[assignment]
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        _refuse_weight(name)
+        super().register_parameter(name, param)
 
     def forward(self, input: Tensor) -> Tensor:
         return look_up(self.table, self.backend, input).to(self.weight.dtype)

@@ -11,7 +11,21 @@ from torch.utils._pytree import tree_map_only
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Lookup, Weight
 
-_READ_ONLY = "a packed weight cannot be changed; change a transformers model and use regraft.wrap"
+READ_ONLY = "a packed weight cannot be changed; change a transformers model and use regraft.wrap"
+_WRITING_OPERATORS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
+
+
+class _Slice(Tensor):
+    """A view of a temporary copy, where the caller expects one of the weight. A write to it would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = getattr(func, "__name__", "")
+        writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        if writes and args and isinstance(args[0], cls):
+            raise RuntimeError(READ_ONLY)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
 
 
 class PackedTensor(Tensor):
@@ -56,10 +70,11 @@ class PackedTensor(Tensor):
             return look_up(args[1].weight, args[1].backend, args[0]).to(args[1].dtype)
         if func is Tensor.__getitem__ and isinstance(args[0], cls) and args[0]._is_plain:  # as for one expert
             return args[0].weight.data.view(args[0].shape)[args[1]].to(args[0].dtype)
-        if func is Tensor.__setitem__ and isinstance(args[0], cls):
-            raise RuntimeError(_READ_ONLY)
+        if (func is Tensor.__setitem__ or func == Tensor.data.__set__) and isinstance(args[0], cls):  # type: ignore[attr-defined]
+            raise RuntimeError(READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            return result.as_subclass(_Slice) if func is Tensor.__getitem__ and result._is_view() else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
@@ -70,7 +85,7 @@ class PackedTensor(Tensor):
         if not (func._schema.is_mutable and isinstance(target, cls)):
             return func(*args, **kwargs)
         if not target.writable:
-            raise RuntimeError(_READ_ONLY)
+            raise RuntimeError(READ_ONLY)
         changed = func(args[0].clone(), *args[1:], **kwargs)
         target.weight = target.backend.pack(changed.mT if target.transposed else changed)
         return target

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from regraft.adapter.lora import base_of
+from regraft.adapter.own_model import outer_additions
 from regraft.adapter.tokenizer import tokenizer_of
 from regraft.api import wrap
 from regraft.engine.engine import Engine
@@ -65,6 +66,10 @@ class _PatchedGenerate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.engine.model is not None:  # closing the engine ends the patch
             try:
+                if self.engine._loop.is_nested:
+                    raise NotServedError("it comes from a logits processor of another call")
+                if outer_additions(self.engine.model, self.model):
+                    raise NotServedError("PEFT's model has a hook or a forward of its own")
                 require_plain_call(self.model, self._stock, args, kwargs)
             except NotServedError as reason:
                 self.note(reason)

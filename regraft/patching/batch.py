@@ -30,7 +30,7 @@ from regraft.patching.transcript import Transcript, filled_on_first_use
 # A generation's raw logits and processed scores at a position.
 Observed = dict[tuple[Generation, int], tuple[Tensor, Tensor]]
 
-_disagreements: weakref.WeakKeyDictionary[Adapted, str | None] = weakref.WeakKeyDictionary()
+_disagreements: weakref.WeakKeyDictionary[Adapted, dict[int, str | None]] = weakref.WeakKeyDictionary()
 
 
 def _observe(observed: Observed, generation: Generation, token: int, logits: Tensor, scores: Tensor) -> None:
@@ -47,12 +47,14 @@ def _read_prompts(intake: Intake, inputs: Tensor, pads: list[int], new_tokens: i
     return prompts  # type: ignore[return-value]
 
 
-def _require_same_as_stock(adapted: Adapted) -> None:
+def _require_same_as_stock(adapted: Adapted, rows: int) -> None:
     if adapted.reason:  # transformers would at least run the rows together
         raise NotServedError(f"the engine is in fallback mode, because {adapted.reason}")
-    if adapted not in _disagreements:
-        _disagreements[adapted] = disagreement(adapted)
-    if reason := _disagreements[adapted]:
+    known = _disagreements.setdefault(adapted, {})
+    rows = rows if adapted.watch.has_users_code else 2  # such code may treat the rows of a batch apart
+    if rows not in known:
+        known[rows] = disagreement(adapted, rows)
+    if reason := known[rows]:
         raise NotServedError(reason)
 
 
@@ -81,11 +83,11 @@ class Batch:
         pads = padding(inputs, attention_mask, position_ids)
         intake, self._loop = engine._intake(), engine._loop
         adapted = self._loop.runner.adapted
-        _require_same_as_stock(adapted)
+        _require_same_as_stock(adapted, len(input_ids))
 
         self._input_ids, self._criteria, self._streamer = input_ids, stopping_criteria, streamer
         self._inputs, self._pads, self._processors = inputs, pads, logits_processor
-        self._model, self._cache = self._loop.model, model_inputs.get("cache")
+        self._model, self._watch, self._cache = self._loop.model, adapted.watch, model_inputs.get("cache")
         self._config = config = generation_config
         # With no EOS criterion, transformers lets a row that has stopped run on until all have.
         self._pads_stopped_rows = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
@@ -162,7 +164,7 @@ class Batch:
         transcript = Transcript(self._inputs.clone(), self._pads, sequences[:, self._input_ids.shape[1] : -1].clone())
         if self._observed is not None and min(lengths) < max(lengths):
             self._score_padding(transcript, lengths, sequences, scores, logits)
-        cache = None if self._cache is None else filled_on_first_use(self._cache, self._model, transcript)
+        cache = None if self._cache is None else filled_on_first_use(self._cache, self._model, self._watch, transcript)
         return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, cache=cache)
 
     def _score_padding(

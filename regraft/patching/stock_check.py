@@ -18,7 +18,7 @@ from regraft.errors import UnsupportedModelError, describe
 _NEW_TOKENS = 2
 
 
-def disagreement(adapted: Adapted) -> str | None:
+def disagreement(adapted: Adapted, rows: int) -> str | None:
     paged = adapted.model
     assert isinstance(paged, PagedModel)
     model, reason = wide_twin(adapted.unpaged, adapted.backend), None
@@ -26,7 +26,7 @@ def disagreement(adapted: Adapted) -> str | None:
     for seed in verify.SEEDS:
         try:
             with torch.no_grad(), torch.autocast(adapted.backend.device.type, enabled=False), quiet_about_kernels():
-                return _compare(model, paged, verify.probe_ids(adapted.vocabulary, seed, adapted.backend.device))
+                return _compare(model, paged, adapted.probe_ids(seed), rows)
         except UnsupportedModelError:
             reason = "the model's generate gives other logits than its forward pass on one prompt"
         except Exception as error:  # transformers then reports it in its own way
@@ -34,14 +34,14 @@ def disagreement(adapted: Adapted) -> str | None:
     return reason
 
 
-def _compare(model: Any, paged: PagedModel, ids: torch.Tensor) -> str | None:
-    """Two rows, since code of the user's may treat the rows of a batch apart."""
-    rows = torch.stack([ids, ids.flip(0)])[:, :-_NEW_TOKENS]
+def _compare(model: Any, paged: PagedModel, ids: torch.Tensor, count: int) -> str | None:
+    rows = torch.stack([ids, ids.flip(0)])[torch.arange(count) % 2, :-_NEW_TOKENS]
     options = {"max_new_tokens": _NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
     output = model.generate(rows, attention_mask=torch.ones_like(rows), **options)
-    for tokens, logits in zip(output.sequences, torch.stack(output.logits, 1), strict=True):
-        expected = unpaged_outputs(model, tokens)[-_NEW_TOKENS - 1 : -1]
-        verify.require_same_outputs("generate", logits, expected, paged.rounded)
+    distinct, which = output.sequences.unique(dim=0, return_inverse=True)
+    expected = torch.stack([unpaged_outputs(model, tokens)[-_NEW_TOKENS - 1 : -1] for tokens in distinct])[which]
+    for row, logits in zip(expected, torch.stack(output.logits, 1), strict=True):
+        verify.require_same_outputs("generate", logits, row, paged.rounded)
     kept = {getattr(layer, "sliding_window", None) or 0 for layer in getattr(output.get("cache"), "layers", ())} - {0}
     if forgotten := kept - {reach.window or reach.chunk for reach in paged.reaches}:
         return f"the model's cache keeps {min(forgotten)} tokens, and its forward pass attends to more"

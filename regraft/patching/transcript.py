@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from regraft.adapter.changes import ModelWatch
 from regraft.adapter.paged_model import outputs_of
 from regraft.adapter.twin import twin
 
@@ -46,10 +47,19 @@ class Transcript:
         return "input_ids", torch.cat([prompts, new_tokens], 1)
 
 
-def filled_on_first_use(cache: Any, model: Any, transcript: Transcript) -> Any:
+def filled_on_first_use(cache: Any, model: Any, watch: ModelWatch, transcript: Transcript) -> Any:
     """Most callers never look at the cache in a returned dictionary, and to fill it takes a forward pass."""
+
+    def fill() -> Any:
+        if watch.changed():
+            raise RuntimeError(
+                "The model has changed since the patched generate that returned this cache, which is computed on "
+                "first use. Use it before the change, as with `len(cache)`."
+            )
+        return transcript.filled(model, copy.deepcopy(cache))
+
     stand_in: Any = object.__new__(_unfilled(type(cache)))  # type: ignore[arg-type]
-    object.__setattr__(stand_in, "fill", lambda: transcript.filled(model, copy.deepcopy(cache)))
+    object.__setattr__(stand_in, "fill", fill)
     return stand_in
 
 

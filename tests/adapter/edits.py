@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import random
 import sys
 import types
@@ -18,11 +19,18 @@ from torch.nn.utils import parametrize, prune
 from tests.zoo import HIDDEN, tiny_model
 
 GLOBAL_GAIN = 1.0
-EDITS, PEFT_EDITS = [], []
+EDITS, PEFT_EDITS, EXPERT_EDITS, MIXER_EDITS = [], [], [], []
 
 
 def bend(y):
     return y
+
+
+def attributes():
+    return attributes.gain * float(os.environ.get("STEERED_GAIN", 1))
+
+
+attributes.gain = 1.0
 
 
 @dataclasses.dataclass(slots=True)
@@ -55,7 +63,7 @@ class Steered(nn.Module):
         gain = self.gains["all"] * self.options.gain * self.slotted.gain * self.class_gain * self.closed_over()
         shift = self.vector + torch.from_numpy(self.array) + self.nested["by layer"][0] + self.offset + sum(self.shifts)
         kept = torch.tensor([channel not in self.silenced for channel in range(HIDDEN)])
-        y = bend(self.inner(x) * (gain * GLOBAL_GAIN * default_gain) + shift) * kept
+        y = bend(self.inner(x) * (gain * GLOBAL_GAIN * default_gain * attributes()) + shift) * kept
         return self.function(y) if self.function else y
 
 
@@ -86,14 +94,11 @@ class Subject:
         return self.layers[-1].input_layernorm
 
 
-def edit(function):
-    EDITS.append(function)
-    return function
+def listed_in(edits):
+    return lambda function: edits.append(function) or function
 
 
-def peft_edit(function):
-    PEFT_EDITS.append(function)
-    return function
+edit, peft_edit, expert_edit, mixer_edit = map(listed_in, (EDITS, PEFT_EDITS, EXPERT_EDITS, MIXER_EDITS))
 
 
 @edit
@@ -305,6 +310,42 @@ def patch_a_modeling_function(s):
 def register_a_hook(s):
     gain = s.gain()
     s.norm().register_forward_hook(lambda module, args, out: out * gain)
+
+
+@expert_edit
+def write_to_the_experts(s):
+    s.layers[0].mlp.experts.down_proj.data[:, s.choices.randrange(HIDDEN)] += 0.3
+
+
+@expert_edit
+def swap_experts(s):
+    weights = s.layers[1].mlp.experts.gate_up_proj.data
+    weights.copy_(weights.roll(1, 0))
+
+
+@expert_edit
+def write_to_the_router(s):
+    s.layers[0].mlp.gate.weight.detach().numpy()[:] *= -1
+
+
+@mixer_edit
+def write_to_the_convolution(s):
+    s.layers[0].mamba.conv1d.weight.data[..., 0] += 0.5
+
+
+@mixer_edit
+def write_to_the_decay(s):
+    s.layers[0].mamba.A_log.data -= 3
+
+
+@edit
+def set_an_attribute_of_a_function(s):
+    s.patches.setattr(attributes, "gain", s.gain())
+
+
+@edit
+def set_a_variable_of_the_environment(s):
+    s.patches.setenv("STEERED_GAIN", str(s.gain()))
 
 
 def lora_model(seed):

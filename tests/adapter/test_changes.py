@@ -9,10 +9,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
+from transformers.integrations.neftune import neftune_post_forward_hook
 
 import regraft
 from regraft.adapter.changes import ModelWatch
 from regraft.adapter.quantising import Packer
+from tests.adapter.edits import Steered
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import (
     GREEDY,
@@ -207,10 +209,56 @@ def test_what_a_model_or_its_hooks_note_down_is_no_change():
     model = tiny_model("llama")
     mlp = model.model.layers[0].mlp = Counting(model.model.layers[0].mlp)
     mlp.register_forward_hook(lambda module, args, out: setattr(module, "last_output", out))
+    mlp.outputs = []
+    mlp.register_forward_hook(lambda module, args, out: module.outputs.append(out))
     engine = paged(model)
     for _ in range(3):
         assert_matches(engine, model)
     assert engine._loop.builds == 1
+
+
+def test_data_that_changed_under_a_hook_still_counts_when_the_hook_is_gone():
+    model = tiny_model("llama", num_hidden_layers=2)
+    steered = model.model.norm = Steered(model.model.norm)
+    engine = paged(model)
+    with steered.register_forward_hook(lambda *args: None):
+        assert_matches(engine, model)
+        steered.vector.add_(torch.linspace(-1, 1, 64))
+        assert_matches(engine, model)
+    assert_matches(engine, model)
+
+
+def test_what_a_hook_sets_anywhere_reaches_the_forward_pass():
+    engine = paged(model := tiny_model("llama", num_hidden_layers=2))
+    layer, linear = model.model.layers[1], model.model.layers[0].mlp.down_proj
+    with (
+        layer.register_forward_pre_hook(lambda *args: setattr(layer.input_layernorm, "variance_epsilon", 5.0)),
+        layer.register_forward_hook(lambda *args: setattr(layer.input_layernorm, "variance_epsilon", 1e-6)),
+        linear.register_forward_pre_hook(lambda *args: setattr(linear.weight, "data", -linear.weight.data)),
+        linear.register_forward_hook(lambda *args: setattr(linear.weight, "data", -linear.weight.data)),
+    ):
+        assert_matches(engine, model)
+    assert_matches(engine, model)
+
+
+def test_a_hook_finds_its_module_in_eval_mode():
+    model = tiny_model("llama").train()
+    model.model.embed_tokens.neftune_noise_alpha = 5.0
+    model.model.embed_tokens.register_forward_hook(neftune_post_forward_hook)
+    assert_matches(paged(model), shared_model("llama"))
+    assert model.model.embed_tokens.training
+
+
+def test_a_write_to_the_weights_of_a_loaded_engine_is_refused(tmp_path):
+    tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    model = regraft.load(tmp_path, backend="cpu").model
+    for module in (model.lm_head, model.model.embed_tokens):
+        with pytest.raises(RuntimeError, match="cannot be changed"):
+            module.weight.data[3].zero_()
+        with pytest.raises(RuntimeError, match="cannot be changed"):
+            module.weight.data = torch.zeros(module.weight.shape)
+        with pytest.raises(RuntimeError, match="cannot be changed"):
+            module.weight = nn.Parameter(torch.zeros(module.weight.shape))
 
 
 def test_using_the_model_is_no_change():

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from tests.adapter.edits import EDITS, PEFT_EDITS, Subject, lora_model
+from tests.adapter.edits import EDITS, EXPERT_EDITS, MIXER_EDITS, PEFT_EDITS, Subject, lora_model
 from tests.engine.harness import all_logprobs, either_mode, gap, ids
 from tests.zoo import tiny_model
 
@@ -15,6 +15,7 @@ MODELS = {
     "hybrid": lambda: tiny_model("jamba", num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1),
     "peft": lambda: lora_model(0),
 }
+HOOKS = ("register_a_hook", "prune_a_linear")
 PROMPT, CLOSE = ids(9), 3e-4
 
 
@@ -35,8 +36,9 @@ def test_random_edits(kind, monkeypatch, tmp_path):
     """Each kind of edit meets at least one kind of model."""
     edits = random.Random(0).sample(EDITS, len(EDITS))[list(MODELS).index(kind) :: len(MODELS)]
     choices = random.Random(kind)
-    edits += choices.sample(EDITS, 3)
+    edits += choices.sample(EDITS, 2) + {"moe": EXPERT_EDITS, "hybrid": MIXER_EDITS}.get(kind, [])
     choices.shuffle(edits)
+    edits.sort(key=lambda edit: edit.__name__ in HOOKS)  # from then on nothing is replayed or reused
     subject = Subject(MODELS[kind](), choices, monkeypatch, tmp_path)
     engine = either_mode(subject.model, page_size=4)
     assert engine.report.mode == "paged"

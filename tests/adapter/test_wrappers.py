@@ -210,3 +210,66 @@ def test_an_adapter_that_would_not_apply_is_refused(tmp_path):
     with pytest.raises(regraft.UnsupportedModelError, match="With the adapter 'norm'"):
         engine.load_adapter(tmp_path, "norm")
     assert_matches(engine, model)
+
+
+def test_code_that_tells_a_module_from_its_copy(monkeypatch):
+    model, forward = llama(), modeling_llama.LlamaMLP.forward
+    ablated = model.model.layers[1].mlp
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: forward(self, x) * (self is not ablated))
+    with pytest.warns(UserWarning, match="tells its modules from copies"):
+        engine = regraft.wrap(model.train())
+    with model.model.norm.register_forward_hook(lambda module, args, out: -out):
+        assert_matches(engine, model)
+    assert all(module.training for module in model.modules())
+    with pytest.raises(regraft.UnsupportedModelError, match="cannot take adapters or quantization"):
+        regraft.wrap(model, quantization="int8")
+
+
+class Experiment:
+    def __init__(self, module):
+        self.inner, self.gain, self.records = module.forward, 1.0, []
+        module.forward = self.forward
+
+    def forward(self, x):
+        return self.inner(x) * self.gain
+
+
+def test_a_wrapper_shares_its_state_with_hooks_and_its_records_are_no_change():
+    experiment = Experiment((model := llama()).model.layers[1].mlp)
+    engine = paged(model)
+    experiment.records.append("a result")
+    assert_matches(engine, model)
+    assert engine._loop.builds == 1
+    with model.model.layers[0].register_forward_pre_hook(lambda *args: setattr(experiment, "gain", -2.0)):
+        assert_matches(engine, model)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_modules():
+    model = llama()
+    model.model.norm = torch.jit.trace(model.model.norm, torch.ones(1, 2, 64))
+    model.model.layers[0].mlp.act_fn = torch.jit.script(nn.GELU())
+    assert_matches(either_mode(model), model)
+
+
+def test_a_merged_adapter_that_is_disabled_stays_merged_for_the_user():
+    config = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False, use_dora=True)
+    model = peft.get_peft_model(llama(), config).eval()
+    model.merge_adapter()
+    with model.disable_adapter():
+        assert_matches(paged(model), llama())
+    model.unmerge_adapter()
+    with model.disable_adapter():
+        assert_matches(paged(llama()), model)
+
+
+def test_what_is_set_on_pefts_own_model_does_nothing_or_is_refused(tuned):
+    engine = paged(model := copy.deepcopy(tuned[0]))
+    closure(model)
+    assert_matches(engine, model)
+    with model.register_forward_hook(print), pytest.raises(regraft.UnsupportedModelError, match="get_base_model"):
+        engine.generate([5])
+    forward = model.forward
+    model.forward = lambda input_ids: forward(input_ids.flip(1))
+    with pytest.raises(regraft.UnsupportedModelError, match="changes its output"):
+        engine.generate([5])

@@ -158,7 +158,7 @@ def test_a_wrapper_that_indexes_rows():
     pair = Pair("llama")
     for model in (pair.stock, pair.patched):
         mlp = model.model.layers[0].mlp
-        mlp.forward = lambda x, forward=mlp.forward: torch.cat([forward(x[:1]) + 3, forward(x[1:])])
+        mlp.forward = lambda x, forward=mlp.forward: forward(x) + 3 * (torch.arange(len(x)) == 2)[:, None, None]
     pair.same(**BATCH, served=False)
 
 
