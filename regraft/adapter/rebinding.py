@@ -147,7 +147,7 @@ class Rebinder:
             return value
         viewed = fields.get(_VIEWED, value)
         own = {name: each for name, each in rebound.items() if each is not vars(viewed).get(name)}
-        view_class: Any = _view_class(type(viewed))
+        view_class: Any = _view_class(type(viewed))  # type: ignore[arg-type]
         object.__getattribute__(view := view_class.__new__(view_class), "__dict__").update(own | {_VIEWED: viewed})
         return view
 

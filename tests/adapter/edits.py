@@ -314,7 +314,7 @@ def register_a_hook(s):
 
 @expert_edit
 def write_to_the_experts(s):
-    s.layers[0].mlp.experts.down_proj.data[:, s.choices.randrange(HIDDEN)] += 0.3
+    s.layers[1].mlp.experts.down_proj.data[:, s.choices.randrange(HIDDEN)] += 0.3
 
 
 @expert_edit
@@ -325,7 +325,7 @@ def swap_experts(s):
 
 @expert_edit
 def write_to_the_router(s):
-    s.layers[0].mlp.gate.weight.detach().numpy()[:] *= -1
+    s.layers[1].mlp.gate.weight.detach().numpy()[:] *= -1
 
 
 @mixer_edit

@@ -134,6 +134,17 @@ def test_the_returned_cache_can_be_passed_on(model_type):
     assert type(outputs[0].cache) is type(outputs[1].cache)
     unused = pair.run(**BATCH, return_dict_in_generate=True).cache
     assert copy.deepcopy(unused).get_seq_length() == WIDTH + 9
+    late = pair.run(**BATCH, return_dict_in_generate=True).cache
+    pair.patched.lm_head.weight.data.neg_()
+    with pytest.raises(RuntimeError, match="has changed since"):
+        len(late)
+
+
+def test_a_processor_may_call_generate(pair):
+    def look_ahead(input_ids, scores):
+        return scores.scatter(1, pair.patched.generate(input_ids, max_new_tokens=1)[:, -1:], -1e9)
+
+    assert pair.run(**SINGLE, logits_processor=[look_ahead])[0, -10] != pair.greedy[0][0]
 
 
 def test_a_patched_assistant(pair):
