@@ -14,6 +14,9 @@ from regraft.adapter.tensor_files import reading
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
 _MAGNITUDE = re.compile(r"\.lora_magnitude_vector$")
+_OUTSIDE = re.compile(r"base_model\.(?!model\.)")
+_TASK_HEAD = re.compile(r"(score|classifier|pre_classifier|classification_head|qa_outputs)\.")
+_TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(token_adapter|base_layer)(?=\.)")
 
 
@@ -78,20 +81,45 @@ class SavedAdapter:
         return any(".language_model." in key for key in self._tensors)
 
     def apply(self, model: Any) -> None:
-        """Puts PEFT's layers into the model, with the call that `from_pretrained` makes."""
+        """Puts PEFT's layers into the model."""
         try:
             self._take_vocabulary(model)
-            info = model.load_adapter(peft_config=self._config, adapter_state_dict=self._tensors)
+            missing, unexpected = self._load_with_peft(model) if self._needs_peft else self._load(model)
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:  # PEFT objects with errors of many types
-            raise self._misfit(f"transformers cannot load it ({describe(error)})") from error
-        if info.missing_keys:
-            raise self._misfit(f"it lacks {listed(info.missing_keys)}")
+            raise self._misfit(f"it does not load ({describe(error)})") from error
+        if missing:
+            raise self._misfit(f"it lacks {listed(missing)}")
         # A tied head shares the trained rows of its embedding, and PEFT may save them for both.
         tied = {f"{name}.{TOKEN_ROWS}" for name, each in model.named_modules() if getattr(each, "tied_adapter", None)}
-        if unused := info.unexpected_keys - tied:
+        if self._config.task_type in _TASKS_WITH_A_HEAD:  # left out, as a checkpoint's is
+            unexpected = {key for key in unexpected if not _TASK_HEAD.match(_WRAPPERS.sub("", key))}
+        if unused := unexpected - tied:
             raise self._misfit(f"nothing uses {listed(unused)}")
+
+    @property
+    def _needs_peft(self) -> bool:
+        """transformers knows neither AdaLoRA's ranks nor tensors outside the model, such as VeRA's shared ones."""
+        return self._config.peft_type == "ADALORA" or any(map(_OUTSIDE.match, self._tensors))
+
+    def _load(self, model: Any) -> tuple[set[str], set[str]]:
+        """The call that `from_pretrained` makes. Returns the keys that are missing, and those that nothing uses."""
+        info = model.load_adapter(peft_config=self._config, adapter_state_dict=self._tensors)
+        return info.missing_keys, info.unexpected_keys
+
+    def _load_with_peft(self, model: Any) -> tuple[set[str], set[str]]:
+        import peft
+
+        self._config.inference_mode = True
+        holder = peft.PeftModel(model, self._config)  # it changes the model in place
+        result: Any = peft.set_peft_model_state_dict(holder, dict(self._tensors))
+        model._hf_peft_config_loaded = True
+        saved = peft.get_peft_model_state_dict(holder, save_embedding_layers=False)
+        missing = {key.removesuffix(".default") for key in saved} - {
+            key.removesuffix(".default") for key in self._tensors
+        }
+        return missing, set(result.unexpected_keys)
 
     @torch.no_grad()
     def _take_vocabulary(self, model: Any) -> None:

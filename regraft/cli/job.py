@@ -15,9 +15,9 @@ from tqdm import tqdm
 from regraft.cli.fingerprint import Fingerprint
 from regraft.cli.messages import CommandError, UsageError, explain, note
 from regraft.cli.options import Loading
-from regraft.cli.prompt_entry import Entry
+from regraft.cli.prompt_entry import Entry, ignored_key
 from regraft.cli.prompt_file import PromptFile, open_prompts
-from regraft.cli.result_file import ResultFile, open_results
+from regraft.cli.result_file import ResultFile, open_results, was_begun_by_0_1
 from regraft.engine import chat
 from regraft.engine.engine import Engine
 from regraft.engine.feed import feed
@@ -57,7 +57,7 @@ class Job:
     def run(self, source: str, layout: str, encoding: str | None, output: Path | None) -> int:
         if output and output.is_file() and os.path.isfile(source) and output.samefile(source):
             raise UsageError("--output is the same file as --input. Choose another.")
-        with open_prompts(source, layout, encoding) as prompts:
+        with open_prompts(source, layout, encoding, was_begun_by_0_1(output)) as prompts:
             total = self._survey(prompts)
             with open_results(output) as results:
                 done = self._resume(prompts, results)
@@ -92,18 +92,38 @@ class Job:
     def _survey(self, prompts: PromptFile) -> int:
         """Reads the whole input, so that a bad line shows before the model is loaded."""
         total, has_text = 0, False
+        remark: CommandError | None = None
         for number, entry in prompts:
             if entry.get("tools") and not self._messages(entry):
-                raise prompts.error(number, '"tools" need a conversation. Give "messages", or text with --chat.')
+                error = prompts.error(number, '"tools" need a conversation. Give "messages", or text with --chat.')
+                if not prompts.as_in_0_1:
+                    raise error
+                remark = remark or error
+            if remark is None and (cause := self._remark(prompts, entry)):
+                remark = prompts.error(number, cause)
             has_text |= isinstance(entry.get("prompt"), str)
             self._lines.extend(_BLANK for _ in range(number - len(self._lines)))
             self._lines.append(_digest(entry))
             total += 1
         if not total:
             raise CommandError(f"{prompts.name} holds no prompts. Write one on each line.")
-        if self._system is not None and not has_text:
+        if self._system is not None and not has_text and not prompts.as_in_0_1:
             raise UsageError(f'--system applies to text, and {prompts.name} has none. Put it in each "messages".')
+        if prompts.as_in_0_1:
+            note(
+                f"Version 0.1.0 began this job, so {prompts.name} is read as it was then: line by line, with any keys."
+            )
+        if remark:
+            note(f"A new job would stop at {remark}" if prompts.as_in_0_1 else str(remark))
         return total
+
+    @staticmethod
+    def _remark(prompts: PromptFile, entry: Entry) -> str | None:
+        if prompts.as_in_0_1:
+            return ignored_key(entry)
+        if entry.get("choices") and "choices" not in (entry.get("sampling") or {}):
+            return '"choices" is taken for your own data. To limit the output to them, put them in "sampling".'
+        return None
 
     def _resume(self, prompts: PromptFile, results: ResultFile) -> int:
         done = unchecked = 0

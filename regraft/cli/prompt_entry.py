@@ -1,27 +1,50 @@
 """One entry of a prompt file, and what may be wrong with it."""
 
 import dataclasses
+import re
 import reprlib
 from typing import Any
 
-from regraft.engine.chat import is_conversation
+from regraft.engine.chat import is_conversation, names_media
 from regraft.engine.sampling import Sampling, per_prompt
+from regraft.engine.templates import is_given
 from regraft.errors import RequestError
 
 Entry = dict[str, Any]
 
 EXAMPLE = '{"prompt": "Hello"}'
+KEYS = ("prompt", "sampling", "messages", "tools")
+
+
+def _plain(key: str) -> str:
+    """The same for max_tokens, "Max Tokens" and maxTokens."""
+    return re.sub(r"[\s_-]+", "", key.lower())
+
+
 # Other keys are the user's own data, but these are surely meant to have an effect: our sampling fields, and the
-# options of transformers, vLLM and OpenAI's API.
-OPTIONS = frozenset({
-    *(field.name for field in dataclasses.fields(Sampling)),
+# options of transformers, vLLM and OpenAI's API. "choices" is not, as multiple-choice data sets have that column.
+_OPTIONS = frozenset(map(_plain, {
+    *(field.name for field in dataclasses.fields(Sampling) if field.name != "choices"),
     "max_length", "min_length", "num_beams", "length_penalty", "early_stopping", "typical_p", "bad_words_ids",
-    "suppress_tokens", "sequence_bias", "generation_config", "generation_kwargs", "chat_template_kwargs",
+    "suppress_tokens", "sequence_bias", "generation_config", "generation_kwargs",
     "sampling_params", "min_tokens", "best_of", "stop_token_ids", "bad_words", "prompt_logprobs",
     "guided_json", "guided_regex", "guided_choice", "structured_outputs",
     "n", "stop", "stop_sequences", "max_tokens", "max_completion_tokens", "max_output_tokens", "presence_penalty",
     "frequency_penalty", "logit_bias", "response_format", "tool_choice",
-})  # fmt: skip
+}))  # fmt: skip
+_OTHER_INPUTS = {
+    _plain(key): remedy
+    for keys, remedy in {
+        "system system_prompt system_message": 'Put it in "messages" with the role "system", or pass --system.',
+        "documents": "Put their text in the prompt, or use engine.chat.",
+        "functions": 'Give them as "tools".',
+        "continue_final_message add_generation_prompt": "A last message of the assistant's is always continued.",
+        "chat_template chat_template_kwargs enable_thinking reasoning_effort": "For that, use engine.chat.",
+        "add_special_tokens attention_mask token_type_ids": 'Give the very token ids as the "prompt".',
+        "inputs_embeds prompt_embeds": "For embeddings, use engine.generate.",
+    }.items()
+    for key in keys.split()
+}
 
 
 def is_token_ids(value: Any) -> bool:
@@ -31,6 +54,28 @@ def is_token_ids(value: Any) -> bool:
 def entry_of(value: Any) -> Entry:
     """A bare text, token ids or conversation, as the object that it stands for."""
     return value if isinstance(value, dict) else {"messages" if is_conversation(value) else "prompt": value}
+
+
+def is_option(key: str) -> bool:
+    return _plain(key) in _OPTIONS
+
+
+def ignored_key(entry: Entry) -> str | None:
+    """The cause, if a key is surely meant to have an effect and would have none."""
+    for key, value in entry.items():
+        if key not in KEYS and value is not None and (remedy := _remedy(key, value)):
+            return f'"{key}" would be ignored. {remedy} If it is your own data, rename it.'
+    return None
+
+
+def _remedy(key: str, value: Any) -> str | None:
+    if is_option(key):
+        return 'Options go in an object: "sampling": {"max_new_tokens": 20}.'
+    if not is_given(value):
+        return None
+    if _plain(key) in KEYS:
+        return f'Write it as "{_plain(key)}".'
+    return "The engine reads only text." if names_media(key) else _OTHER_INPUTS.get(_plain(key))
 
 
 def fault_of(entry: Entry) -> str | None:
@@ -43,11 +88,6 @@ def fault_of(entry: Entry) -> str | None:
         return '"messages" must be a list such as [{"role": "user", "content": "Hello"}].'
     if prompt is not None and not (isinstance(prompt, str) or is_token_ids(prompt)):
         return f'"prompt" must be a string or token ids, not {reprlib.repr(prompt)}. A conversation is "messages".'
-    if misplaced := [key for key, value in entry.items() if key in OPTIONS and value is not None]:
-        return (
-            f'"{misplaced[0]}" would be ignored. Options go in an object: "sampling": {{"max_new_tokens": 20}}. '
-            "If it is your own data, rename it."
-        )
     if sampling is not None and not isinstance(sampling, dict):
         return '"sampling" must be an object, such as {"max_new_tokens": 20}.'
     try:

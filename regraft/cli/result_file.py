@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from typing import IO, Any
 from regraft.cli.messages import CommandError
 
 _START = b'{"line": '  # of every result
+_END_IN_0_1 = re.compile(rb'"digest": "\w+-\w+"}\s*$')  # later digests have a third part
+_PIECE = 1 << 26  # bytes; another kind of file may be one vast line
 _SYNC = 5.0  # seconds between writes to the disk itself; a kill loses nothing even without them
 
 
@@ -65,6 +68,15 @@ class ResultFile:
             f"{self.name}, line {number}: this is not a result of regraft generate. "
             "Remove the line if it is damaged, or choose another --output."
         )
+
+
+def was_begun_by_0_1(path: Path | None) -> bool:
+    """Whether an output holds any result of version 0.1.0."""
+    if path is None or str(path) == "-" or not path.is_file():
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as data:  # `open_results` reports what is wrong
+        return any(_END_IN_0_1.search(line[-64:]) for line in iter(lambda: data.readline(_PIECE), b""))
+    return False
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 from regraft.adapter.tokenizer import has_template_text
 from regraft.engine.prompts import Prompt, in_order, too_long
 from regraft.engine.results import Completion
-from regraft.engine.templates import LostInputError, Template, all_text, is_given
+from regraft.engine.templates import LostInputError, Template, TooLongError, all_text, is_given
 from regraft.engine.text import Decoder
 from regraft.errors import RequestError, describe
 
@@ -21,7 +21,11 @@ _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 # Arguments of apply_chat_template that would change the form of its result, or that `chat` has itself.
 _RESERVED = ("continue_final_message", "padding", "return_dict", "return_tensors", "tokenize", "tools")
 _MEDIA_PART = re.compile("(input_)?(image|audio|video)")
-_MEDIA_KEY = re.compile("(input_)?(image|audio|video|file|attachment)(_?(url|path|data|base64))?s?")
+_FORMS = "(url|uri|link|path|file|filename|data|bytes|base|b|embed|embedding|input|value)"
+_MEDIA_KEY = re.compile(
+    rf"(input|base|b)?(image|img|picture|photo|screenshot|pixel|audio|video)s?({_FORMS}s?)*|multimodal{_FORMS}s?"
+)
+_FILE_KEY = re.compile(rf"(input)?(file|attachment)s?({_FORMS}s?)?")
 
 
 def _is_sequence(value: Any) -> bool:
@@ -85,27 +89,24 @@ def _render_one(
             return f"message {position} {cause}"
     if continues is None:
         continues = messages[-1]["role"] == "assistant" and not arguments.get("add_generation_prompt")
-    template = Template(
-        tokenizer, {"add_generation_prompt": not continues, **arguments, "continue_final_message": continues}
-    )
     limit = None if arguments.get("truncation") else max_length
+    arguments = {"add_generation_prompt": not continues, **arguments, "continue_final_message": continues}
+    template = Template(tokenizer, arguments, limit)
     try:
         given = [{key: _as_list(value) for key, value in message.items()} for message in messages]
         # Without a template's text, to render is to tokenise.
         if not has_template_text(tokenizer) and (cause := too_long(tokenizer, all_text(given), limit)):
             return cause
         fitted, text = template.fitted(given)
-        if cause := too_long(tokenizer, text, limit):
-            return cause
         template.require_used(fitted, text)
         token_ids = template.token_ids(fitted, text)
-    except LostInputError as error:
+    except (LostInputError, TooLongError) as error:
         return str(error)
     except Exception as error:
         return f"the chat template cannot render it ({describe(error)})"
     if not token_ids:
         return "the chat template renders it as nothing; check its roles"
-    return Prompt(token_ids, turn="continued" if continues else "new")
+    return Prompt(token_ids, turn="continued" if continues else "new", reply=template.reply)
 
 
 def _as_list(value: Any) -> Any:
@@ -135,8 +136,15 @@ def _bad_content(message: Mapping[str, Any]) -> str | None:
     return None
 
 
+def names_media(key: Any, with_files: bool = False) -> bool:
+    """Whether a key, however it is spelt, is one under which programs hand over pictures, sound or film."""
+    name = re.sub(r"[\W\d_]", "", str(key).lower())  # so image_1 is an image, and base64 is "base"
+    return bool(_MEDIA_KEY.fullmatch(name) or (with_files and _FILE_KEY.fullmatch(name)))
+
+
 def _media_key(fields: Mapping[Any, Any]) -> str | None:
-    return next((key for key, value in fields.items() if _MEDIA_KEY.fullmatch(str(key)) and is_given(value)), None)
+    others = (key for key in fields if key not in ("role", "content", "type", "text"))
+    return next((key for key in others if names_media(key, with_files=True) and is_given(fields[key])), None)
 
 
 def with_message(tokenizer: Any, completion: Completion, tools: Sequence[Any] | None) -> Completion:

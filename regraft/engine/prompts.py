@@ -15,6 +15,10 @@ from regraft.errors import RequestError, describe
 
 _EMPTY = "it is empty; give at least one token"
 _KINDS = "give a string, token ids or a float tensor of embeddings"
+# What a tokenizer can add about its input_ids. No model reads these.
+_DESCRIPTIONS = (
+    "offset_mapping", "length", "special_tokens_mask", "overflow_to_sample_mapping", "num_truncated_tokens",
+)  # fmt: skip
 _CAUSES_SHOWN = 5
 _INDICES_SHOWN = 10
 _PIECE = 1 << 14  # characters of a long text that are tokenised at a time, to count its tokens
@@ -27,6 +31,7 @@ class Prompt:
     token_ids: list[int]  # empty if there are embeddings
     embeddings: torch.Tensor | None = None  # [tokens, hidden], in the caller's dtype and on the caller's device
     turn: Literal["new", "continued"] | None = None  # in a conversation, the message that the output is to be
+    reply: str | None = None  # and the text that this message has so far, with the template's markers
 
     def __len__(self) -> int:
         return len(self.token_ids if self.embeddings is None else self.embeddings)
@@ -104,7 +109,7 @@ def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
         others = {
             name: _rows(value, len(rows), single)
             for name, value in prompts.items()
-            if name not in (key, "attention_mask") and value is not None
+            if name not in (key, "attention_mask", *_DESCRIPTIONS) and value is not None
         }
         if mask is None and not others:
             return rows, single

@@ -11,8 +11,18 @@ from regraft.engine.structured import Constraint
 from regraft.engine.text import decode
 
 _TAIL = 32  # tokens
-# For a tokenizer with no response template: a tag such as <think> or [THINK] at the end of the prompt.
-_OPEN_THINKING = re.compile(r"([<\[])([\w:]*(?:think|reasoning|thought)\w*[>\]])\s*$", re.IGNORECASE)
+# For a tokenizer with no response template: a tag such as <think>, [/THINK] or <|begin_of_thought|>, or a channel.
+# DeepSeek's control tokens have the full-width bar, U+FF5C.
+_THINKING_MARKER = re.compile(
+    r"(?P<left>[<\[◁][|\uff5c]?)(?P<name>/?[\w:▁]*(?:think|reasoning|thought)[\w▁]*)(?P<right>[|\uff5c]?[>\]▷])"
+    r"|(?P<harmony><\|channel\|>analysis<\|message\|>)|(?P<channel><\|channel>thought)",
+    re.IGNORECASE,
+)
+_NOT_AN_OPENER = re.compile(r"^(/|end|stop|no)|[_▁](end|stop|off)$", re.IGNORECASE)
+_START = re.compile("start|begin", re.IGNORECASE)
+_CONTROL_TOKEN = re.compile(r"<[|\uff5c][^<>]+>|<[^<>]+[|\uff5c]>")
+# Formats in which the content has an opener of its own.
+_THEN = {"<|END_THINKING|>": "<|START_RESPONSE|>", "<|end_of_thought|>": "\n\n<|begin_of_solution|>"}
 
 
 def at_content(tokenizer: Any, prompt: Prompt, constraint: Constraint) -> Prompt | str:
@@ -25,17 +35,42 @@ def at_content(tokenizer: Any, prompt: Prompt, constraint: Constraint) -> Prompt
     if current == "content":
         return prompt
     closer = _first(fields[current].get("close")) if current else None
-    if closer is None and (tag := _OPEN_THINKING.search(tail)):
-        closer = f"{tag[1]}/{tag[2]}"
+    opener = _first(fields.get("content", {}).get("open")) or ""
+    if closer is None and (marker := _open_thinking(prompt.reply, tail)):
+        closer, current = _closer(marker), f"thinking, after {marker[0]}"
+        if closer and not opener and not constraint.spells(closer):
+            opener = _THEN.get(closer, "")
     if closer is None and current:
         return f"it ends inside the reply's {current}, so constrained output would not be its content; turn that off"
     text = ""
     if closer is not None and not constraint.spells(closer):
-        text = f"\n{closer}\n\n" if tail.endswith("\n") and not closer.endswith("\n") else closer
-    if not (text := text + (_first(fields.get("content", {}).get("open")) or "")):
+        on_own_line = tail.endswith("\n") and not closer.endswith("\n") and not _CONTROL_TOKEN.match(closer)
+        text = f"\n{closer}\n\n" if on_own_line else closer
+    if not (text := text + opener):
         return prompt
     tokens = joins.continuation(tokenizer, prompt.token_ids, text) or joins.encode(tokenizer, text)
     return dataclasses.replace(prompt, token_ids=prompt.token_ids + tokens)
+
+
+def _open_thinking(reply: str | None, tail: str) -> re.Match[str] | None:
+    """The marker that opens the thinking in which a reply ends. If its start is unknown, only the very end counts."""
+    text = tail if reply is None else reply
+    markers = list(_THINKING_MARKER.finditer(text))
+    if not markers or _NOT_AN_OPENER.search(markers[-1]["name"] or ""):
+        return None
+    rest = text[markers[-1].end() :]
+    return None if _CONTROL_TOKEN.search(rest) or (reply is None and rest.strip()) else markers[-1]
+
+
+def _closer(marker: re.Match[str]) -> str | None:
+    if marker["harmony"]:
+        return "<|end|><|start|>assistant<|channel|>final<|message|>"
+    if marker["channel"]:
+        return "<channel|>"
+    if start := _START.search(marker["name"]):
+        return marker[0].replace(start[0], "END" if start[0].isupper() else "end", 1)
+    # Control tokens such as <|think|> follow no one rule.
+    return f"{marker['left']}/{marker['name']}{marker['right']}" if len(marker["left"]) == 1 else None
 
 
 def is_all_content(tokenizer: Any, constraint: Constraint) -> bool:

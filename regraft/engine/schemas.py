@@ -10,6 +10,7 @@ from regraft.errors import RequestError, describe
 
 # llguidance compiles by recursion, and overflows a stack of 8 MB at about 1,800 levels.
 MAX_DEPTH = 512
+_HUBS = 6  # each doubles the estimate for what is left, so more would seldom lower it
 
 _HOLD_ONE_OR_A_LIST = """additionalItems additionalProperties allOf anyOf contains else if items not oneOf prefixItems
     propertyNames then unevaluatedItems unevaluatedProperties""".split()
@@ -100,11 +101,26 @@ def _depth(schema: Schema) -> int:
         return levels[id(schema)]
     import networkx
 
-    # Targets that refer to one another can be entered in any order, so all their levels count.
-    groups = networkx.condensation(networkx.DiGraph(links))
+    graph = networkx.DiGraph(links)
+    depth = _longest_path(graph, levels, hubs=0)
+    return depth if depth <= MAX_DEPTH else _longest_path(graph, levels, _HUBS)
+
+
+def _longest_path(graph: Any, levels: dict[int, int], hubs: int) -> int:
+    """An upper bound on the levels along a path that visits no target twice."""
+    import networkx
+
+    groups = networkx.condensation(graph)
     depths: dict[int, int] = {}
     for group in reversed(list(networkx.topological_sort(groups))):
-        own = sum(levels[target] for target in groups.nodes[group]["members"])
+        # Targets that refer to one another can be entered in any order, so all their levels may count.
+        members = groups.nodes[group]["members"]
+        own = sum(levels[target] for target in members)
+        if hubs and len(members) > 3:
+            # But the cycles of a recursive union all pass through one, which cuts any path into at most two parts.
+            hub = max((target for target in levels if target in members), key=graph.degree)
+            rest = graph.subgraph(members - {hub}).copy()
+            own = min(own, levels[hub] + 2 * _longest_path(rest, levels, hubs - 1))
         depths[group] = own + max((depths[each] for each in groups.successors(group)), default=0)
     return max(depths.values())
 

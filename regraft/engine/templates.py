@@ -5,30 +5,48 @@ if the rendering shows it, or changes without it.
 """
 
 import contextlib
+import datetime
+import enum
 import inspect
 import numbers
 import re
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from regraft.adapter.tokenizer import chat_token_ids, has_template_text, template_text
+from regraft.engine.prompts import too_long
 
 Message = dict[str, Any]
 
 # Labels and earlier reasoning, which the formats of messages carry whether or not a model reads them.
-_MAY_GO_UNUSED = ("role", "content", "reasoning", "reasoning_content", "reasoning_details", "thinking")
+_MAY_GO_UNUSED = ("role", "content", "metadata", "reasoning", "reasoning_content", "reasoning_details", "thinking")
+_LABELS = (str, numbers.Number, np.generic, datetime.date, datetime.time, datetime.timedelta, uuid.UUID, enum.Enum)
 _OTHER_TEXT = "Another text."
+_MARK = re.compile(r"TextOf(\d+)Part\w+?Ends")
+_THINKS = re.compile("think|thought|reasoning|analysis", re.IGNORECASE)
 
 
 class LostInputError(Exception):
     """The template would leave out a part of the input. Its message is the cause."""
 
 
-class Template:
-    """A tokenizer's template, with the arguments for one conversation."""
+class TooLongError(Exception):
+    """The rendering is far over the limit. Its message is the cause."""
 
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
-        self._tokenizer, self._arguments = tokenizer, arguments
+
+class Template:
+    """A tokenizer's template, with the arguments for one conversation.
+
+    Attributes:
+        reply: After `fitted`, the end of the text from where the reply's turn starts, if that can be told.
+    """
+
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any], max_length: int | None) -> None:
+        self._tokenizer, self._arguments, self._max_length = tokenizer, arguments, max_length
+        self.reply: str | None = None
 
     def text(self, messages: list[Message], without: str | None = None) -> str:
         arguments = {name: value for name, value in self._arguments.items() if name != without}
@@ -47,10 +65,14 @@ class Template:
         """
         try:
             return messages, self._complete_text(messages)
+        except TooLongError:
+            raise
         except Exception as error:
             in_parts = [_in_parts(message) for message in messages]
             try:
                 return in_parts, self._complete_text(in_parts)
+            except TooLongError:
+                raise
             except Exception:
                 raise error from None
 
@@ -73,12 +95,20 @@ class Template:
             return False
         # A variable that the template knows may rightly make no difference, as at its default value.
         source = template_text(self._tokenizer, self._arguments.get("chat_template"), self._arguments.get("tools"))
+        if name in ("enable_thinking", "thinking") and value is False and has_template_text(self._tokenizer):
+            formats = f"{source} {getattr(self._tokenizer, 'response_template', None)}"
+            if not _THINKS.search(formats):  # it asks for what happens anyway
+                return False
         return not re.search(rf"\b{re.escape(name)}\b", source)
 
     def _complete_text(self, messages: list[Message]) -> str:
         text, marked = self.text(messages), ""
+        if cause := too_long(self._tokenizer, text, self._max_length):
+            raise TooLongError(cause)
         with contextlib.suppress(Exception):  # one more rendering vouches for most texts, however many there are
             marked = self.text([_with_marks(at, message) for at, message in enumerate(messages)])
+        marks = list(_MARK.finditer(marked))
+        shown = {mark[0] for mark in marks}
         for at, message in enumerate(messages):
             content = message.get("content")
             # Many templates have no place for words beside a call, and a tool's result may be printed as it is.
@@ -87,12 +117,24 @@ class Template:
             if isinstance(content, list) and message["role"] != "tool":
                 self._require_parts(messages, at, text)
             for part, own in _texts(content):
-                if not own.strip() or _mark(at, part) in marked:
+                if not own.strip() or _mark(at, part) in shown:
                     continue
                 if self._is_same(text, [*messages[:at], _with_text(message, part, _OTHER_TEXT), *messages[at + 1 :]]):
                     role = message["role"]
                     raise LostInputError(f"the chat template ignores text in message {at}, of the role {role!r}")
+        self.reply = self._reply(messages, marked, marks)
         return text
+
+    def _reply(self, messages: list[Message], marked: str, marks: list[re.Match[str]]) -> str | None:
+        """What earlier messages say is left out, as they may well mention the markers of a reply."""
+        continued = messages[-1:] if self._arguments["continue_final_message"] else []
+        earlier = [mark for mark in marks if int(mark[1]) < len(messages) - len(continued)]
+        if not earlier:
+            return None
+        opening = marked[earlier[-1].end() :]
+        if end := self._tokenizer.eos_token:
+            opening = opening.rpartition(end)[2]
+        return _MARK.split(opening)[0] + all_text(continued)
 
     def _require_parts(self, messages: list[Message], at: int, text: str) -> None:
         content = messages[at]["content"]
@@ -159,4 +201,4 @@ def is_given(value: Any) -> bool:
 
 
 def _holds_data(value: Any) -> bool:
-    return is_given(value) and not isinstance(value, str | numbers.Number)
+    return is_given(value) and not isinstance(value, _LABELS)

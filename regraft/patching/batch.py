@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
+from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from regraft.adapter.adapted import Adapted
@@ -84,6 +84,8 @@ class Batch:
         intake, self._loop = engine._intake(), engine._loop
         adapted = self._loop.runner.adapted
         _require_same_as_stock(adapted, len(input_ids))
+        if self._loop.options.ranks > 1 and any(isinstance(each, MaxTimeCriteria) for each in stopping_criteria):
+            raise NotServedError("it sets max_time, on which ranks would not agree")
 
         self._input_ids, self._criteria, self._streamer = input_ids, stopping_criteria, streamer
         self._inputs, self._pads, self._processors = inputs, pads, logits_processor

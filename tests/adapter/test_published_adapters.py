@@ -62,6 +62,37 @@ def test_an_adapter_beside_the_weights_is_part_of_the_model(model_type, config, 
     assert gap(engine, reference) < TOLERANCE < gap(engine, model)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.AdaLoraConfig(target_modules=["v_proj"], total_step=10),
+        peft.AdaLoraConfig(target_modules=["v_proj"], total_step=10, init_r=4, target_r=2),
+        peft.VeraConfig(target_modules=["v_proj"], r=4),
+    ],
+    ids=["AdaLoRA", "pruned AdaLoRA", "VeRA"],
+)
+def test_methods_that_only_peft_loads(config, tmp_path):
+    small().save_pretrained(tmp_path)
+    tuned = peft.get_peft_model(small(), config)
+    for parameter in filter(lambda each: each.requires_grad, tuned.parameters()):
+        parameter.data.normal_(std=0.3)
+    if getattr(config, "init_r", None) == 4:
+        config.rank_pattern = {"model.layers.0.self_attn.v_proj.lora_E.default": [True, False, True, False]}
+    tuned.save_pretrained(tmp_path)
+    engine = regraft.load(tmp_path)
+    assert gap(engine, peft.PeftModel.from_pretrained(small(), tmp_path)) < TOLERANCE < gap(engine, small())
+
+
+def test_a_classifiers_adapter_loads_without_its_head(tmp_path):
+    small().save_pretrained(tmp_path)
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    peft.get_peft_model(classifier, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).save_pretrained(
+        tmp_path
+    )
+    expected = classifier.model(torch.tensor([PROMPT])).last_hidden_state[0]
+    assert (regraft.load(tmp_path).embed(PROMPT, None)[0] - expected).abs().max() < TOLERANCE
+
+
 def test_an_adapter_alone_brings_its_base_model_and_that_tokenizer(tmp_path):
     reference = trained(AutoModelForCausalLM.from_pretrained(save_checkpoint(tmp_path / "base")), tmp_path / "tuned")
     engine = regraft.load(tmp_path / "tuned")

@@ -99,19 +99,31 @@ def test_a_change_while_the_model_loads(run, begin, folder, monkeypatch):
     assert len(output.read_text().splitlines()) == 1
 
 
-def test_results_of_version_0_1_0_resume(run, refused, repository, tmp_path):
+def test_results_of_version_0_1_0_resume(run, repository, tmp_path):
     """The fixture is the output of this command at commit fb785f2."""
     output, lines = tmp_path / "results.jsonl", (FIXTURES / "results-0.1.0.jsonl").read_bytes().splitlines(True)
     command = "generate", "owner/model", "-i", FIXTURES / "prompts.jsonl", "-o", output
     command += "-n", 4, "-t", 1, "--seed", 1, "--revision", "main"
     output.write_bytes(b"".join(lines[:2]) + lines[2][:40])
-    assert "other options" in refused(*command, "--top-k", 3)
+    assert "other options" in run(*command, "--top-k", 3).err
     outcome = run(*command)
     assert outcome.status == 0
-    assert "has 2 of 4 results" in outcome.err
+    assert "has 2 of 5 results" in outcome.err
     resumed = output.read_bytes().splitlines(True)
     assert resumed[:2] == lines[:2]
     assert [json.loads(line) | {"digest": ""} for line in resumed] == [
         json.loads(line) | {"digest": ""} for line in lines
     ]
     assert "Nothing to do" in run(*command).err
+    output.write_bytes(b"".join(lines))
+    assert "Nothing to do" in run(*command).err
+
+
+def test_a_table_that_version_0_1_0_read_as_text_resumes(run, repository, tmp_path):
+    source, output = tmp_path / "prompts.csv", tmp_path / "results.jsonl"
+    source.write_text("prompt\na dog\nthe,cat\n")
+    output.write_bytes((FIXTURES / "results-0.1.0.jsonl").read_bytes().splitlines(True)[2])
+    options = "-n", 4, "-t", 1, "--seed", 1, "--revision", "main"
+    assert run("generate", "owner/model", "-i", source, "-o", output, *options).status == 0
+    results = map(json.loads, output.read_text().rstrip().split("\n"))
+    assert {each["line"]: each["input"]["prompt"] for each in results} == {1: "prompt", 2: "a dog", 3: "the,cat"}

@@ -118,3 +118,38 @@ def test_another_encoding_must_be_named(read):
     for encoding in ("utf-9", "hex"):
         with pytest.raises(CommandError, match=f"--encoding {encoding} is not a text encoding"):
             read("a", encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    "key",
+    """images image img image_b64 imageUrl image_1 multi_modal_data audio documents continue_final_message system
+    add_special_tokens Temperature maxTokens Sampling""".split(),
+)
+def test_input_that_would_be_dropped_is_refused(read, key):
+    with pytest.raises(CommandError, match=f'line 1: "{key}" would be ignored'):
+        read(json.dumps({"prompt": "a", key: ["b"]}))
+
+
+def test_the_columns_of_a_data_set_are_the_users_own(read):
+    entry = {"prompt": "2+2=", "choices": ["3", "4"], "answer": "4", "file": "a.py", "image_id": 3, "images": []}
+    assert read(json.dumps(entry)) == [(1, entry)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Define the word below.\n\nprompt\nName three colours",
+        "Give synonyms\nfast,prompt,rapid\nslow,late,tardy",
+        "# Write a function\nprompt\ndef f(x):",
+        "Fill in the table\n|prompt|answer|\n|hi|there|",
+        '# Fix this JSON\n{"a": 1,}',
+        '{ "a": 1 } is an example of\nb',
+    ],
+)
+def test_a_text_file_loses_no_line(read, text):
+    assert [entry["prompt"] for _, entry in read(text, "prompts.txt")] == list(filter(None, text.split("\n")))
+
+
+def test_entries_under_a_code_fence_do_not_pass_for_text(read):
+    with pytest.raises(CommandError, match="line 1: it is not JSON"):
+        read('```json\n{"prompt": "a"}\n```', "prompts.txt")

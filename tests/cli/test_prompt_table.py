@@ -5,7 +5,7 @@ import pytest
 
 from regraft.cli.messages import CommandError
 
-PROMPTS = ["The capital of Peru is", 'Say "hello", then stop; or\tnot', "Two\n\nlines", " Größe 中文 🙂 "]
+PROMPTS = ["The capital of Peru is", 'Say "hello", then stop; or\tnot', "Two\n\n\tlines", " Größe 中文 🙂 "]
 
 
 def saved(rows, **dialect):
@@ -41,6 +41,7 @@ def test_one_column_keeps_every_delimiter(read, delimiter):
         pytest.param('id, prompt\n1, a\n2, "b"\n', id="a space after each comma"),
         pytest.param("sep=;\nid;prompt\n1,5;a\n2,5;b\n", id="Excel's sep line"),
         pytest.param('Our "best, prompts,\n,\nid,prompt\n1,a\n2,b\n', id="a title"),
+        pytest.param("Report,2026\nid,prompt\n1,a\n2,b\n", id="a title that fills its row"),
         pytest.param("Prompt,\n,\nid,prompt\n1,a\n2,b\n", id="a title that is the column's name"),
         pytest.param("id,prompt,,\n1,a,,\n,,,\n\n2,b,,\n,,,\n", id="empty rows and columns"),
         pytest.param(",prompt\n0,a\n1,b\n", id="an index with no name"),
@@ -84,7 +85,9 @@ def test_the_format_overrules_the_name(read):
     ("text", "cause"),
     [
         ("id,question\n1,a\n", """no column named "prompt"; it begins 'id,question'"""),
-        ("kind,text\nprompt,a\nreply,b\n", 'no column named "prompt"'),
+        ("kind,text\nprompt,a\nreply,b\n", "line 2: .* so it may be data"),
+        ('id\tprompt\n1\t"Open\n2\tsays 5"\n', "line 2: a quote joins it to line 3"),
+        ("system,prompt\nBe brief,a\n", 'line 2: "system" would be ignored'),
         ("id,prompt\n1,Hello, world\n", "line 2: it has more cells than the header"),
         ('id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quote in it is never closed"),
         ('id,prompt\n1,"a" b\n', "line 2: .* text follows the closing one"),

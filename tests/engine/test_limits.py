@@ -1,5 +1,7 @@
 """Input that is too large is refused at once, by the name of its limit."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from regraft import RequestError
@@ -39,6 +41,14 @@ def test_a_huge_text_is_refused_without_being_tokenised(engine, monkeypatch):
         with pytest.raises(RequestError, match=r"8,000,0\d\d characters.*engine\.max_length"):
             call()
     assert 0 < sum(seen) < 200_000
+
+
+def test_a_huge_conversation_is_rendered_once(engine, monkeypatch):
+    render = Mock(wraps=engine.tokenizer.apply_chat_template)
+    monkeypatch.setattr(engine.tokenizer, "apply_chat_template", render)
+    with pytest.raises(RequestError, match=r"characters.*engine\.max_length"):
+        engine.chat([{"role": "user", "content": "the cat"}] * 10_000)
+    assert render.call_count == 1
 
 
 def test_a_long_text_with_few_tokens_is_read():
@@ -92,3 +102,15 @@ def test_a_deep_schema_is_refused(engine, kind):
 def test_a_schema_at_the_limit_and_a_recursive_one_compile(engine):
     for schema in (chain(schemas.MAX_DEPTH // 2 - 1), {"type": "array", "items": {"$ref": "#"}}):
         assert engine.generate("the", json_schema=schema, max_new_tokens=1).text == "["
+
+
+def test_a_wide_recursive_union_is_not_deep(engine):
+    unions = ("expression", "statement")
+    kinds = {
+        f"{union}{at}": {"properties": {"kind": {"const": at}} | {each: {"$ref": f"#/$defs/{each}"} for each in unions}}
+        for union in unions
+        for at in range(200)
+    }
+    kinds |= {union: {"anyOf": [{"$ref": f"#/$defs/{union}{at}"} for at in range(200)]} for union in unions}
+    schema = {"type": "array", "items": {"$ref": "#/$defs/statement"}, "$defs": kinds}
+    assert engine.generate("the", json_schema=schema, max_new_tokens=1).text == "["

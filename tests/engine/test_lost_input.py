@@ -1,5 +1,6 @@
 """Whatever a prompt or a conversation holds is used, or refused by name."""
 
+import datetime
 import json
 
 import numpy as np
@@ -65,6 +66,7 @@ def test_ids_beside_embeddings_are_refused():
 def test_keys_that_change_nothing_are_accepted_and_only_the_rows_at_fault_are_named():
     engine = shared_engine("llama")
     inputs = {"input_ids": [ids(3)], "token_type_ids": [[0] * 3], "pixel_values": None, "image_sizes": []}
+    inputs |= {"length": [3], "special_tokens_mask": [[1, 0, 0]], "offset_mapping": [[(0, 0), (0, 1), (1, 2)]]}
     (completion,) = engine.generate(inputs, max_new_tokens=3, **GREEDY)
     assert deviation(engine.model, ids(3), completion) < TOLERANCE
     with pytest.raises(RequestError) as caught:
@@ -93,7 +95,9 @@ def test_token_types_of_zero_are_berts_default_but_not_gpt2s():
         (STRINGS, [USER], {"tools": TOOLS}, "ignores tools"),
         ("{% if messages[0].role == 'system' %}{{ tools }}{% endif %}" + STRINGS, [USER], {"tools": TOOLS}, "tools"),
         (STRINGS, [USER], {"documents": [{"text": "dog"}]}, "['documents']"),
-        (STRINGS, [USER], {"enable_thinking": False}, "['enable_thinking']"),
+        (STRINGS, [USER], {"enable_thinking": True}, "['enable_thinking']"),
+        (STRINGS + "<think>", [USER], {"enable_thinking": False}, "['enable_thinking']"),
+        *((STRINGS, [USER | {key: "a"}], {}, f"the key {key!r}") for key in ("image_b64", "img", "image_file")),
         (PARTS, [USER | {"content": [{"image": "cat.png"}]}], {}, "the key 'image'"),
         (PARTS, [USER | {"content": [{"type": "document", "source": "a"}]}], {}, "of type 'document'"),
         (PARTS, [USER | {"content": [{"type": "input_text", "text": "user"}]}], {}, "ignores text in message 0"),
@@ -108,8 +112,10 @@ def test_what_a_template_would_lose_is_refused_by_name(tokenizer, template, mess
 def test_what_a_template_may_pass_over(tokenizer):
     reply = {"role": "assistant", "content": "the", "thinking": "hm", "tool_calls": [], "refusal": None}
     messages = [USER | {"name": "Ann", "images": None}, reply, {"role": "tool", "content": "3", "tool_call_id": "a"}]
+    messages[0] |= {"created": datetime.date(2020, 1, 1), "metadata": {"id": 1}}
     template = "{% if loud %}!{% endif %}" + STRINGS
-    assert rendered(tokenizer, template, messages, tools=[], loud=False) == "user:cat\nassistant:the\ntool:3\n"
+    options = {"tools": [], "loud": False, "enable_thinking": False}
+    assert rendered(tokenizer, template, messages, **options) == "user:cat\nassistant:the\ntool:3\n"
 
 
 def test_a_template_that_reads_only_parts_gets_a_string_as_one(tokenizer):

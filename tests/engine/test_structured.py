@@ -196,6 +196,32 @@ def test_a_constrained_reply_is_content(opening, fields, added):
         assert chatting.chat(messages, **options).message == {"role": "assistant", "thinking": "hm", "content": "yes"}
 
 
+def test_open_thinking_is_closed_in_each_format():
+    tokenizer = byte_level()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}:{% endfor %}{{ opening }}"
+    chatting = regraft.wrap(tiny_model("llama", num_hidden_layers=1), tokenizer)
+    question = {"role": "user", "content": "use <think>"}
+
+    def prompt(opening, *replies):
+        options = {"chat_template_kwargs": {"opening": opening}, "choices": ["a"]}
+        return tokenizer.decode(chatting.chat([question, *replies], **options).prompt_token_ids)
+
+    for opening, added in {
+        "": "",
+        "<think>\nOkay, ": "</think>",
+        "◁think▷": "◁/think▷",
+        "<|START_THINKING|>": "<|END_THINKING|><|START_RESPONSE|>",
+        "<|START_THINKING|><|END_THINKING|>": "",
+        "<|begin_of_thought|>": "<|end_of_thought|>\n\n<|begin_of_solution|>",
+        "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
+        "<|channel>thought\n<channel|>": "",
+    }.items():
+        assert prompt(opening) == f"use <think>:{opening}{added}"
+    assert prompt("", {"role": "assistant", "content": "<think>So"}) == "use <think>:<think>So</think>"
+    with pytest.raises(regraft.RequestError, match="ends inside the reply's thinking"):
+        prompt("<|think|>")
+
+
 def test_it_needs_a_tokenizer():
     with pytest.raises(regraft.RequestError, match="needs a tokenizer"):
         regraft.wrap(tiny_model("llama")).generate([5], regex="a")

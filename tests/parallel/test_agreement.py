@@ -159,6 +159,22 @@ def test_every_stage_may_have_a_hook_that_only_one_runs(two):
     assert two.same(hook_inside_the_last_layer) < TOLERANCE
 
 
+def outputs_of_layers(**options):
+    model, seen = small(), {}
+    for at, layer in enumerate(model.model.layers):
+        layer.register_forward_hook(lambda module, args, out, at=at: seen.update({at: out.flatten(0, 1)}))
+    model(torch.tensor([PROMPTS[0]]))
+    expected = dict(seen)
+    with regraft.wrap(model, **options) as engine:
+        seen.clear()
+        engine.generate(PROMPTS[0], max_new_tokens=1)
+    return {at: (out - expected[at]).abs().max().item() < TOLERANCE for at, out in seen.items()}
+
+
+def test_a_hook_on_a_layer_runs_on_that_layers_stage_alone(two):
+    assert two(outputs_of_layers, **STAGES) == [{0: True}, {1: True}]
+
+
 def hook_on_an_absorbed_module(**options):
     model = tiny_model("deepseek_v3")
     with regraft.wrap(model, **options) as engine:
@@ -220,6 +236,7 @@ def patched(**options):
     expected = model.generate(ids, **settings)
     with regraft.patch(model, **options) as engine:
         actual = model.generate(ids, **settings)
+        model.generate(ids, **settings, max_time=60.0 * dist.get_rank())  # left to transformers
         assert engine.stats.generated_tokens == 4
     return (torch.stack(actual.logits) - torch.stack(expected.logits)).abs().max().item()
 

@@ -75,6 +75,19 @@ def test_checkpoints_that_differ_only_in_split_tensors_are_refused(two, tmp_path
     assert "different checkpoints" in two.same(from_own_folder, folders, **options)
 
 
+def tokens_from_own_folder(folders, **options):
+    with regraft.load(folders[torch.distributed.get_rank()], **options) as engine:
+        return engine.generate([5, 6, 7], max_new_tokens=3, temperature=0).token_ids
+
+
+def test_each_rank_may_read_a_copy_of_its_own(two, tmp_path):
+    model, folders = tiny_model("llama"), [tmp_path / "one", tmp_path / "other"]
+    for folder in folders:
+        model.save_pretrained(folder)
+    expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=3, do_sample=False)[0, 3:].tolist()
+    assert two.same(tokens_from_own_folder, folders, **TENSOR) == expected
+
+
 def failure(folder, **options):
     with pytest.raises((regraft.CheckpointError, regraft.UnsupportedModelError, regraft.RankError)) as caught:
         regraft.load(folder, **options)

@@ -59,6 +59,8 @@ class SplitAdapted(Adapted):
             raise UnsupportedModelError(message) from error.__cause__
         self.parameters, self.unpaged = part.parameters, source  # a part does not run by itself
         self.hooks = HookBridge(source, self.model.module)
+        if part.stage:
+            part.stage.confine_hooks(self.model.module)
 
     @property
     def absorbed(self) -> list[str]:

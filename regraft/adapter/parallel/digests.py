@@ -1,7 +1,10 @@
 """Short marks by which ranks see that they were given different weights."""
 
+import functools
 import hashlib
+import socket
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,6 @@ from regraft.adapter.lora_files import LoraFile
 from regraft.adapter.tensor_files import reading
 from regraft.adapter.twin import is_plain
 from regraft.kernels.reference.checksum import checksums
-
-_SAMPLES = 16  # the least of each file
-_PLACES, _PLACE_BYTES = 1024, 64  # in all files of a checkpoint
 
 
 def _of_tensors(tensors: Iterable[Tensor], label: str = "") -> bytes:
@@ -34,13 +34,33 @@ def adapter_digest(adapter: LoraFile) -> bytes:
     return _of_tensors(part.tensor for part in sorted(parts, key=lambda part: part.key))
 
 
-def files_digest(paths: Sequence[Path]) -> bytes:
-    """Ranks that each read their own part of a checkpoint may have no tensor in common. This rests on samples."""
-    digest, places = hashlib.blake2b(digest_size=8), max(_PLACES // len(paths), _SAMPLES)
-    for path in paths:
-        with reading(path), path.open("rb", buffering=0) as file:
-            size = path.stat().st_size
-            for place in range(places):
-                file.seek(size * place // places)
-                digest.update(file.read(_PLACE_BYTES))
-    return digest.digest()
+class CheckpointFiles:
+    """The files from which a rank has read its part. Ranks that do so may have no tensor in common to compare.
+
+    Attributes:
+        identity: The same for ranks that have read the very same files, whose content then need not be read again.
+    """
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self.identity = _short([socket.gethostname().encode(), *map(_identity, paths)])
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        with ThreadPoolExecutor(4) as threads:
+            return _short(threads.map(_content, self._paths))
+
+
+def _short(parts: Iterable[bytes]) -> bytes:
+    return hashlib.blake2b(b"".join(parts), digest_size=8).digest()
+
+
+def _identity(path: Path) -> bytes:
+    with reading(path):
+        status = path.stat()
+    return repr((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)).encode()
+
+
+def _content(path: Path) -> bytes:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.adapter.lora_names import Names
-from regraft.adapter.parallel.digests import files_digest
+from regraft.adapter.parallel.digests import CheckpointFiles
 from regraft.adapter.parallel.plan import put, tensors_of
 from regraft.adapter.parallel.planner import plan_slices
 from regraft.adapter.parallel.ranks import Ranks
@@ -47,10 +47,10 @@ class Part:
         self.head_widths.discard(self.logit_width)
         ties = getattr(model, "all_tied_weights_keys", None) or {}
         self._borrowed = {name for tie in ties.items() if any(map(self.holds, tie)) for name in tie}
-        self.names, self.checkpoint_digest = Names(model), b""
+        self.names, self.checkpoint = Names(model), CheckpointFiles([])
 
     def note_checkpoint(self, paths: Sequence[Path]) -> None:
-        self.checkpoint_digest = files_digest(paths)
+        self.checkpoint = CheckpointFiles(paths)
 
     def holds(self, name: str) -> bool:
         return self.stage is None or self.stage.holds(name)

@@ -1,6 +1,8 @@
 """One stage of a pipeline: the model's own forward pass, in which other stages' layers hand their input on."""
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -38,13 +40,17 @@ def _receiving(original: Callable) -> Callable:
 
 
 def _sending(original: Callable) -> Callable:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         hidden = original(self, *args, **kwargs)
         if not isinstance(hidden, Tensor):
             raise UnsupportedModelError("its layers return more than the hidden states")
         raise StageEnd(self.stage.send(hidden)[0].flatten(1))
 
-    return forward
+    return call
+
+
+def _without_hooks(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return module().forward(*args, **kwargs)
 
 
 class Stage:
@@ -87,14 +93,19 @@ class Stage:
 
     def connect(self, model: Any, wire: Wire) -> None:
         self.wire = wire
-        for at, wrap, wanted in [
-            (self._own[0] - 1, _receiving, not self.is_first),
-            (self._own[-1], _sending, not self.is_last),
+        for at, method, wrap, wanted in [
+            (self._own[0] - 1, "forward", _receiving, not self.is_first),
+            (self._own[-1], "__call__", _sending, not self.is_last),  # after its hooks
         ]:
             if wanted:
                 layer = model.get_submodule(self._layers[at])
                 vars(layer)["stage"] = self
-                override(layer, "forward", wrap)
+                override(layer, method, wrap)
+
+    def confine_hooks(self, model: Any) -> None:
+        """A hook runs only on the stage that holds its module. On another it would be handed stand-in values."""
+        for module in map(model.get_submodule, self._absent):
+            vars(module)["_compiled_call_impl"] = functools.partial(_without_hooks, weakref.ref(module))
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:
@@ -144,5 +155,5 @@ class Stage:
             trial.get_submodule(self._embedding).register_forward_hook(lambda module, args, out: out * torch.nan)
         if run(trial).isnan().any():
             raise UnsupportedModelError("its layers read the embeddings, or the outputs of layers before the last")
-        if order != list(range(self._own.stop - (not self.is_last))):  # a stage ends inside its last layer
+        if order != list(range(self._own.stop)):
             raise UnsupportedModelError("it does not run each of its layers once, in order")

@@ -121,9 +121,10 @@ class RanksLoop(Loop):
         settings = vars(options) | {"speculation": type(options.speculation).__name__, "rank_timeout": None}
         # Kernels that round differently could make the ranks of a stage choose different experts for a token.
         kernels = choose_backend(options.backend, self.model.device).description
+        share_files = len(set(ranks.share("finding the checkpoint", loaded and loaded.checkpoint.identity))) == 1
         facts = {
             "options": (None, repr(settings)),
-            "checkpoints": (None, loaded and loaded.checkpoint_digest),
+            "checkpoints": (None, None if share_files else loaded and loaded.checkpoint.digest),
             "adapters": (None, [(name, adapter_digest(each)) for name, each in self._adapters.items()]),
             "dtypes": (None, str(self.model.dtype)),
             "kernels": (ranks.stage, kernels),
