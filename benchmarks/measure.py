@@ -1,4 +1,4 @@
-"""Measure memory, scaling, scheduling, embedding and accuracy, each in a fresh process, and append to the results."""
+"""Measure what the race does not, each in a fresh process, and append to the results."""
 
 import random
 import re
@@ -59,6 +59,23 @@ def scheduling(path: str) -> Figures:
         generate(engine, queue)
         total, part = engine.stats.seconds, engine.stats.scheduling_seconds
     return {"10,000 requests, seconds": total, "scheduling, seconds": part, "scheduling, %": 100 * part / total}
+
+
+def watching(path: str) -> Figures:
+    """What the look for changes adds to a call of a wrapped model. Short and long calls take turns."""
+    model, steps = AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16), 32
+
+    def call_over_step(frozen: bool) -> float:
+        with regraft.wrap(model, frozen=frozen) as engine:
+
+            def seconds(tokens: int) -> float:
+                call = partial(engine.generate, [5], max_new_tokens=tokens, temperature=0, ignore_eos=True)
+                return timeit.timeit(call, number=1)
+
+            short, long = map(median, zip(*[(seconds(1), seconds(1 + steps)) for _ in range(21)], strict=True))
+        return short / ((long - short) / steps)
+
+    return {"one-token call, decode steps": call_over_step(False), "frozen, decode steps": call_over_step(True)}
 
 
 def embed(path: str) -> Figures:
@@ -128,6 +145,7 @@ MEASURES = {
     "memory": (memory, ["moe"]),
     "scale": (scale, ["dense"]),
     "scheduling": (scheduling, ["dense"]),
+    "watching": (watching, ["dense"]),
     "embed": (embed, ["minilm"]),
     "accuracy": (accuracy, ["dense", "moe", "gpt2"]),
 }
