@@ -10,12 +10,12 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_FRAMEWORKS = sys.stdlib_module_names | {"torch", "numpy", "regraft"}
+_FRAMEWORKS = sys.stdlib_module_names | {"torch", "numpy", "packaging", "regraft"}
 _ECOSYSTEM = frozenset({"transformers", "huggingface_hub", "kernels", "peft", "accelerate", "trl"})
 
 
 class Origin(enum.Enum):
-    FRAMEWORK = "Python's, PyTorch's, NumPy's or ours"
+    FRAMEWORK = "Python's, its packaging library's, PyTorch's, NumPy's or ours"
     ECOSYSTEM = "from Hugging Face's libraries or PyTorch's layers"
     INSTALLED = "from any other installed package"
     USER = "from a script, a notebook or a checkpoint"

@@ -17,6 +17,7 @@ from transformers.masking_utils import eager_mask
 from transformers.models.llama import modeling_llama
 
 import regraft
+from regraft.adapter.paged_model import PagedModel
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import GREEDY, assert_matches, assert_scores_match, either_mode, ids, paged
 from tests.zoo import tiny_model
@@ -156,6 +157,19 @@ def test_a_module_that_keeps_to_its_rows_stays_paged(model_type):
     model = tiny_model(model_type)
     model.lm_head = Around(model.lm_head, torch.tanh)
     assert paged(model).report.mode == "paged"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe", "gpt_oss", "jamba", "qwen3_next"])
+def test_a_stock_model_is_spared_the_long_step(model_type, monkeypatch):
+    """That step would double the time in which a real MoE model loads."""
+    long_steps = []
+    monkeypatch.setattr(PagedModel, "require_independent_rows", lambda *args: long_steps.append(args))
+    model = tiny_model(model_type)
+    paged(model)
+    assert not long_steps
+    model.lm_head = Around(model.lm_head, torch.tanh)
+    paged(model)
+    assert long_steps
 
 
 def test_a_patched_linear_class_is_obeyed(monkeypatch):
