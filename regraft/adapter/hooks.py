@@ -12,10 +12,9 @@ from torch.nn.modules import module as torch_module
 from regraft.adapter.field_mirror import NOT_MIRRORED, Field, FieldMirror
 from regraft.adapter.origins import Origin, origin
 from regraft.adapter.snapshot import path_of
-from regraft.adapter.twin import is_plain
+from regraft.adapter.twin import HOOK_TABLES, is_plain
 from regraft.parallel_linear import ParallelLinear
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _DATA = (list, dict, set, collections.deque, Tensor)
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 
@@ -33,11 +32,11 @@ def _table(module: nn.Module, name: str) -> dict[int, Any]:
 
 
 def _global_keys() -> set[int]:
-    return {key for name in _HOOKS for key in getattr(torch_module, f"_global{name}")}
+    return {key for name in HOOK_TABLES for key in getattr(torch_module, f"_global{name}")}
 
 
 def is_hooked(module: nn.Module, with_global: bool = True) -> bool:
-    tables = (_table(module, name) if with_global else vars(module)[name] for name in _HOOKS)
+    tables = (_table(module, name) if with_global else vars(module)[name] for name in HOOK_TABLES)
     return any(_is_users(hook) for table in tables for hook in table.values())
 
 
@@ -129,9 +128,11 @@ class HookBridge:
 
     def live_paths(self) -> set[str]:
         """The fields whose changes need no rebuild while hooks keep steps from being replayed. Updates the twin's."""
-        fields = self._written | self._shared if self._caller else set()
+        if self._caller is None:
+            return set()
+        fields = self._written | self._shared
         for field in fields:
-            self._caller.outward.copy_one(*field)  # type: ignore[union-attr]
+            self._caller.outward.copy_one(*field)
         return {path_of(*field) for field in fields}
 
     def update(self) -> None:
@@ -142,7 +143,7 @@ class HookBridge:
         for module_name, (module, target) in self._pairs.items():
             has_pre_hooks = isinstance(target, ParallelLinear) and module._forward_pre_hooks
             weights = _PackedWeights(module_name, module, target, self._written) if has_pre_hooks else None
-            for name, followed in zip(_HOOKS, (weights, None), strict=True):
+            for name, followed in zip(HOOK_TABLES, (weights, None), strict=True):
                 hooks = {key: hook for key, hook in _table(module, name).items() if _is_users(hook)}
                 vars(target)[name] = {key: functools.partial(caller, module, followed, x) for key, x in hooks.items()}
             vars(target).update({name: _table(module, name) for name in _HOOK_FLAGS})
@@ -155,6 +156,6 @@ class HookBridge:
         self._caller, self._copied = caller if present else None, present
 
     def _present(self) -> list[int]:
-        tables = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
-        tables += [fields[name] for fields in self._fields for name in _HOOKS]
+        tables = [getattr(torch_module, f"_global{name}") for name in HOOK_TABLES]
+        tables += [fields[name] for fields in self._fields for name in HOOK_TABLES]
         return [key for table in tables if table for key, hook in list(table.items()) if _is_users(hook)]

@@ -84,17 +84,20 @@ def outer_modules(model: nn.Module, base: nn.Module) -> list[nn.Module]:
     return [] if model is base else [model, *outer_modules(model._modules.get("base_model") or base, base)]
 
 
+def _hooked_outer_modules(model: nn.Module, base: nn.Module) -> list[nn.Module]:
+    return [module for module in outer_modules(model, base) if is_hooked(module, with_global=False)]
+
+
 def outer_additions(model: nn.Module, base: nn.Module) -> tuple:
     """What the user has put on those modules, in a form that can be compared with an earlier one."""
-    outer = outer_modules(model, base)
-    hooks = [module for module in outer if is_hooked(module, with_global=False)]
-    return *hooks, *(module.forward for module in outer if _has_users_forward(module))
+    forwards = (module.forward for module in outer_modules(model, base) if _has_users_forward(module))
+    return *_hooked_outer_modules(model, base), *forwards
 
 
 @torch.no_grad()
 def require_idle_outer_modules(model: nn.Module, base: Any, ids: Tensor) -> None:
     remedy = "The engine runs only `model.get_base_model()`, so put it there."
-    if any(is_hooked(module, with_global=False) for module in outer_modules(model, base)):
+    if _hooked_outer_modules(model, base):
         raise UnsupportedModelError(f"The {type(model).__name__} itself has a forward hook. {remedy}")
     with _as_a_twin_is(model):
         if _differs(lambda: base(input_ids=ids[None])[0][0], lambda: model(input_ids=ids[None])[0][0]):

@@ -19,6 +19,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Weight
 from regraft.parallel_linear import PackedTensor, ParallelLinear
 
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _NARROW = (torch.bfloat16, torch.float16)
 # A patched `generate` leads back to an engine, and is dropped. The others are made anew.
@@ -58,7 +59,7 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
 def quiet_fields(module: nn.Module) -> dict[str, Any]:
     """Those that put a module in eval mode, with no forward hooks."""
     call = functools.partial(_call, weakref.ref(module))
-    tables: dict[str, Any] = {name: collections.OrderedDict() for name in ("_forward_pre_hooks", "_forward_hooks")}
+    tables: dict[str, Any] = {name: collections.OrderedDict() for name in HOOK_TABLES}
     return tables | {"training": False, "_compiled_call_impl": call}
 
 

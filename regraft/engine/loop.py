@@ -170,7 +170,7 @@ class Loop:
 
     def rows(self) -> list[Row]:
         """Empty for any thread but the one that runs the step."""
-        return self._runner.rows() if self._lock._is_owned() and self._runner else []
+        return self._runner.rows() if self.is_nested and self._runner else []
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._inbox.append(requests)
@@ -183,7 +183,7 @@ class Loop:
         self.tidy()
 
     def tidy(self) -> None:
-        if (self._withdrawals or self._broken) and self._runner is not None and not self._lock._is_owned():
+        if (self._withdrawals or self._broken) and self._runner is not None and not self.is_nested:
             self._exclusively(self._take_up_news, timeout=0)
 
     def advance(self, ready: Callable[[], Any], outbox: deque[Request] | None = None) -> None:
@@ -240,7 +240,7 @@ class Loop:
             torch.cuda.empty_cache()
 
     def _refuse_nesting(self) -> None:
-        if self._lock._is_owned():
+        if self.is_nested:
             raise RuntimeError("An engine cannot be called from its own hooks or processors. Use a second engine.")
 
     def _exclusively(self, work: Callable[[], Any], timeout: float = -1) -> None:

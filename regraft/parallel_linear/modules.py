@@ -9,12 +9,16 @@ from regraft.kernels.operations import Linear, Weight
 from regraft.parallel_linear.packed_tensor import READ_ONLY, PackedTensor, float_parameter, look_up, stand_in
 
 
-def _refuse_weight(name: str) -> None:
-    if name == "weight":
-        raise RuntimeError(READ_ONLY)
+class _PackedModule(nn.Module):
+    """A module whose `weight` stands for a packed one, and so cannot be replaced."""
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":
+            raise RuntimeError(READ_ONLY)
+        super().register_parameter(name, param)
 
 
-class ParallelLinear(nn.Module):
+class ParallelLinear(_PackedModule):
     weight: Tensor
     bias: Tensor | None
 
@@ -40,10 +44,6 @@ class ParallelLinear(nn.Module):
         self.weight.copy_(weight)
         self.operation = Linear(self.operation.weight, float_parameter(bias))
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        _refuse_weight(name)
-        super().register_parameter(name, param)
-
     def forward(self, input: Tensor) -> Tensor:
         current = getattr(self._parameters["weight"], "weight", self.operation.weight)
         if current is not self.operation.weight:
@@ -67,7 +67,7 @@ class ReplicatedLinear(ParallelLinear):
     """Whole on every rank."""
 
 
-class ReplicatedEmbedding(nn.Module):
+class ReplicatedEmbedding(_PackedModule):
     weight: Tensor
 
     def __init__(self, original: nn.Embedding, weight: Weight, backend: Backend, style: str | None) -> None:
@@ -75,10 +75,6 @@ class ReplicatedEmbedding(nn.Module):
         self.style, self.backend, self.table = style, backend, weight
         self.num_embeddings, self.embedding_dim, self.padding_idx = weight.columns, weight.depth, original.padding_idx
         self._parameters["weight"] = stand_in(weight, backend, original.weight)  # type: ignore[assignment]
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        _refuse_weight(name)
-        super().register_parameter(name, param)
 
     def forward(self, input: Tensor) -> Tensor:
         return look_up(self.table, self.backend, input).to(self.weight.dtype)
