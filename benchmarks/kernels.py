@@ -121,7 +121,7 @@ def paged(
 
 def attention(dtype: torch.dtype, heads: Heads, requests: int, tokens: int, length: int, shared: int = 0) -> Case:
     layers = paged(dtype, heads, requests, tokens, length, shared)
-    operations = [ops.PagedAttention(pages, ops.Scoring(0.125), ops.Reach()) for pages in layers]
+    operations = [ops.PagedAttention(pages, ops.Scoring(0.125), ops.MaskSpec()) for pages in layers]
     queries = torch.randn(requests * tokens, heads.queries, heads.dim)
     flops = 4 * queries.numel() * (length - (tokens - 1) / 2)
     return program(operations, [queries], layers[0].data.nbytes, flops, requests)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers.generation import logits_process as hf
 
-from regraft.engine.generation import Generation
-from regraft.engine.sampler import choose
-from regraft.engine.sampling import Sampling
-from regraft.engine.settings import Defaults
+from regraft.sampling.generation import Generation
+from regraft.sampling.parameters import Sampling
+from regraft.sampling.resolution import SamplingDefaults
+from regraft.sampling.sampler import choose
 
 ROWS = 8
 SECONDS_PER_CELL = 0.3
@@ -47,7 +47,7 @@ def main() -> None:
         cells = []
         for size in VOCABULARIES:
             logits = 3 * torch.randn(ROWS, size)
-            settings = Defaults(None, None, size).resolve(Sampling(**options))
+            settings = SamplingDefaults(None, None, size).resolve(Sampling(**options))
             rows = [Generation(row, 0, [0], settings, None, room=1, shared_seed=True) for row in range(ROWS)]
             calls = (partial(choose, logits, rows), partial(as_generate_does, logits, options))
             cells += [f"{microseconds_per_row(call):,.0f}" for call in calls]

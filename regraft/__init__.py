@@ -6,11 +6,11 @@ from regraft.adapter import switch as _switch
 from regraft.api import load, wrap
 from regraft.engine.engine import Engine
 from regraft.engine.report import Report, Stats
-from regraft.engine.results import Completion, Piece, Score
-from regraft.engine.sampling import Sampling
-from regraft.engine.speculation.choices import Draft, Medusa
 from regraft.errors import CheckpointError, RankError, RequestError, UnsupportedModelError
+from regraft.options import Draft, Medusa
 from regraft.patching import patch, unpatch
+from regraft.sampling.parameters import Sampling
+from regraft.text.results import Completion, Piece, Score
 
 __all__ = [
     "CheckpointError",

@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from transformers import PreTrainedModel
 
-from regraft.adapter.checkpoint import Checkpoint
-from regraft.adapter.loading import load_model, require_ordinary_generate
-from regraft.adapter.lora import base_of
-from regraft.adapter.saved_adapter import base_and_adapter
-from regraft.adapter.tokenizer import load_tokenizer, tokenizer_of
+from regraft import torch_compat
+from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.loading import load_model, require_ordinary_generate
+from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
+from regraft.adapter.checkpoint.tokenizer import load_tokenizer, tokenizer_of
+from regraft.adapter.lora.modules import base_of
 from regraft.engine.engine import Engine
-from regraft.engine.options import Options
-from regraft.engine.parallel.loop import choosing_part, own_device
+from regraft.engine.ranks_lifecycle import choosing_shard, own_device
 from regraft.kernels import choose_backend
+from regraft.options import EngineKeywords, EngineOptions
 
 
 def load(
@@ -27,7 +28,7 @@ def load(
     token: str | bool | None = None,
     trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[EngineKeywords],
 ) -> Engine:
     """An engine for a checkpoint on the Hub or in a folder.
 
@@ -39,20 +40,20 @@ def load(
     """
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"load takes a Hub id or a folder, not a {type(model).__name__}. For a live model, use wrap.")
-    settings = Options.of(options)
+    settings = EngineOptions.of(options)
     place = _device(device if settings.ranks == 1 else own_device(device, settings.backend), settings.backend)
     # PyTorch emulates bfloat16 slowly on a CPU without the instructions; the native kernels do not.
     backend = choose_backend(settings.backend, place).name
-    emulated = backend == "torch" and place.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
+    emulated = backend == "torch" and place.type == "cpu" and not torch_compat.has_avx512_bf16()
     access: dict[str, Any] = {"revision": revision, "token": token, "trust_remote_code": trust_remote_code}
-    with torch.inference_mode(False), choosing_part(settings, place) as choose_part:
+    with torch.inference_mode(False), choosing_shard(settings, place) as choose_shard:
         module = load_model(
             model,
             dtype=dtype,
             device=place,
             config_overrides=config_overrides,
             auto_float32=emulated,
-            choose_part=choose_part,
+            choose_shard=choose_shard,
             for_packing=backend == "cpu",
             **access,
         )
@@ -64,7 +65,7 @@ def load(
     return Engine(module, tokenizer, settings, owned=all(each.peft_type == "LORA" for each in adapters))
 
 
-def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
+def wrap(model: torch.nn.Module, tokenizer: Any = None, **options: Unpack[EngineKeywords]) -> Engine:
     """An engine for a live transformers model, which stays as it is and can go on being trained.
 
     Args:
@@ -85,8 +86,8 @@ def wrap(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
             expert_parallel: Deal whole experts out to a stage's ranks, rather than a slice of each.
             rank_timeout: The seconds for which a rank waits for another before it raises RankError.
     """
-    settings = Options.of(options)
-    model = getattr(model, "_orig_mod", model)  # from torch.compile
+    settings = EngineOptions.of(options)
+    model = getattr(model, torch_compat.uncompiled_module.name, model)  # from torch.compile
     if not isinstance(base_of(model), PreTrainedModel):
         hint = "For a checkpoint, use load." if isinstance(model, str | os.PathLike) else "Pass the model itself."
         raise TypeError(f"wrap takes a transformers model, not a {type(model).__name__}. {hint}")

@@ -1,5 +1,8 @@
-"""The exceptions that regraft raises."""
+"""The exceptions that regraft raises, and its warnings."""
 
+import os
+import sys
+import warnings
 from collections.abc import Iterable
 
 
@@ -29,3 +32,11 @@ def describe(error: BaseException) -> str:
     if isinstance(error, UnsupportedModelError):
         return text
     return f"{type(error).__name__}: {text[:300]}"
+
+
+def warn(message: str) -> None:
+    """A warning that points at the nearest caller outside regraft."""
+    frame, level, package = sys._getframe(1), 2, os.path.dirname(__file__) + os.sep  # noqa: SLF001
+    while frame.f_back and (frame.f_code.co_filename.startswith(package)):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

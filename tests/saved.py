@@ -1,6 +1,6 @@
 """A tiny checkpoint with a tokenizer and a chat template, for tests that load by name."""
 
-from tests.engine.toy_tokenizers import byte_level
+from tests.text.toy_tokenizers import byte_level
 from tests.zoo import tiny_model
 
 TEMPLATE = (

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from regraft.adapter.lora import is_adapted
-from regraft.adapter.probe import SeenAttention
-from regraft.adapter.twin import names_used, override
+from regraft.adapter.check.probe import SeenAttention
+from regraft.adapter.lora.modules import is_adapted
+from regraft.adapter.rewrite.twin import names_used, override
 from regraft.attention_backends.latent import Latent
 from regraft.attention_backends.paged import AttentionCall
 from regraft.cache.step import Step
@@ -63,13 +63,13 @@ def plan_calls(seen: Sequence[SeenAttention], backend: Backend) -> list[Attentio
     calls = []
     for index, call in enumerate(seen):
         same = (number for number, earlier in enumerate(seen[:index]) if _reads_the_same(earlier, call))
-        calls.append(AttentionCall(call.reach, torch.float32, next(same, None), _latent(call, backend)))
+        calls.append(AttentionCall(call.mask_spec, torch.float32, next(same, None), _latent(call, backend)))
     return calls
 
 
 def _reads_the_same(first: SeenAttention, second: SeenAttention) -> bool:
     same_tensors = first.keys.is_set_to(second.keys) and first.values.is_set_to(second.values)
-    return same_tensors and first.reach == second.reach
+    return same_tensors and first.mask_spec == second.mask_spec
 
 
 def _latent(call: SeenAttention, backend: Backend) -> Latent | None:

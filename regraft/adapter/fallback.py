@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from regraft.adapter import compat
 from regraft.adapter.paged_model import body_of, outputs_of
-from regraft.adapter.twin import twin
+from regraft.adapter.rewrite.twin import twin
 from regraft.errors import UnsupportedModelError
 
 
@@ -108,7 +109,7 @@ class FallbackModel:
             )
             with _evaluating(self._shared):
                 outputs = model(**inputs, return_dict=True)
-            state = model._update_model_kwargs_for_generation(outputs, state, self.is_encoder_decoder)
+            state = compat.update_model_kwargs(model)(outputs, state, self.is_encoder_decoder)
             if fed == 0 and not _holds_past(model, outputs, state.get("cache")):
                 state = {name: value for name, value in state.items() if name != "cache"} | {"use_cache": False}
             if fed == len(new_tokens):  # after an interruption, the tokens so far are fed again first

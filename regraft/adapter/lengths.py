@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from regraft.adapter.twin import override
+from regraft.adapter.rewrite.twin import override
 from regraft.errors import UnsupportedModelError
-from regraft.layers.rotary import Horizons, rotate_by_request
+from regraft.layers.rotary import RopeScaling, rotate_by_request
 
 UNLIMITED = 1 << 20
 _FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
@@ -58,7 +58,7 @@ def _by_request(original: Callable) -> Callable:
     return forward
 
 
-def adapt_rotary(model: nn.Module) -> Horizons:
+def adapt_rotary(model: nn.Module) -> RopeScaling:
     found = set()
     for module in model.modules():
         if "rope_type" not in vars(module) or not hasattr(module, "config"):
@@ -67,12 +67,12 @@ def adapt_rotary(model: nn.Module) -> Horizons:
         own = set()
         for rope in _rope_settings(config):
             if "dynamic" in rope["rope_type"]:
-                own.add(Horizons(config.max_position_embeddings, dynamic=True))
+                own.add(RopeScaling(config.max_position_embeddings, dynamic=True))
             elif rope["rope_type"] == "longrope" or (rope["rope_type"] != "default" and "long_mscale" in rope):
-                own.add(Horizons(rope["original_max_position_embeddings"]))
+                own.add(RopeScaling(rope["original_max_position_embeddings"]))
         if own:
             override(module, "forward", _by_request)
         found |= own
     if len(found) > 1:
         raise UnsupportedModelError("its layers change their rotary frequencies at different lengths")
-    return found.pop() if found else Horizons()
+    return found.pop() if found else RopeScaling()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
-from regraft.adapter.twin import names_used, override, own_code
+from regraft.adapter.rewrite.twin import names_used, override, own_code
 from regraft.layers import recurrent
 from regraft.layers.own_mixer import OwnMixer
 

@@ -5,21 +5,22 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from regraft.adapter import attention, lengths, verify
+from regraft.adapter import attention, lengths
 from regraft.adapter.attention import ModelStep
-from regraft.adapter.comparison import EXACT, INTEGERS
-from regraft.adapter.hooks import noting_calls
+from regraft.adapter.changes.hooks import noting_calls
+from regraft.adapter.check import verify
+from regraft.adapter.check.comparison import EXACT, INTEGERS
+from regraft.adapter.check.probe import Probe
+from regraft.adapter.check.row_check import require_independent_rows
 from regraft.adapter.mixers import adapt_mixers
-from regraft.adapter.probe import Probe
-from regraft.adapter.quantising import count_quantised
-from regraft.adapter.row_check import require_independent_rows
-from regraft.adapter.twin import twin, widen, wrap_outside
+from regraft.adapter.rewrite.quantizing import count_quantized
+from regraft.adapter.rewrite.twin import twin, widen, wrap_outside
 from regraft.attention_backends.paged import AttentionCall
 from regraft.cache.specs import CacheSpecs
 from regraft.cache.storage import Memory, ProbeStorage
@@ -49,7 +50,7 @@ def outputs_of(model: Any, head: bool, **inputs: Any) -> Tensor:
 
 def rounds_inputs(model: nn.Module, backend: Backend, dtype: torch.dtype) -> bool:
     """Whether the products of a rewritten model round their inputs, even in float32."""
-    return backend.rounds_inputs(dtype) or (backend.rounds_for_codes and bool(count_quantised(model)))
+    return backend.rounds_inputs(dtype) or (backend.rounds_for_codes and bool(count_quantized(model)))
 
 
 def _on_logit_rows(original: Callable) -> Callable:
@@ -65,7 +66,10 @@ def _on_logit_rows(original: Callable) -> Callable:
 
 
 class PagedModel:
-    """Raises, naming the cause, for a model that does not pass the probe and the self-check."""
+    """A twin of a model whose attention and mixers run on the paged cache.
+
+    Raises, naming the cause, for a model that does not pass the probe and the self-check.
+    """
 
     head_input_width = 0
 
@@ -77,8 +81,8 @@ class PagedModel:
         ids = verify.probe_ids(vocabulary, 0, backend.device)
         with noting_calls(probe.model) as stock_calls:
             expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
-        self.reaches = {seen.reach for seen in probe.attention}
-        self.causal = all(reach.causal for reach in self.reaches)
+        self.mask_specs = {seen.mask_spec for seen in probe.attention}
+        self.causal = all(mask_spec.causal for mask_spec in self.mask_specs)
         if self.has_head and not self.causal:
             raise UnsupportedModelError("its attention sees later tokens, so nothing can be cached")
         calls = attention.plan_calls(probe.attention, backend)
@@ -89,7 +93,7 @@ class PagedModel:
         self.replaced = collections.Counter(kinds + adapt_mixers(self.module))
         if not self.replaced:
             raise UnsupportedModelError("it does not call transformers' attention interface")
-        self.horizons = lengths.adapt_rotary(self.module)
+        self.rope_scaling = lengths.adapt_rotary(self.module)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
             wrap_outside(head, _on_logit_rows)
         self.wide_module = widen(twin(self.module), backend)
@@ -104,21 +108,25 @@ class PagedModel:
         self.specs = CacheSpecs([dataclasses.replace(spec, dtype=dtype) for spec in specs.paged], specs.states)
         self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
 
-    def forward(
-        self,
-        memory: Memory,
-        inputs: Tensor,
-        positions: Tensor,
-        horizons: Tensor,
-        logit_rows: Tensor,
-        head: bool,
-        wide: bool = False,
-    ) -> Tensor:
-        """One step: ids [tokens] or embeddings [tokens, hidden] -> [logit rows, width]. `wide` computes in float32."""
-        step = ModelStep(self.backend, memory, positions, horizons, logit_rows, calls=self._calls)
-        given = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]}
+    def forward(self, memory: Memory, inputs: Mapping[str, Tensor], head: bool, wide: bool = False) -> Tensor:
+        """One step, which gives [logit rows, width]. `wide` computes in float32. The inputs are:
+
+        ids [tokens], or in their place embeddings [tokens, hidden].
+        positions [tokens].
+        rope_lengths [tokens], if the rotary frequencies depend on the length: the length that decides each token's.
+        adapters [tokens], if a request has one: the number of each token's LoRA adapter.
+        logit_rows [logit rows]: the rows whose outputs are wanted.
+        """
+        positions, logit_rows = inputs["positions"], inputs["logit_rows"]
+        rope_lengths = inputs.get("rope_lengths", positions)
+        step = ModelStep(self.backend, memory, positions, rope_lengths, logit_rows, calls=self._calls)
+        given = (
+            {"inputs_embeds": inputs["embeddings"][None]}
+            if "embeddings" in inputs
+            else {"input_ids": inputs["ids"][None]}
+        )
         given["position_ids"] = (positions + self._offset if self._offset else positions)[None]
-        with step.running():
+        with step.running(), selecting(inputs["adapters"][:, None] if "adapters" in inputs else selected.get()):
             out = outputs_of(self.wide_module if wide else self.module, head, **given)
             if len(step.attention_pages) != len(self._calls):
                 raise UnsupportedModelError("the number of its attention calls changes from step to step")
@@ -135,8 +143,9 @@ class PagedModel:
         return self.head_input_width
 
     @property
-    def skips_pad_positions(self) -> bool:
-        return bool(self._offset)
+    def positions_depend_on_tokens(self) -> bool:
+        """Whether a step's positions or rotary frequencies need more than the count of cached tokens."""
+        return bool(self._offset or self.rope_scaling.original)
 
     def positions(self, tokens: list[int], start: int, end: int) -> Sequence[int]:
         """A model that counts from its padding row gives that row to pad tokens, and does not count them."""

@@ -8,18 +8,18 @@ import dis
 import functools
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import AttentionInterface, PreTrainedModel, masking_utils
 
+from regraft import torch_compat
 from regraft.attention_backends.plain import is_transformed, plain_attention
-from regraft.errors import UnsupportedModelError
+from regraft.errors import UnsupportedModelError, warn
 from regraft.kernels.operations import Scoring
+from regraft.torch_compat import tree_map_only
 
 NAME = "regraft"
 
@@ -68,7 +68,7 @@ class DeferredMask(Tensor):
     @staticmethod
     def of(visible: Tensor | None, arguments: dict[str, Any]) -> "DeferredMask":
         shape = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
-        mask: Any = Tensor._make_wrapper_subclass(
+        mask: Any = torch_compat.make_wrapper_subclass(
             DeferredMask,
             shape if visible is None else visible.shape,
             dtype=arguments.get("dtype", torch.float32),
@@ -92,7 +92,7 @@ class DeferredMask(Tensor):
             self.dense = self.build()
         return self.dense
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -184,7 +184,7 @@ def _eager_if_needed(owner: Any, names: tuple[str, ...], wants_weights: bool) ->
     if lost := [name for name in names if name not in used and (eager is None or name in written)]:
         raise _unsupported(owner, f"passes {', '.join(lost)} to its attention function")
     if used:
-        warnings.warn(f"{owner.__name__} keeps its eager attention, because it uses {', '.join(used)}.", stacklevel=2)
+        warn(f"{owner.__name__} keeps its eager attention, because it uses {', '.join(used)}.")
     return eager if used or wants_weights else None
 
 

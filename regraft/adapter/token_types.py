@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from regraft.adapter.lora import base_of
+from regraft.adapter.lora.modules import base_of
 
 # In these, a type marks the tokens of a picture or of a prefix that attends both ways, and 0 is plain text.
 _ZERO_IS_TEXT = ("gemma3", "gemma3n", "hrm_text", "shieldgemma2")

@@ -8,14 +8,14 @@ from torch import Tensor
 from regraft.attention_backends.latent import Latent
 from regraft.cache.specs import PagedSpec
 from regraft.cache.step import Step
-from regraft.kernels.operations import CacheWrite, PagedAttention, Pages, Reach, Scoring
+from regraft.kernels.operations import CacheWrite, MaskSpec, PagedAttention, Pages, Scoring
 
 
 @dataclass(frozen=True)
 class AttentionCall:
     """What a probe learnt about one of the attention calls in a forward pass."""
 
-    reach: Reach
+    mask_spec: MaskSpec
     dtype: torch.dtype
     shares_with: int | None = None  # an earlier call that was given the same keys and values
     latent: Latent | None = None
@@ -24,7 +24,7 @@ class AttentionCall:
         """keys and values: [tokens, heads, dim]"""
         if self.shares_with is not None:
             return step.attention_pages[self.shares_with]
-        pages = step.next_pages(PagedSpec(keys.shape[1], keys.shape[2], values.shape[2], self.dtype, self.reach))
+        pages = step.next_pages(PagedSpec(keys.shape[1], keys.shape[2], values.shape[2], self.dtype, self.mask_spec))
         step.backend.run(CacheWrite(pages), keys, values)
         return pages
 
@@ -34,5 +34,5 @@ class AttentionCall:
         step.attention_pages.append(pages)
         if self.latent:
             queries = self.latent.absorb(step.backend, queries)
-        out = step.backend.run(PagedAttention(pages, scoring, self.reach), queries)
+        out = step.backend.run(PagedAttention(pages, scoring, self.mask_spec), queries)
         return self.latent.expand(step.backend, out) if self.latent else out

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from regraft import torch_compat
 from regraft.kernels import choose_backend
 from regraft.kernels.backend import FLOAT_DTYPES
 from regraft.kernels.operations import Scoring
@@ -32,7 +33,7 @@ def plain_attention(
 
 def is_transformed() -> bool:
     """Whether a compiler, a tracer or a transform such as vmap needs to see every operation."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_compat.are_functorch_transforms_active()
 
 
 def _is_faster_in_torch(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> bool:

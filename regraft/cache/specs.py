@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from regraft.kernels.operations import Reach
+from regraft.kernels.operations import MaskSpec
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class PagedSpec:
     key_dim: int
     value_dim: int
     dtype: torch.dtype
-    reach: Reach
+    mask_spec: MaskSpec
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,13 @@ class StateSpec:
 
 @dataclass
 class CacheSpecs:
+    """The specs of all cached calls of a model, in the order of the calls."""
+
     paged: list[PagedSpec] = field(default_factory=list)
     states: list[StateSpec] = field(default_factory=list)
+    shared_groups: list[MaskSpec] | None = None  # of all stages of a pipeline, which one scheduler serves
 
     @property
-    def groups(self) -> list[Reach]:
-        """Calls with the same reach need the same positions, so they share page numbers."""
-        return list(dict.fromkeys(spec.reach for spec in self.paged))
+    def groups(self) -> list[MaskSpec]:
+        """Calls with the same mask need the same positions, so they share page numbers."""
+        return self.shared_groups or list(dict.fromkeys(spec.mask_spec for spec in self.paged))

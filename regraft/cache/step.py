@@ -20,7 +20,7 @@ class Step:
     backend: Backend
     memory: Memory
     positions: Tensor  # [tokens]
-    horizons: Tensor  # [tokens]: the sequence length that decides each token's rotary frequencies
+    rope_lengths: Tensor  # [tokens]: the sequence length that decides each token's rotary frequencies
     logit_rows: Tensor  # the rows that the head is to see
     attention_pages: list[Pages] = field(default_factory=list)  # what each attention call so far has read
     _paged_calls: int = 0

@@ -51,8 +51,8 @@ class Layout:
     def __init__(self, specs: CacheSpecs, page_size: int, backend: Backend) -> None:
         self.specs, self.page_size, self.backend = specs, page_size, backend
         self.pages = [
-            Record([_page_bytes(spec, page_size, backend) for spec in specs.paged if spec.reach == reach])
-            for reach in specs.groups
+            Record([_page_bytes(spec, page_size, backend) for spec in specs.paged if spec.mask_spec == mask_spec])
+            for mask_spec in specs.groups
         ]
         self.slot = Record([4 * backend.state_elements(spec.rows, spec.width) for spec in specs.states])
 
@@ -79,7 +79,7 @@ class Storage:
         fields = [iter(self._fields(pool, record)) for pool, record in zip(self.page_pools, layout.pages, strict=True)]
         self._pages = []
         for spec in layout.specs.paged:
-            group = groups.index(spec.reach)
+            group = groups.index(spec.mask_spec)
             data = next(fields[group]).view(spec.dtype)
             self._pages.append(Pages(data, page_size, spec.heads, spec.key_dim, spec.value_dim, self.batch, group))
         self._states = [

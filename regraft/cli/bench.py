@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import torch
 from typer import Option
 
+from regraft import torch_compat
 from regraft.cli.messages import UsageError, visible
 from regraft.cli.options import Loading, Model
 from regraft.cli.stock import Stock, name_of, passages
@@ -46,7 +47,7 @@ def bench(
         ours = measure(lambda batch, count: engine.generate(batch, max_new_tokens=count, progress=False))
 
     # transformers gets its faster dtype: on most CPUs, PyTorch only emulates the narrow ones.
-    is_native = stock.device.type != "cpu" or (stock.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    is_native = stock.device.type != "cpu" or (stock.dtype == torch.bfloat16 and torch_compat.has_avx512_bf16())
     dtype = stock.dtype if is_native or not stock.fits(torch.float32) else torch.float32
     place = f"CPU (threads: {torch.get_num_threads()})" if stock.device.type == "cpu" else str(stock.device)
     print(visible(f"{model}, {place}: up to {prompt_tokens} tokens in, {new_tokens} out, greedy"))

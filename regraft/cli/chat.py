@@ -9,10 +9,10 @@ from typer import Option
 
 from regraft.cli.messages import explain, note, show
 from regraft.cli.options import Decoding, Loading, Model
-from regraft.engine.chat import render
 from regraft.engine.engine import Engine
-from regraft.engine.sampling import Sampling
 from regraft.errors import RequestError
+from regraft.sampling.parameters import Sampling
+from regraft.text.chat import render
 
 _HELP = (
     "/clear forgets the conversation, /exit or Ctrl-D leaves, Ctrl-C stops a reply, \\ at a line's end continues it."

@@ -1,9 +1,10 @@
 """`regraft check`: how a model is run, and how far its results are from transformers'."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
+from typer import Option
 
 from regraft.cli.messages import CommandError, visible
 from regraft.cli.options import Loading, Model
@@ -18,11 +19,18 @@ _ROUNDING = 1.5  # times transformers' own mean error in a narrow dtype; a sampl
 _UNANCHORED = 0.5  # the mean gap between two correct runs in a narrow dtype
 
 
-def check(model: Model, *, loading: Loading) -> int:
+def check(
+    model: Model,
+    *,
+    show: Annotated[bool, Option("--show", help="Also print the fused step.")] = False,
+    loading: Loading,
+) -> int:
     """Show how a model is run, and its error against transformers."""
     with loading.engine(model) as engine:
         print(visible(repr(engine.report)), flush=True)
         _row("max length", f"{engine.max_length:,}")
+        if show:
+            print(visible(engine.describe_step()) if engine.report.replayed else "There is no recorded step to show.")
         stock, generates = Stock.like(engine, model, loading), engine.model.can_generate()
         prompts = passages(engine, [min(length, max(engine.max_length // 2, 1)) for length in _LENGTHS], seed=0)
         outputs, actual = _from_engine(engine, prompts)
@@ -74,7 +82,7 @@ def _from_engine(engine: Engine, prompts: list[list[int]]) -> tuple[list[Any], T
     config = engine.model.generation_config  # its beams or penalties are no part of the model
     engine.model.generation_config = type(config)(decoder_start_token_id=config.decoder_start_token_id)
     completions = engine.generate(prompts, max_new_tokens=_NEW_TOKENS, top_logprobs=_TOP, progress=False)
-    values = [value for each in completions for top in each.top_logprobs for value in top.values()]
+    values = [value for each in completions for top in each.top_logprobs or () for value in top.values()]
     return completions, torch.tensor(values)
 
 

@@ -5,9 +5,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from regraft.adapter.checkpoint import Checkpoint
-from regraft.adapter.lora_files import ADAPTER_CONFIG
-from regraft.adapter.saved_adapter import base_and_adapter
+from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
+from regraft.adapter.lora.files import ADAPTER_CONFIG
 from regraft.cli.messages import CommandError
 
 # What decides the answers, besides the weights. The folder may also hold a model card, logs or the job's own files.

@@ -12,20 +12,19 @@ from typing import Any
 
 from tqdm import tqdm
 
+from regraft.cli.feed import feed
 from regraft.cli.fingerprint import Fingerprint
 from regraft.cli.messages import CommandError, UsageError, explain, note
 from regraft.cli.options import Loading
 from regraft.cli.prompt_entry import Entry, ignored_key
 from regraft.cli.prompt_file import PromptFile, open_prompts
 from regraft.cli.result_file import ResultFile, open_results, was_begun_by_0_1
-from regraft.engine import chat
 from regraft.engine.engine import Engine
-from regraft.engine.feed import feed
-from regraft.engine.intake import Intake
-from regraft.engine.prompts import Prompt
-from regraft.engine.requests import Generating
-from regraft.engine.sampling import Sampling, given_fields
+from regraft.engine.request_builder import RequestBuilder
 from regraft.errors import RequestError
+from regraft.runtime.requests import GenerateRequest
+from regraft.sampling.parameters import Sampling, given_fields, per_prompt
+from regraft.text import chat
 
 _BLANK, _DONE = 0, 1  # in place of the digest of a line that is still to run
 
@@ -156,14 +155,14 @@ class Job:
         return done
 
     def _work(self, engine: Engine, prompts: PromptFile, results: ResultFile, done: int, total: int) -> None:
-        intake = engine._intake()
+        builder = engine.request_builder()
         # What is wrong with every line is said once.
-        intake.generating([Prompt([0])], self._sampling, {})
+        builder.generate([0], self._sampling)
         if self._as_chat:
             chat.render(engine.tokenizer, [])
         tokens = 0
         with tqdm(total=total, initial=done, unit="prompt", smoothing=0, disable=None) as bar:
-            for (number, entry), requests in feed(engine._loop, self._waiting(engine, intake, prompts)):
+            for (number, entry), requests in feed(engine, self._waiting(builder, prompts)):
                 if error := next((request.error for request in requests if request.error), None):
                     self._fail(prompts, number, error)
                     continue
@@ -174,8 +173,8 @@ class Job:
                 bar.update()
 
     def _waiting(
-        self, engine: Engine, intake: Intake, prompts: PromptFile
-    ) -> Iterator[tuple[tuple[int, Entry], list[Generating]]]:
+        self, builder: RequestBuilder, prompts: PromptFile
+    ) -> Iterator[tuple[tuple[int, Entry], list[GenerateRequest]]]:
         for number, entry in prompts:
             if number >= len(self._lines) or self._lines[number] not in (_DONE, _digest(entry)):
                 raise prompts.error(number, "it changed while the job ran. Run the same command again.")
@@ -185,11 +184,11 @@ class Job:
             if sampling.seed is not None:  # by line, so that a resumed job draws what an unbroken one would
                 sampling = dataclasses.replace(sampling, seed=_digest([sampling.seed, number]))
             try:
+                (sampling,), _ = per_prompt(sampling, entry.get("sampling") or {}, 1)
                 if messages := self._messages(entry):
-                    read, _ = engine._render(intake, messages, entry.get("tools"), None, None)
+                    requests, _ = builder.chat(messages, sampling, tools=entry.get("tools"))
                 else:
-                    read, _ = intake.reader.read([entry["prompt"]])
-                requests, _ = intake.generating(read, sampling, entry.get("sampling") or {})
+                    requests, _ = builder.generate([entry["prompt"]], sampling)
             except RequestError as error:
                 self._fail(prompts, number, error)
             else:
@@ -204,14 +203,14 @@ class Job:
         self._failed += 1
         note(str(prompts.error(number, explain(error))))
 
-    def _record(self, engine: Engine, number: int, entry: Entry, requests: list[Generating]) -> Entry:
+    def _record(self, engine: Engine, number: int, entry: Entry, requests: list[GenerateRequest]) -> Entry:
         samples = []
         for request in requests:
             completion = request.result()
             sample = {"text": completion.text, "finish_reason": completion.finish_reason}
             sample |= {"prompt_tokens": len(completion.prompt_token_ids), "new_tokens": len(completion.token_ids)}
             if self._messages(entry):
-                sample["message"] = chat.with_message(engine.tokenizer, completion, entry.get("tools")).message
+                sample["message"] = completion.message
             if completion.logprobs is not None or engine.tokenizer is None:
                 sample["token_ids"] = completion.token_ids
             sample |= {name: value for name in ("logprobs", "top_logprobs") if (value := getattr(completion, name))}

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from regraft.api import load
 from regraft.engine.engine import Engine
-from regraft.engine.sampling import Sampling
+from regraft.sampling.parameters import Sampling
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.", show_default=False)]
 

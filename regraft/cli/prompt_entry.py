@@ -5,10 +5,10 @@ import re
 import reprlib
 from typing import Any
 
-from regraft.engine.chat import is_conversation, names_media
-from regraft.engine.sampling import Sampling, per_prompt
-from regraft.engine.templates import is_given
 from regraft.errors import RequestError
+from regraft.sampling.parameters import Sampling, per_prompt
+from regraft.text.chat import is_conversation, names_media
+from regraft.text.templates import is_given
 
 Entry = dict[str, Any]
 

@@ -17,7 +17,7 @@ from typing import IO, Any
 from regraft.cli.messages import CommandError, UsageError, note
 from regraft.cli.prompt_entry import EXAMPLE, Entry, entry_of, fault_of, ignored_key, is_token_ids
 from regraft.cli.prompt_table import HEADER_LINES, Table, find_header
-from regraft.engine.chat import is_conversation
+from regraft.text.chat import is_conversation
 
 LINE_LIMIT = 4_000_000  # characters
 

@@ -1,42 +1,34 @@
 """The engine's public methods."""
 
-import contextlib
+# A string is also a sequence of strings, and an empty list one of ids. The first overload that fits is the right one.
+# mypy: disable-error-code="overload-overlap"
+
 import dataclasses
-import functools
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any, Literal, Self, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from regraft.adapter.lora import base_of
-from regraft.adapter.lora_files import read_lora
-from regraft.adapter.own_model import outer_additions, require_idle_outer_modules
-from regraft.engine import chat
-from regraft.engine.call import Call, before_looking, prepared
-from regraft.engine.intake import Intake
+from regraft.adapter.check.own_model import outer_additions, require_idle_outer_modules
+from regraft.adapter.lora.files import read_lora
+from regraft.adapter.lora.modules import base_of
+from regraft.engine import keywords as kw
+from regraft.engine.lifecycle import Lifecycle
 from regraft.engine.loop import Loop
-from regraft.engine.options import Options
-from regraft.engine.parallel.loop import RanksLoop
-from regraft.engine.prompts import Prompt
-from regraft.engine.report import Report, Stats, html_table, report_on
-from regraft.engine.requests import Generating, Request
-from regraft.engine.results import Completion, Piece
-from regraft.engine.runner import Row
-from regraft.engine.sampling import Sampling
-from regraft.engine.settings import Defaults
-from regraft.errors import RequestError
-
-Samplings = Sampling | Sequence[Sampling] | None
-
-
-def _result(request: Request) -> Any:
-    return request.result()
-
-
-def _as_piece(item: Piece | Generating) -> Any:
-    return item if isinstance(item, Piece) else item.last_piece()
+from regraft.engine.ranks_lifecycle import RanksLifecycle
+from regraft.engine.ranks_loop import RanksLoop
+from regraft.engine.report import Report, Stats, html_table, replay_of, report_on
+from regraft.engine.request_builder import RequestBuilder
+from regraft.engine.submission import Submission, before_looking, in_background
+from regraft.errors import UnsupportedModelError
+from regraft.options import EngineOptions
+from regraft.runtime.requests import Request, Row
+from regraft.runtime.stepper import Stepper
+from regraft.sampling.parameters import Sampling
+from regraft.sampling.resolution import SamplingDefaults
+from regraft.text.results import Completion, Piece, Score
 
 
 class Engine:
@@ -44,41 +36,55 @@ class Engine:
 
     Its methods may be called from several threads at once, and the calls then share batches. Wherever there is a
     `sampling` argument, its fields may also be given as keywords. `progress` shows a bar; by default there is one
-    for several prompts.
+    for several prompts. `add_special_tokens=False` keeps the tokenizer from adding its own to text.
 
     Attributes:
         tokenizer: The tokenizer, or None.
         partial_results: What the last interrupted or failed call had finished, in order.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, options: Options, owned: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Any, options: EngineOptions, owned: bool) -> None:
         self.tokenizer = tokenizer
         self.partial_results: list[Any] = []
         self._name = model.name_or_path or type(model).__name__
-        self._defaults: tuple[Any, Any, Defaults] | None = None
+        self._defaults: tuple[Any, Any, SamplingDefaults] | None = None
         self._model = model
         self._outer_checked: tuple = ()
-        self._loop = (Loop if options.ranks == 1 else RanksLoop)(base_of(model), options, owned)
+        given = base_of(model), options, owned
+        self._loop = Loop(Lifecycle(*given)) if options.ranks == 1 else RanksLoop(RanksLifecycle(*given))
 
     @property
     def model(self) -> Any:
         """The transformers model; None once the engine is closed."""
-        return None if self._loop.model is None else self._model
+        return None if self._loop.lifecycle.model is None else self._model
+
+    @property
+    def options(self) -> EngineOptions:
+        """The options that the engine was made with."""
+        return self._loop.lifecycle.options
 
     @property
     def max_length(self) -> int:
         """The most tokens of prompt and output together."""
-        return self._loop.runner.max_length
+        return self._loop.stepper.max_length
+
+    @property
+    def max_requests(self) -> int:
+        """The most requests that run at once."""
+        return self._loop.stepper.max_requests
 
     @property
     def report(self) -> Report:
-        return report_on(self._loop.runner)
+        """How the model is being run."""
+        return report_on(self._loop.stepper)
 
     @property
     def stats(self) -> Stats:
+        """The cache's use now, and totals since the engine was made."""
         self._loop.tidy()
-        runner = None if self.model is None else self._loop.runner
-        pages, states = (runner.pages_in_use, runner.states_in_use) if runner else (0, 0)
+        stepper, pages, states = None if self.model is None else self._loop.stepper, 0, 0
+        if isinstance(stepper, Stepper):
+            pages, states = stepper.scheduler.cache.pages_in_use, stepper.scheduler.cache.states_in_use
         return Stats(pages_in_use=pages, states_in_use=states, **dataclasses.asdict(self._loop.counters))
 
     @property
@@ -86,129 +92,194 @@ class Engine:
         """Inside a forward hook: the `(index, position)` of each row, where `index` is the prompt's in its call."""
         return self._loop.rows()
 
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the caller is a hook or a processor that this engine runs, and so cannot call it."""
+        return self._loop.is_nested
+
+    @overload
+    def generate(
+        self, prompts: kw.OnePrompt, sampling: Sampling | None = None, **keywords: Unpack[kw.GenerateKeywords]
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self, prompts: kw.Arrays, sampling: kw.Samplings = None, **keywords: Unpack[kw.GenerateKeywords]
+    ) -> Any: ...
+    @overload
     def generate(
         self,
-        prompts: Any,
-        sampling: Samplings = None,
+        prompts: kw.Prompts,
+        sampling: kw.Samplings = None,
         *,
-        progress: bool | None = None,
-        add_special_tokens: bool = True,
-        **fields: Any,
-    ) -> Any:
+        num_return_sequences: int | None = None,
+        **keywords: Unpack[kw.GenerateKeywords],
+    ) -> list[Completion]: ...
+    def generate(self, prompts: Any, sampling: Any = None, *, progress: bool | None = None, **fields: Any) -> Any:
         """A Completion for one prompt; for many, or with `num_return_sequences`, a list in order."""
-        requests, single = self._generating(prompts, sampling, add_special_tokens, fields)
-        results = self._finish(requests, progress)
-        return results[0] if single else results
+        return self._finish(*self.request_builder().generate(prompts, sampling, **fields), progress)
 
+    @overload
+    async def agenerate(
+        self, prompts: kw.OnePrompt, sampling: Sampling | None = None, **keywords: Unpack[kw.GenerateKeywords]
+    ) -> Completion: ...
+    @overload
+    async def agenerate(
+        self, prompts: kw.Arrays, sampling: kw.Samplings = None, **keywords: Unpack[kw.GenerateKeywords]
+    ) -> Any: ...
+    @overload
     async def agenerate(
         self,
-        prompts: Any,
-        sampling: Samplings = None,
+        prompts: kw.Prompts,
+        sampling: kw.Samplings = None,
         *,
-        progress: bool = False,
-        add_special_tokens: bool = True,
-        **fields: Any,
+        num_return_sequences: int | None = None,
+        **keywords: Unpack[kw.GenerateKeywords],
+    ) -> list[Completion]: ...
+    async def agenerate(
+        self, prompts: Any, sampling: Any = None, *, progress: bool | None = None, **fields: Any
     ) -> Any:
         """`generate` for asyncio. Cancelling it frees its requests."""
-        work = functools.partial(self._generating, prompts, sampling, add_special_tokens, fields)
-        requests, single = await prepared(self._loop, work)
+        requests, single = await in_background(
+            self._loop, lambda: self.request_builder().generate(prompts, sampling, **fields)
+        )
+        submission = self.submit(progress=bool(progress))
         try:
-            async for _ in Call(self._loop, requests, progress):
-                pass
+            submission.add(requests)
+            results = {request: request.result() async for request, _ in submission}
+            submission.close()
         except BaseException:
-            self._abandon(requests, _result)
+            self._abandon(submission, requests)
             raise
-        return requests[0].result() if single else [request.result() for request in requests]
+        return results[requests[0]] if single else [results[request] for request in requests]
 
+    @overload
+    def chat(
+        self, messages: kw.Conversation, sampling: Sampling | None = None, **keywords: Unpack[kw.ChatKeywords]
+    ) -> Completion: ...
+    @overload
     def chat(
         self,
-        messages: Any,
-        sampling: Samplings = None,
+        messages: kw.Conversation | Sequence[kw.Conversation],
+        sampling: kw.Samplings = None,
         *,
-        tools: Sequence[Any] | None = None,
-        continue_final_message: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        progress: bool | None = None,
-        **fields: Any,
-    ) -> Any:
+        num_return_sequences: int | None = None,
+        **keywords: Unpack[kw.ChatKeywords],
+    ) -> list[Completion]: ...
+    def chat(self, messages: Any, sampling: Any = None, *, progress: bool | None = None, **fields: Any) -> Any:
         """`generate` for one conversation or many, through the tokenizer's template. Completions have a `message`."""
-        intake = self._intake()
-        prompts, single = self._render(intake, messages, tools, continue_final_message, chat_template_kwargs)
-        requests, sampled = intake.generating(prompts, sampling, fields)
-        results = self._finish(requests, progress, lambda each: chat.with_message(self.tokenizer, each.result(), tools))
-        return results[0] if single and not sampled else results
+        return self._finish(*self.request_builder().chat(messages, sampling, **fields), progress)
 
-    def stream(self, prompt: Any, sampling: Sampling | None = None, **fields: Any) -> Iterator[Piece]:
+    def stream(
+        self,
+        prompt: kw.OnePrompt | kw.Arrays | kw.Conversation,
+        sampling: Sampling | None = None,
+        **keywords: Unpack[kw.StreamKeywords],
+    ) -> Iterator[Piece]:
         """The output for one prompt or conversation, piece by piece. It also takes the keywords of `chat`."""
-        call, finish = self._streaming(prompt, sampling, **fields)
+        request = self.request_builder().stream(prompt, sampling, **keywords)
 
         def pieces() -> Iterator[Piece]:
-            with contextlib.closing(iter(call)) as items:  # type: ignore[type-var]
-                yield from map(finish, items)
+            with self.submit([request]) as submission:
+                for _, piece in submission:
+                    yield piece or request.last_piece()
 
         return pieces()
 
-    def astream(self, prompt: Any, sampling: Sampling | None = None, **fields: Any) -> AsyncIterator[Piece]:
+    def astream(
+        self,
+        prompt: kw.OnePrompt | kw.Arrays | kw.Conversation,
+        sampling: Sampling | None = None,
+        **keywords: Unpack[kw.StreamKeywords],
+    ) -> AsyncIterator[Piece]:
         """`stream` for asyncio."""
         given = list(prompt) if type(prompt) is list or isinstance(prompt, Iterator) else prompt  # it may be read twice
-        work = before_looking(self._loop, functools.partial(self._streaming, given, sampling, **fields))
+        work = before_looking(self._loop, lambda: self.request_builder().stream(given, sampling, **keywords))
 
         async def pieces() -> AsyncIterator[Piece]:
-            call, finish = await prepared(self._loop, work)
-            async with contextlib.aclosing(aiter(call)) as items:  # type: ignore[type-var]
-                async for item in items:
-                    yield finish(item)
+            request = await in_background(self._loop, work)
+            with self.submit([request]) as submission:
+                async for _, piece in submission:
+                    yield piece or request.last_piece()
 
         return pieces()
 
     def as_completed(
         self,
-        prompts: Any,
-        sampling: Samplings = None,
+        prompts: kw.Prompts,
+        sampling: kw.Samplings = None,
         *,
-        progress: bool = False,
-        add_special_tokens: bool = True,
-        **fields: Any,
+        num_return_sequences: int | None = None,
+        **keywords: Unpack[kw.GenerateKeywords],
     ) -> Iterator[Completion]:
         """Completions as they finish; each one's `index` names its prompt."""
-        call = Call(self._loop, self._generating(prompts, sampling, add_special_tokens, fields)[0], progress)
+        progress = bool(keywords.pop("progress", False))
+        requests, _ = self.request_builder().generate(
+            prompts, sampling, num_return_sequences=num_return_sequences, **keywords
+        )
 
         def completions() -> Iterator[Completion]:
-            with contextlib.closing(iter(call)) as requests:  # type: ignore[type-var]
-                yield from map(_result, requests)
+            with self.submit(requests, progress=progress) as submission:
+                for request, _ in submission:
+                    yield request.result()
 
         return completions()
 
+    @overload
     def score(
-        self,
-        prompts: Any,
-        continuations: Any = None,
-        *,
-        adapter: str | None = None,
-        progress: bool | None = None,
-        add_special_tokens: bool = True,
-    ) -> Any:
+        self, prompts: kw.OnePrompt, continuations: kw.OnePrompt | None = None, **keywords: Unpack[kw.ScoreKeywords]
+    ) -> Score: ...
+    @overload
+    def score(
+        self, prompts: kw.Arrays, continuations: kw.Prompts | None = None, **keywords: Unpack[kw.ScoreKeywords]
+    ) -> Any: ...
+    @overload
+    def score(
+        self, prompts: kw.Prompts, continuations: kw.Prompts | None = None, **keywords: Unpack[kw.ScoreKeywords]
+    ) -> list[Score]: ...
+    def score(self, prompts: Any, continuations: Any = None, *, progress: bool | None = None, **keywords: Any) -> Any:
         """A Score for each continuation after its prompt, or with none for each prompt's tokens after the first."""
-        intake = self._intake()
-        requests, single = intake.scoring(prompts, continuations, add_special_tokens)
-        for request in requests:
-            request.adapter = intake.adapter(adapter)
-        results = self._finish(requests, progress)
-        return results[0] if single else results
+        return self._finish(*self.request_builder().score(prompts, continuations, **keywords), progress)
 
+    @overload
+    def embed(self, prompts: kw.Prompts, pooling: None, **keywords: Unpack[kw.PromptKeywords]) -> list[Tensor]: ...
+    @overload
     def embed(
-        self,
-        prompts: Any,
-        pooling: Literal["mean", "first", "last"] | None,
-        *,
-        progress: bool | None = None,
-        add_special_tokens: bool = True,
-    ) -> Tensor | list[Tensor]:
+        self, prompts: kw.Prompts, pooling: Literal["mean", "first", "last"], **keywords: Unpack[kw.PromptKeywords]
+    ) -> Tensor: ...
+    def embed(self, prompts: Any, pooling: str | None, *, progress: bool | None = None, **keywords: Any) -> Any:
         """The last hidden states, float32 and unnormalised: [prompts, hidden], or unpooled a [tokens, hidden] each."""
-        results = self._finish(self._intake().embedding(prompts, pooling, add_special_tokens), progress)
+        results = self._finish(self.request_builder().embed(prompts, pooling, **keywords), False, progress)
         if pooling is None:
             return results
-        return torch.stack(results) if results else torch.empty(0, self._loop.runner.adapted.embedding_width).float()
+        return torch.stack(results) if results else torch.empty(0, self._loop.stepper.prepared.embedding_width).float()
+
+    def request_builder(self) -> RequestBuilder:
+        """Takes up what has changed in the model, and gives the object that turns arguments into requests."""
+        base = base_of(self._model)  # it refuses some kinds of PEFT adapter, which may have been added since
+        stepper, builds = self._loop.prepare(), self._loop.lifecycle.builds
+        if (added := outer_additions(self._model, base)) and self._outer_checked != (added, builds):
+            require_idle_outer_modules(self._model, base, stepper.prepared.probe_ids())
+            self._outer_checked = added, builds
+        config, known = getattr(self.model, "generation_config", None), self._defaults
+        if known is None or known[0] is not config or known[1] is not self.tokenizer:
+            defaults = SamplingDefaults(config, self.tokenizer, stepper.prepared.logit_width)
+            known = self._defaults = config, self.tokenizer, defaults
+        return RequestBuilder(stepper, self.model, self.tokenizer, known[2])
+
+    def submit(self, requests: Sequence[Request] = (), *, progress: bool = False) -> Submission:
+        """Hands requests from `request_builder` to the engine. Every other method, and every client, goes this way."""
+        submission = Submission(self._loop, progress)
+        if requests:
+            submission.add(requests)
+        return submission
+
+    def describe_step(self) -> str:
+        """The recorded, fused step as text. Raises UnsupportedModelError, with the reason, if there is none."""
+        stepper = self._loop.prepare()
+        if isinstance(replay := replay_of(stepper), str):
+            raise UnsupportedModelError(f"There is no recorded step to show: {replay}.")
+        assert isinstance(stepper, Stepper)
+        return "\n".join(replay.listing(stepper.executor.traced_module))
 
     def load_adapter(self, path: str | os.PathLike, adapter_name: str) -> None:
         """Read a LoRA adapter from a PEFT folder or the Hub. `Sampling(adapter=adapter_name)` then picks it."""
@@ -243,84 +314,22 @@ class Engine:
     def _repr_html_(self) -> str:
         if self.model is None:
             return html_table(f"regraft engine: {self._name} (closed)", [])
-        adapted = self._loop.runner.adapted
-        runs_in = f"{str(adapted.dtype).removeprefix('torch.')} on {adapted.backend.device}"
+        prepared = self._loop.stepper.prepared
+        runs_in = f"{str(prepared.dtype).removeprefix('torch.')} on {prepared.backend.device}"
         lines = [("model", f"{type(self.model).__name__}, {runs_in}"), ("max_length", f"{self.max_length:,}")]
         return html_table(f"regraft engine: {self._name}", lines + self.report.lines())
 
-    def _intake(self) -> Intake:
-        base = base_of(self._model)  # it refuses some kinds of PEFT adapter, which may have been added since
-        runner = self._loop.prepare()
-        if (added := outer_additions(self._model, base)) and self._outer_checked != (added, self._loop.builds):
-            require_idle_outer_modules(self._model, base, runner.adapted.probe_ids())
-            self._outer_checked = added, self._loop.builds
-        config, known = getattr(self.model, "generation_config", None), self._defaults
-        if known is None or known[0] is not config or known[1] is not self.tokenizer:
-            known = self._defaults = (
-                config,
-                self.tokenizer,
-                Defaults(config, self.tokenizer, runner.adapted.logit_width),
-            )
-        return Intake(runner, self.model, self.tokenizer, known[2])
-
-    def _generating(
-        self, prompts: Any, sampling: Samplings, add_special_tokens: bool, fields: dict[str, Any]
-    ) -> tuple[list[Generating], bool]:
-        """The requests, and whether the result is a single Completion."""
-        intake = self._intake()
-        read, single = intake.reader.read(prompts, add_special_tokens)
-        requests, sampled = intake.generating(read, sampling, fields)
-        return requests, single and not sampled
-
-    def _render(
-        self, intake: Intake, messages: Any, tools: Any, continues: bool | None, arguments: Any
-    ) -> tuple[list[Prompt | str], bool]:
-        options = {"tools": tools, "continue_final_message": continues, "chat_template_kwargs": arguments}
-        prompts, single = chat.render(self.tokenizer, messages, **options, max_length=intake.reader.max_length)
-        return [intake.reader.check(prompt) for prompt in prompts], single
-
-    def _streaming(
-        self,
-        prompt: Any,
-        sampling: Sampling | None,
-        *,
-        add_special_tokens: bool = True,
-        tools: Any = None,
-        continue_final_message: bool | None = None,
-        chat_template_kwargs: Any = None,
-        **fields: Any,
-    ) -> tuple[Call, Callable[[Any], Piece]]:
-        intake, finish = self._intake(), _as_piece
-        if chat.is_conversation(prompt):
-            prompts, _ = self._render(intake, prompt, tools, continue_final_message, chat_template_kwargs)
-            finish = functools.partial(_as_chat_piece, self.tokenizer, tools)
-        elif tools or continue_final_message or chat_template_kwargs:
-            raise RequestError("tools and template arguments apply only to a conversation. Give a list of messages.")
-        else:
-            prompts, _ = intake.reader.read(prompt, add_special_tokens)
-        requests, _ = intake.generating(prompts, sampling, fields, streaming=True)
-        if len(requests) != 1:
-            raise RequestError(f"A stream has one output, and this has {len(requests)}. Use engine.as_completed.")
-        return Call(self._loop, requests), finish
-
-    def _finish(
-        self, requests: Sequence[Request], progress: bool | None, result: Callable[[Request], Any] = _result
-    ) -> list[Any]:
-        try:
-            for _ in Call(self._loop, requests, len(requests) > 1 if progress is None else progress):
-                pass
-            return [result(request) for request in requests]
+    def _finish(self, requests: Sequence[Request], single: bool, progress: bool | None) -> Any:
+        submission = self.submit(progress=len(requests) > 1 if progress is None else progress)
+        try:  # not `with`, whose way out Ctrl-C could cut short
+            submission.add(requests)
+            results = {request: request.result() for request, _ in submission}
+            submission.close()
+            return results[requests[0]] if single else [results[request] for request in requests]
         except BaseException:
-            self._abandon(requests, result)
+            self._abandon(submission, requests)
             raise
 
-    def _abandon(self, requests: Sequence[Request], result: Callable[[Request], Any]) -> None:
-        self._loop.withdraw(requests)
-        self.partial_results = [result(request) for request in requests if request.complete and not request.error]
-
-
-def _as_chat_piece(tokenizer: Any, tools: Any, item: Piece | Generating) -> Piece:
-    piece = _as_piece(item)
-    if piece.completion is None:
-        return piece
-    return dataclasses.replace(piece, completion=chat.with_message(tokenizer, piece.completion, tools))
+    def _abandon(self, submission: Submission, requests: Sequence[Request]) -> None:
+        submission.close()
+        self.partial_results = [request.result() for request in requests if request.complete and not request.error]

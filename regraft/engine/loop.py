@@ -6,32 +6,25 @@ goes to the call that caused it, whoever ran the step.
 """
 
 import contextvars
-import dataclasses
-import gc
 import logging
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from regraft.adapter.adapted import Adapted
-from regraft.adapter.lora_files import LoraFile
-from regraft.adapter.paged_model import PagedModel
-from regraft.adapter.rewrite import return_freed_memory
-from regraft.engine.admission import Inbox, calls_of, forget_fork
-from regraft.engine.fallback_runner import FallbackRunner
-from regraft.engine.options import Options
-from regraft.engine.paged_runner import PagedRunner
-from regraft.engine.requests import Request
-from regraft.engine.runner import Counters, Row, Runner
+from regraft import torch_compat
+from regraft.adapter.lora.files import LoraFile
+from regraft.adapter.rewrite.modules import return_freed_memory
+from regraft.engine.inbox import Inbox, calls_of, forget_fork
+from regraft.engine.lifecycle import AnyStepper, Lifecycle
 from regraft.errors import describe
+from regraft.runtime.requests import Request, Row
 
 POLL = 0.005  # seconds between a waiting caller's looks at its results, while another runs the steps
 
@@ -56,28 +49,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _paged_runner(backend: str) -> type[PagedRunner]:
-    if backend != "triton":
-        return PagedRunner
-    from regraft.engine.gpu_runner import GpuRunner  # it imports Triton, which is optional
-
-    return GpuRunner
+def _is_held(lock: Any) -> bool:
+    """By this thread."""
+    return lock._is_owned()  # noqa: SLF001
 
 
 class Loop:
-    def __init__(self, model: Any, options: Options, owned: bool) -> None:
-        self.model, self.options, self.counters = model, options, Counters()
+    """The open requests of all callers, and the lock under which one of them at a time runs a step."""
+
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self.lifecycle, self.counters = lifecycle, lifecycle.counters
         self._inbox = Inbox()
         self._open: dict[Request, None] = {}  # in order of arrival
-        self._withdrawals = self._broken = False
-        self._runner: Runner | None = None
-        self._adapters: dict[str, LoraFile] = {}
-        self._reason: str | None = None
-        self.builds = 0
+        self._withdrawals, self._broken = False, True  # broken: the stepper's state is not to be trusted
         self._checks_begun = self._checks_passed = 0  # the number of the last
         self._make_locks()
         _loops.add(self)
-        self._exclusively(lambda: self._build(owned))
+        self._exclusively(lifecycle.build)
 
     def _make_locks(self) -> None:
         self._lock: Any = threading.RLock()  # not re-entered; unlike a Lock, it knows its owner
@@ -88,36 +76,32 @@ class Loop:
 
     def forget_threads(self) -> None:
         """In a forked child, which has none of the other threads. One of them may have been in a step."""
-        if not self._lock._is_owned() and not self._check_lock._is_owned():
+        if not _is_held(self._lock) and not _is_held(self._check_lock):
             self._broken |= not self._lock.acquire(blocking=False)
             self._make_locks()
 
     @property
-    def runner(self) -> Runner:
-        while (runner := self._runner) is None:
+    def stepper(self) -> AnyStepper:
+        while (stepper := self.lifecycle.stepper) is None:
             self._exclusively(self._mend)
-        return runner
-
-    @property
-    def is_rebuilding(self) -> bool:
-        return self._runner is None and self.model is not None
+        return stepper
 
     @property
     def is_nested(self) -> bool:
         """Whether this thread is inside a step."""
-        return self._lock._is_owned()
+        return _is_held(self._lock)
 
     def arrival(self) -> int:
         """Marks the moment of a call. Any look for changes that begins later serves that call."""
         self._refuse_nesting()
         return self._checks_begun
 
-    def prepare(self, force: bool = False) -> Runner:
+    def prepare(self, force: bool = False) -> AnyStepper:
         """Before a call: take up what has changed in the model."""
         now, noted = self.arrival(), _arrival.get()
         arrival = now if noted is None else noted
         if self._checks_passed > arrival and not force:
-            return self.runner
+            return self.stepper
         try:
             self._check_lock.acquire()
             if force or self._checks_passed <= arrival:
@@ -126,51 +110,36 @@ class Loop:
                 self._checks_passed = self._checks_begun
             self._check_lock.release()
         except BaseException:
-            if self._check_lock._is_owned():
+            if _is_held(self._check_lock):
                 self._check_lock.release()
             raise
-        return self.runner
+        return self.stepper
 
     def _follow_changes(self, force: bool) -> None:
-        adapted = self.runner.adapted
-        stale, hooks_differ = force or adapted.is_stale(self.options.frozen), adapted.hooks.differ()
-        del adapted  # its packed weights must be gone before new ones are made
+        prepared = self.stepper.prepared
+        stale, hooks_differ = force or prepared.is_stale(self.lifecycle.options.frozen), prepared.hooks.differ()
+        del prepared  # its packed weights must be gone before new ones are made
 
         def update() -> None:
             self._broken = True
             if stale:
-                self._drop_runner()
+                self.lifecycle.drop_stepper()
             self._mend()
 
         if stale or hooks_differ:
             self._exclusively(update)
 
-    def _drop_runner(self) -> None:
-        model = self._runner and weakref.ref(self._runner.adapted.model.module)
-        self._runner = None
-        # Cycles may hold the packed weights: a wrapper on an instance, or a failed request and its traceback.
-        if model and model():
-            gc.collect()
-
     def load_adapter(self, name: str, adapter: LoraFile) -> None:
         def rebuild() -> None:
-            before, self._broken = self._adapters, True
-            self._drop_runner()
-            try:
-                self._adapters = before | {name: adapter}
-                if self.model is not None:
-                    self._build(checked=before.keys() - {name})
-                    self.runner.try_adapters()  # before mending attaches hooks, which must not be recorded
-                self._mend()
-            except BaseException:
-                self._adapters, self._runner = before, None
-                raise
+            self._broken = True
+            self.lifecycle.add_adapter(name, adapter)  # before mending attaches hooks, which must not be recorded
+            self._mend()
 
         self._exclusively(rebuild)
 
     def rows(self) -> list[Row]:
         """Empty for any thread but the one that runs the step."""
-        return self._runner.rows() if self.is_nested and self._runner else []
+        return self.lifecycle.stepper.rows() if self.is_nested and self.lifecycle.stepper else []
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._inbox.append(requests)
@@ -183,7 +152,7 @@ class Loop:
         self.tidy()
 
     def tidy(self) -> None:
-        if (self._withdrawals or self._broken) and self._runner is not None and not self.is_nested:
+        if (self._withdrawals or self._broken) and self.lifecycle.stepper is not None and not self.is_nested:
             self._exclusively(self._take_up_news, timeout=0)
 
     def advance(self, ready: Callable[[], Any], outbox: deque[Request] | None = None) -> None:
@@ -206,30 +175,29 @@ class Loop:
             return self._submit(as_arrived(arrival).run, work)
 
     def _submit(self, *call: Any) -> Future:
-        self._require_open()
+        self.lifecycle.require_open()
         self._worker = self._worker or ThreadPoolExecutor(1, "regraft")
         return self._worker.submit(*call)
 
     def release(self) -> None:
         def give_back() -> None:
             self._broken = True
-            self.runner.restart(give_back_memory=True)
+            self.stepper.reset(give_back_memory=True)
             self._mend()
             return_freed_memory()
 
         self._refuse_nesting()
-        if self.model is not None and self._runner is not None:
+        if self.lifecycle.model is not None and self.lifecycle.stepper is not None:
             self._exclusively(give_back)
 
     def close(self) -> None:
         def drop() -> None:
             self._open = {}
             self._inbox.clear()
-            self._drop_runner()
-            self.options = dataclasses.replace(self.options, speculation=None)  # it holds a proposer's weights
+            self.lifecycle.close()
 
         self._refuse_nesting()
-        self.model = None  # other callers stop at their next step
+        self.lifecycle.model = None  # other callers stop at their next step
         self._exclusively(drop)
         with self._background_lock:
             if self._worker:
@@ -249,51 +217,25 @@ class Loop:
             if self._lock.acquire(timeout=timeout):
                 # A step serves other callers and fills the prefix cache, so this caller's modes must not reach it.
                 # These guards restore the grad mode too, and unlike torch's Python ones they cannot be interrupted.
-                with torch._C._InferenceMode(False), torch._C._DisableAutocast():
-                    torch._C._set_grad_enabled(False)
+                with torch_compat.InferenceMode(False), torch_compat.DisableAutocast():
+                    torch_compat.set_grad_enabled(False)
                     contextvars.copy_context().run(work)  # so that an interrupted step leaves no variable set
                 self._lock.release()
         except BaseException:
-            if self._lock._is_owned():
+            if _is_held(self._lock):
                 self._broken = True
                 self._lock.release()
             raise
 
-    def _adapt(self, *arguments: Any) -> Adapted:
-        return Adapted(*arguments)
-
-    def _runner_class(self, backend: str) -> Callable[..., Runner]:
-        return _paged_runner(backend)
-
-    def _build(self, owned: bool = False, checked: Collection[str] = ()) -> None:
-        options = self.options
-        self.builds += 1
-        settings = options.backend, options.strict, owned, self._adapters, options.quantization, checked
-        adapted = self._adapt(self.model, *settings)
-        if isinstance(adapted.model, PagedModel):
-            self._runner = self._runner_class(adapted.backend.name)(adapted, adapted.model, options, self.counters)
-        else:
-            self._runner = FallbackRunner(adapted, adapted.model, options, self.counters)
-        return_freed_memory()
-        self._broken = True
-        if adapted.reason and adapted.reason != self._reason:
-            self._reason = adapted.reason
-            name = type(self.model).__name__
-            message = f"regraft runs {name} one request at a time, on its own cache: {adapted.reason}."
-            warnings.warn(message, stacklevel=7)
-
-    def _require_open(self) -> None:
-        if self.model is None:
-            raise RuntimeError("This engine is closed. Make a new one with regraft.load or regraft.wrap.")
-
     def _mend(self) -> None:
-        self._require_open()
-        if self._runner is None:
-            self._build()
+        self.lifecycle.require_open()
+        if self.lifecycle.stepper is None:
+            self._broken = True
+            self.lifecycle.build()
         if not self._broken:
             return
-        self.runner.adapted.hooks.update()
-        self.runner.restart()
+        self.stepper.prepared.hooks.update()
+        self.stepper.reset()
         for request in list(self._open):
             forget_fork(request)
             self._start(request)
@@ -304,7 +246,7 @@ class Loop:
         if request.done or request.withdrawn:
             self._end(request)
         else:
-            self.runner.add(request)
+            self.stepper.add(request)
 
     def _end(self, request: Request) -> None:
         if not request.withdrawn:
@@ -325,20 +267,19 @@ class Loop:
         if self._withdrawals:
             self._withdrawals = False
             self._open = {request: None for request in self._open if not request.withdrawn}
-            self.runner.drop_withdrawn()
+            self.stepper.drop_withdrawn()
         self.counters.scheduling_seconds += time.perf_counter() - started
 
     def _step(self, outbox: deque[Request] | None) -> None:
         started = time.perf_counter()
         self._take_up_news()
         try:
-            for request in self.runner.step():
+            for request in self.stepper.step():
                 self._end(request)
         except Exception as error:
             self._broken = True
             self._blame(error, outbox)
         self._take_up_news()
-        self.counters.steps += 1
         self.counters.seconds += time.perf_counter() - started
 
     def _blame(self, error: Exception, outbox: deque[Request] | None) -> None:

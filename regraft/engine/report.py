@@ -5,8 +5,9 @@ from html import escape
 from typing import Literal
 
 from regraft.adapter.paged_model import PagedModel
-from regraft.engine.paged_runner import PagedRunner
-from regraft.engine.runner import Runner
+from regraft.engine.lifecycle import AnyStepper
+from regraft.replay import Replay
+from regraft.runtime.stepper import Stepper
 
 
 def html_table(title: str, lines: list[tuple[str, str]]) -> str:
@@ -85,22 +86,32 @@ class Report:
         return html_table("regraft report", self.lines())
 
 
-def report_on(runner: Runner) -> Report:
-    adapted, model, rewrite = runner.adapted, runner.adapted.model, runner.adapted.rewrite
+def replay_of(stepper: AnyStepper) -> Replay | str:
+    """The recording that the model's usual step runs from, or why there is none."""
+    if not isinstance(stepper, Stepper):
+        return "the model is in fallback mode"
+    if stepper.prepared.hooks.active:
+        return "a module has a forward hook"
+    head = stepper.model.has_head
+    return stepper.executor.replay(head) or stepper.executor.why_not_replayed[head, False]
+
+
+def report_on(stepper: AnyStepper) -> Report:
+    prepared, model, rewrite = stepper.prepared, stepper.prepared.model, stepper.prepared.rewrite
     replaced, error = (dict(rewrite.replaced), rewrite.error) if rewrite else ({}, 0.0)
-    why_not: str | None = "the model is in fallback mode"
-    invariant = False
-    if isinstance(runner, PagedRunner) and isinstance(model, PagedModel):
+    if isinstance(model, PagedModel):
         replaced, error = replaced | model.replaced, max(error, model.error)
-        program = "a module has a forward hook" if adapted.hooks.active else runner.executor.program(model.has_head)
-        why_not, invariant = (program, False) if isinstance(program, str) else (None, program.batch_invariant)
+    replay, kernels = replay_of(stepper), prepared.backend.description
+    why_not, invariant = (replay, False) if isinstance(replay, str) else (None, replay.batch_invariant)
+    if isinstance(replay, Replay) and replay.decode_steps:
+        kernels += f"; decode steps: {replay.decode_steps}"
     return Report(
-        mode="fallback" if adapted.reason else "paged",
-        reason=adapted.reason,
+        mode="fallback" if prepared.reason else "paged",
+        reason=prepared.reason,
         replayed=why_not is None,
         replay_reason=why_not,
         batch_invariant=invariant,
-        kernels=adapted.backend.description,
+        kernels=kernels,
         replaced=replaced,
         left=dict(rewrite.left) if rewrite else {},
         error=error,

@@ -23,15 +23,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer
 
-from regraft.adapter.tokenizer import tokenizer_of, with_own_template
+from regraft.adapter.checkpoint.tokenizer import tokenizer_of, with_own_template
 from regraft.api import load, wrap
-from regraft.engine.call import Call
 from regraft.engine.engine import Engine
-from regraft.engine.processors import FILTERS
-from regraft.engine.prompts import Prompt, refuse
-from regraft.engine.requests import Scoring
-from regraft.engine.sampling import Sampling, per_prompt
 from regraft.errors import RequestError
+from regraft.runtime.requests import ScoreRequest
+from regraft.sampling.parameters import Sampling, per_prompt
+from regraft.sampling.processors import FILTERS
+from regraft.text.prompts import Prompt, refuse
 
 _log = logging.getLogger("regraft")
 
@@ -40,7 +39,7 @@ _NEW_TOKENS = 256  # the harness's default
 _TOP_K = 50  # transformers' default
 
 
-class _HarnessScoring(Scoring):
+class _HarnessScoring(ScoreRequest):
     """The harness never feeds the last token to the model, so it does not count towards the length."""
 
     def lengths(self) -> tuple[int, int]:
@@ -114,7 +113,7 @@ class RegraftLM(TemplateLM):
 
         # Not engine.max_length, which also follows rope scaling and free memory, and so would cut other contexts.
         self._max_length = (
-            max_length or self.engine._loop.options.max_length or resolve_max_length(model.config, self.tokenizer)
+            max_length or self.engine.options.max_length or resolve_max_length(model.config, self.tokenizer)
         )
         self.backend = "seq2seq" if model.config.is_encoder_decoder else "causal"
         self._device, self._add_bos_token = model.device, add_bos_token
@@ -176,20 +175,21 @@ class RegraftLM(TemplateLM):
         # Sorted, requests that begin alike run together, and find each other's work in the prefix cache.
         order = sorted(range(len(pairs)), key=pairs.__getitem__)
         for part, bar in _in_parts(order, "Running loglikelihood requests", disable_tqdm):
-            intake, scorings = self.engine._intake(), []
-            intake._require_head()
+            builder, scorings = self.engine.request_builder(), []
+            builder.require_head()
             for index in part:
                 context, continuation = pairs[index]
-                if isinstance(cause := intake.reader.check(Prompt(context + continuation)), str) or not context:
+                if isinstance(cause := builder.reader.check(Prompt(context + continuation)), str) or not context:
                     refuse({index: cause if context else "its context has no tokens"})  # type: ignore[dict-item]
                 scorings.append(_HarnessScoring(index, Prompt(context), continuation))
-                scorings[-1].adapter = intake.adapter(self._adapter)
-            for scoring in Call(self.engine._loop, scorings):
-                score = scoring.result()
-                answers[scoring.index] = answer = (sum(score.logprobs), score.is_greedy)
-                if (key := requests[scoring.index][0]) is not None:
-                    self.cache_hook.add_partial("loglikelihood", key, answer)
-                bar.update()
+                scorings[-1].adapter = builder.adapter(self._adapter)
+            with self.engine.submit(scorings) as submission:
+                for scoring, _ in submission:
+                    score = scoring.result()
+                    answers[scoring.index] = answer = (sum(score.logprobs), score.is_greedy)
+                    if (key := requests[scoring.index][0]) is not None:
+                        self.cache_hook.add_partial("loglikelihood", key, answer)
+                    bar.update()
         return answers
 
     def _fitted(self, context: list[int], continuation: list[int]) -> tuple[list[int], list[int]]:

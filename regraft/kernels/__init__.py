@@ -2,10 +2,10 @@
 
 import functools
 import importlib
-import warnings
 
 import torch
 
+from regraft.errors import warn
 from regraft.kernels.backend import Backend
 from regraft.kernels.cpu import CpuBackend, levels
 from regraft.kernels.reference import ReferenceBackend
@@ -62,9 +62,9 @@ def _triton_obstacle(device: torch.device) -> str | None:
 
 @functools.cache
 def _warn_without_triton(obstacle: str) -> None:
-    warnings.warn(f"regraft is using its slower PyTorch kernels: {obstacle}", stacklevel=6)
+    warn(f"regraft is using its slower PyTorch kernels: {obstacle}")
 
 
 @functools.cache
 def _warn_not_built() -> None:
-    warnings.warn(f"regraft is using its slower PyTorch kernels. {levels.NOT_BUILT}", stacklevel=5)
+    warn(f"regraft is using its slower PyTorch kernels. {levels.NOT_BUILT}")

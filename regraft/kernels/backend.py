@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.kernels.operations import Callback, Operation, Scoring, Weight
-from regraft.kernels.quantised import Codes, Format, QuantisedWeight, quantise
+from regraft.kernels.quantized import Codes, Format, QuantizedWeight, quantize
 
 # While a step is recorded, this gets each call, with the function that would have run it.
 recorder: ContextVar[Callable[..., Tensor] | None] = ContextVar("recorder", default=None)
@@ -46,16 +46,16 @@ class Backend(ABC):
         """
         return self.pack(torch.cat([piece.flatten(0, -2).clone() for piece in pieces]).view(like.shape))
 
-    def quantise(self, matrices: Tensor, format: Format) -> QuantisedWeight:
+    def quantize(self, matrices: Tensor, format: Format) -> QuantizedWeight:
         """As `pack`, to one of `FORMATS`."""
-        return quantise(matrices, format)
+        return quantize(matrices, format)
 
-    def pack_codes(self, codes: Codes) -> QuantisedWeight:
+    def pack_codes(self, codes: Codes) -> QuantizedWeight:
         return codes
 
     def unpack(self, weight: Weight) -> Tensor:
         """[groups, columns, depth]"""
-        return weight.dequantised() if isinstance(weight, QuantisedWeight) else weight.data
+        return weight.dequantized() if isinstance(weight, QuantizedWeight) else weight.data
 
     def touch(self, memory: Tensor) -> None:  # noqa: B027
         """A hint that these bytes of a `Reservation` are about to be written. Their content stays."""

@@ -33,7 +33,7 @@ class DeviceTables(NamedTuple):
 
 
 class Batch:
-    """The tables are on the host and never move, so a recorded step can keep their addresses."""
+    """The segments and page tables of a step. They never move, so a recording can keep their addresses."""
 
     def __init__(self, max_segments: int, max_pages: int, page_groups: int) -> None:
         self.segments: Sequence[Segment] = ()
@@ -46,17 +46,18 @@ class Batch:
         self._device_tables: DeviceTables | None = None
         self._uploaded = False
 
-    def fill(self, segments: Sequence[Segment], pages: Sequence[Sequence[Sequence[int]]]) -> None:
-        """`pages[segment][group]` lists a request's pages from position 0 on."""
-        self.segments, self._width, self._uploaded = segments, 0, False
+    def fill(self, segments: Sequence[Segment], pages: Sequence[Sequence[Sequence[int]]], keep: int = 0) -> None:
+        """`pages[segment][group]` lists a request's pages from position 0 on. The first `keep` segments stay."""
+        self.segments, self._width = ([*self.segments[:keep], *segments], self._width) if keep else (segments, 0)
+        self._uploaded, first = False, keep * len(Segment._fields)
         fields = array("q", itertools.chain.from_iterable(segments))
-        self._segment_words[: len(fields)] = fields
+        self._segment_words[first : first + len(fields)] = fields
         _, most_segments, stride = self.page_tables.shape
         for group, tables in enumerate(zip(*pages, strict=True)):
             self._width = max(self._width, *map(len, tables))
             if self._width > stride:
                 raise ValueError(f"a request has {self._width} pages, and the table has room for {stride}")
-            for at, table in zip(itertools.count(group * most_segments * stride, stride), tables):
+            for at, table in zip(itertools.count((group * most_segments + keep) * stride, stride), tables):
                 self._page_words[at : at + len(table)] = table if type(table) is array else array("i", table)
 
     def on_device(self, device: torch.device) -> DeviceTables:

@@ -62,7 +62,7 @@ class States:
 
 
 @dataclass(frozen=True)
-class Reach:
+class MaskSpec:
     """The keys that a query sees. A window or chunk of 0 is none."""
 
     window: int = 0  # keys less than this far away
@@ -182,7 +182,7 @@ class PagedAttention(Operation):
 
     pages: Pages
     scoring: Scoring
-    reach: Reach
+    mask_spec: MaskSpec
 
     def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
         return (inputs[0].shape[1], self.pages.value_dim)

@@ -10,6 +10,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.operations import GroupedLinear, Weight
 from regraft.layers.lora import LowRank
 from regraft.parallel_linear.packed_tensor import float_parameter, stand_in
+from regraft.torch_compat import parameters_of
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -23,11 +24,15 @@ class GroupedExperts:
     backend: Backend
     up: GroupedLinear
     down: GroupedLinear
+    gate_of: Callable[[Any], Callable]  # these find two private methods of the module
+    post_norm_of: Callable[[Any], Callable]
     adapt_up: LowRank | None = None
     adapt_down: LowRank | None = None
 
     @classmethod
-    def pack(cls, module: Any, backend: Backend, pack: Callable[[Any, str, bool], Weight]) -> "GroupedExperts":
+    def pack(
+        cls, module: Any, backend: Backend, pack: Callable[[Any, str, bool], Weight], *finders: Any
+    ) -> "GroupedExperts":
         """`pack` takes the module, a parameter's name, and whether that is transposed."""
 
         def packed(name: str) -> GroupedLinear:
@@ -35,12 +40,12 @@ class GroupedExperts:
             return GroupedLinear(pack(module, name, module.is_transposed), float_parameter(bias))
 
         up, down = map(packed, weight_names(module))
-        return cls(backend, up, down)
+        return cls(backend, up, down, *finders)
 
     def take_over_weights(self, module: Any) -> None:
         for name, operation in zip(weight_names(module), (self.up, self.down), strict=True):
-            parameter = module._parameters[name]
-            module._parameters[name] = stand_in(operation.weight, self.backend, parameter, module.is_transposed)
+            parameter = parameters_of(module)[name]
+            parameters_of(module)[name] = stand_in(operation.weight, self.backend, parameter, module.is_transposed)
 
     def _product(self, operation: GroupedLinear, low_rank: LowRank | None, x: Tensor, ids: Tensor) -> Tensor:
         out = self.backend.run(operation, x, ids)
@@ -49,8 +54,8 @@ class GroupedExperts:
     def __call__(self, module: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """hidden [tokens, width], ids and weights [tokens, choices] -> [tokens, width]"""
         inner = self._product(self.up, self.adapt_up, hidden[:, None], ids).flatten(0, 1)
-        inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+        inner = self.gate_of(module)(inner) if module.has_gate else module.act_fn(inner)
         out = self._product(self.down, self.adapt_down, inner.unflatten(0, ids.shape), ids)
         if getattr(module, "has_post_expert_norm", False):
-            out = module._apply_post_expert_norm(out.flatten(0, 1), ids.flatten()).view(out.shape)
+            out = self.post_norm_of(module)(out.flatten(0, 1), ids.flatten()).view(out.shape)
         return (out.float() * weights.float()[..., None]).sum(1).to(hidden.dtype)

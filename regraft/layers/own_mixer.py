@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map, tree_map_only
 
 from regraft.cache.step import Step
+from regraft.torch_compat import tree_map, tree_map_only
 
 StateName = tuple[str, int]
 

@@ -1,5 +1,5 @@
 """Layers whose ranks exchange more than a sum of their outputs. Each function wraps the `forward` of a module that has
-a `wire`."""
+a `collectives`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ def normed_across_ranks(original: Callable) -> Callable:
     """Mamba-2's gated RMS norm, where a rank holds only a part of one of its `whole_groups`."""
 
     def forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-        group, gate_last = self.wire.group, getattr(self, "norm_before_gate", False)
+        group, gate_last = self.collectives.group, getattr(self, "norm_before_gate", False)
         x, gate = hidden_states.float(), functional.silu(gate.float())
         x = x if gate_last else x * gate
         sharers = group.size // self.whole_groups
@@ -24,7 +24,7 @@ def normed_across_ranks(original: Callable) -> Callable:
         def mean_of_group(own: Tensor) -> Tensor:
             return torch.stack(group.gather(own)[first : first + sharers]).mean(0)
 
-        variance = self.wire.run("mean over ranks", mean_of_group, x.square().mean(-1, keepdim=True))
+        variance = self.collectives.run("mean over ranks", mean_of_group, x.square().mean(-1, keepdim=True))
         out = self.weight * (x * torch.rsqrt(variance + self.variance_epsilon))
         return (out * gate if gate_last else out).to(hidden_states.dtype)
 
@@ -38,7 +38,7 @@ def on_own_tokens(original: Callable) -> Callable:
     """
 
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Any:
-        group, given, others = self.wire.group, [*args, *kwargs.values()], list[None]()
+        group, given, others = self.collectives.group, [*args, *kwargs.values()], list[None]()
         batched = given[0].ndim == 3
 
         def run(*inputs: Tensor) -> Tensor:
@@ -51,7 +51,9 @@ def on_own_tokens(original: Callable) -> Callable:
                 out, others[:] = out[0], [None] * (len(out) - 1)
             return torch.cat(group.gather(out.reshape(each, -1)))[:tokens]
 
-        out = self.wire.backend.run(Callback("experts over ranks", run), *(x[0] if batched else x for x in given))
+        out = self.collectives.backend.run(
+            Callback("experts over ranks", run), *(x[0] if batched else x for x in given)
+        )
         out = out[None] if batched else out
         return (out, *others) if others else out
 
@@ -63,7 +65,7 @@ def dispatched(original: Callable) -> Callable:
 
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         hidden, ids, weights = *args, *kwargs.values()
-        group, cut, (_, choices) = self.wire.group, self.cut, ids.shape
+        group, cut, (_, choices) = self.collectives.group, self.cut, ids.shape
         bounds = ids.new_tensor([(runs[0].start, runs[0].stop) for runs in cut.shares])[:, None, None]
         held = (ids >= bounds[..., 0]) & (ids < bounds[..., 1])  # [ranks, tokens, choices]
         ranks, tokens = held.any(-1).nonzero(as_tuple=True)

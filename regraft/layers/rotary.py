@@ -15,7 +15,7 @@ from regraft.kernels.operations import Callback
 
 
 @dataclass(frozen=True)
-class Horizons:
+class RopeScaling:
     """The sequence length that decides a token's frequencies. Up to `original` they are all the same.
 
     LongRoPE has one other set, which a forward pass over a longer sequence uses for every token. Dynamic rope has a
@@ -40,15 +40,15 @@ def rotate_by_request(forward: Callable[..., Any], x: Tensor, *args: Any, **kwar
     """Call a rotary module's `forward(x, position_ids)` once for each horizon in the step."""
     step, like = Step.current(), torch.empty(1, 1, x.shape[-1], dtype=x.dtype, device=x.device)
 
-    def tables(positions: Tensor, horizons: Tensor) -> Tensor:
+    def tables(positions: Tensor, rope_lengths: Tensor) -> Tensor:
         rows, parts = [], []
-        for horizon in horizons.unique():
-            rows.append((horizons == horizon).nonzero()[:, 0])
+        for rope_length in rope_lengths.unique():
+            rows.append((rope_lengths == rope_length).nonzero()[:, 0])
             forward(like, positions.new_zeros(1, 1), *args, **kwargs)  # dynamic rope resets only on a short input
-            padded = torch.cat([positions[rows[-1]], horizon[None] - 1])
+            padded = torch.cat([positions[rows[-1]], rope_length[None] - 1])
             parts.append(torch.stack(forward(like, padded[None], *args, **kwargs), 2)[0, :-1])
         return torch.cat(parts)[torch.cat(rows).argsort()]
 
-    return step.backend.run(Callback("rotary frequencies by request", tables), step.positions, step.horizons)[
+    return step.backend.run(Callback("rotary frequencies by request", tables), step.positions, step.rope_lengths)[
         None
     ].unbind(2)

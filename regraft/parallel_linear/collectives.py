@@ -175,16 +175,16 @@ class Group:
             group.recv([into], self.rank - 1, 0).wait()
         return into
 
-    def post(self, message: Any, room: int, speaker: int | None = None) -> "Mail":
+    def post(self, message: Any, room: int, speaker: int | None = None) -> "PendingMessages":
         """Starts to share a picklable message from every rank, or the `speaker`'s alone. Only for a group on CPUs.
 
         All ranks give the same `room`, in bytes. A longer message takes a second collective when it is read.
         """
         data = pickle.dumps(message) if speaker in (None, self.rank) else b""
-        work, parts = self._spread(len(data).to_bytes(_LENGTH, "little") + data[:room], _LENGTH + room, speaker)
-        return Mail(self, data[room:], speaker, work, parts)
+        work, parts = self.spread(len(data).to_bytes(_LENGTH, "little") + data[:room], _LENGTH + room, speaker)
+        return PendingMessages(self, data[room:], speaker, work, parts)
 
-    def _spread(self, data: bytes, size: int, speaker: int | None) -> tuple[Any, list[Tensor]]:
+    def spread(self, data: bytes, size: int, speaker: int | None) -> tuple[Any, list[Tensor]]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
         with self.talking() as group:
             if speaker is not None:
@@ -217,7 +217,7 @@ class Group:
 
 
 @dataclass
-class Mail:
+class PendingMessages:
     """Messages on their way. All ranks read their mail in the same order."""
 
     group: Group
@@ -237,7 +237,7 @@ class Mail:
         heads = [part.numpy().tobytes() for part in self.parts]
         excess = max(_LENGTH + int.from_bytes(head[:_LENGTH], "little") - len(head) for head in heads)
         if excess > 0:
-            self.work, tails = self.group._spread(self.rest, excess, self.speaker)
+            self.work, tails = self.group.spread(self.rest, excess, self.speaker)
             self.wait()
             heads = [head + tail.numpy().tobytes() for head, tail in zip(heads, tails, strict=True)]
         return [pickle.loads(head[_LENGTH:]) for head in heads]

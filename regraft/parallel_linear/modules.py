@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Linear, Weight
 from regraft.parallel_linear.packed_tensor import READ_ONLY, PackedTensor, float_parameter, look_up, stand_in
+from regraft.torch_compat import parameters_of
 
 
 class _PackedModule(nn.Module):
@@ -28,16 +29,16 @@ class ParallelLinear(_PackedModule):
         super().__init__()
         self.style, self.backend, self.transposed = style, backend, transposed
         self.in_features, self.out_features = weight.depth, weight.columns
-        parameters: dict[str, Any] = original._parameters
+        parameters: dict[str, Any] = parameters_of(original)
         self.operation = Linear(weight, float_parameter(parameters["bias"]))
         kept: dict[str, Any] = {"weight": stand_in(weight, backend, parameters["weight"], transposed)}
-        self._parameters.update(parameters | kept)
+        parameters_of(self).update(parameters | kept)
 
     def make_weight_private(self) -> None:
         """Some models rescale their weights when they first run. That must not reach a model that shares them."""
         private = PackedTensor(self.operation.weight, self.backend, self.weight, self.transposed)
         private.writable = True
-        self._parameters["weight"] = private  # type: ignore[assignment]
+        parameters_of(self)["weight"] = private
 
     def take_weights(self, weight: Tensor, bias: Tensor | None) -> None:
         """For a module whose weight is private."""
@@ -45,7 +46,7 @@ class ParallelLinear(_PackedModule):
         self.operation = Linear(self.operation.weight, float_parameter(bias))
 
     def forward(self, input: Tensor) -> Tensor:
-        current = getattr(self._parameters["weight"], "weight", self.operation.weight)
+        current = getattr(parameters_of(self)["weight"], "weight", self.operation.weight)
         if current is not self.operation.weight:
             self.operation = Linear(current, self.operation.bias)
         out = self.backend.run(self.operation, input.reshape(-1, input.shape[-1]))
@@ -74,7 +75,7 @@ class ReplicatedEmbedding(_PackedModule):
         super().__init__()
         self.style, self.backend, self.table = style, backend, weight
         self.num_embeddings, self.embedding_dim, self.padding_idx = weight.columns, weight.depth, original.padding_idx
-        self._parameters["weight"] = stand_in(weight, backend, original.weight)  # type: ignore[assignment]
+        parameters_of(self)["weight"] = stand_in(weight, backend, original.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         return look_up(self.table, self.backend, input).to(self.weight.dtype)

@@ -6,10 +6,11 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
+from regraft import torch_compat
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Lookup, Weight
+from regraft.torch_compat import schema_of, tree_map_only
 
 READ_ONLY = "a packed weight cannot be changed; change a transformers model and use regraft.wrap"
 _WRITING_OPERATORS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
@@ -24,7 +25,7 @@ class _Slice(Tensor):
         writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
         if writes and args and isinstance(args[0], cls):
             raise RuntimeError(READ_ONLY)
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_compat.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
 
@@ -42,7 +43,7 @@ class PackedTensor(Tensor):
     @staticmethod
     def __new__(cls, weight: Weight, backend: Backend, like: Tensor, transposed: bool = False) -> "PackedTensor":
         """`like` gives the shape and dtype. `transposed` says that it is [..., depth, columns]."""
-        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=backend.device)
+        self = torch_compat.make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=backend.device)
         self.weight, self.backend, self.transposed = weight, backend, transposed
         return self
 
@@ -53,7 +54,7 @@ class PackedTensor(Tensor):
         return other
 
     @property
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
         return type(self.weight) is Weight and not (self.weight.packed or self.transposed or self.writable)
 
     def unpacked(self) -> Tensor:
@@ -68,13 +69,13 @@ class PackedTensor(Tensor):
         kwargs = kwargs or {}
         if func is functional.embedding and kwargs.get("max_norm") is None and not args[1].transposed:
             return look_up(args[1].weight, args[1].backend, args[0]).to(args[1].dtype)
-        if func is Tensor.__getitem__ and isinstance(args[0], cls) and args[0]._is_plain:  # as for one expert
+        if func is Tensor.__getitem__ and isinstance(args[0], cls) and args[0].is_plain:  # as for one expert
             return args[0].weight.data.view(args[0].shape)[args[1]].to(args[0].dtype)
         if (func is Tensor.__setitem__ or func == Tensor.data.__set__) and isinstance(args[0], cls):  # type: ignore[attr-defined]
             raise RuntimeError(READ_ONLY)
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_compat.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-            return result.as_subclass(_Slice) if func is Tensor.__getitem__ and result._is_view() else result
+            return result.as_subclass(_Slice) if func is Tensor.__getitem__ and torch_compat.is_view(result) else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
@@ -82,7 +83,7 @@ class PackedTensor(Tensor):
             return PackedTensor(args[0].weight, args[0].backend, args[0], args[0].transposed)
         target = args[0]
         args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs or {}))
-        if not (func._schema.is_mutable and isinstance(target, cls)):
+        if not (schema_of(func).is_mutable and isinstance(target, cls)):
             return func(*args, **kwargs)
         if not target.writable:
             raise RuntimeError(READ_ONLY)

@@ -74,7 +74,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Wire:
+class Collectives:
     """Collectives that a recorded step can repeat."""
 
     backend: Backend
@@ -95,25 +95,25 @@ class Wire:
         return self.run("gather from ranks", gather, x, takes_out=True)
 
 
-# Each of these wraps the `forward` of a module that has a `wire`, and the `cut` of its weight.
+# Each of these wraps the `forward` of a module that has a `collectives`, and the `cut` of its weight.
 
 
 def summed(original: Callable) -> Callable:
-    return lambda self, *args, **kwargs: self.wire.sum(original(self, *args, **kwargs))
+    return lambda self, *args, **kwargs: self.collectives.sum(original(self, *args, **kwargs))
 
 
 def gathered(original: Callable) -> Callable:
-    return lambda self, input: self.wire.gather(original(self, input), self.cut)
+    return lambda self, input: self.collectives.gather(original(self, input), self.cut)
 
 
 def split_and_summed(original: Callable) -> Callable:
-    return lambda self, input: self.wire.sum(original(self, self.cut.along(-1).take(input)))
+    return lambda self, input: self.collectives.sum(original(self, self.cut.along(-1).take(input)))
 
 
 def by_vocabulary(original: Callable) -> Callable:
     def forward(self: Any, input: Tensor) -> Tensor:
         (own,) = self.cut.shares[self.cut.rank]
         ids = input.clamp(own.start, own.stop - 1)
-        return self.wire.sum(original(self, ids - own.start).masked_fill((ids != input)[..., None], 0))
+        return self.collectives.sum(original(self, ids - own.start).masked_fill((ids != input)[..., None], 0))
 
     return forward

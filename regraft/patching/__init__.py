@@ -3,24 +3,26 @@
 import functools
 import logging
 import operator
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 from transformers import GenerationMixin
 
-from regraft.adapter.lora import base_of
-from regraft.adapter.own_model import outer_additions
-from regraft.adapter.tokenizer import tokenizer_of
+from regraft.adapter import compat
+from regraft.adapter.check.own_model import outer_additions
+from regraft.adapter.checkpoint.tokenizer import tokenizer_of
+from regraft.adapter.lora.modules import base_of
 from regraft.api import wrap
 from regraft.engine.engine import Engine
 from regraft.errors import UnsupportedModelError
-from regraft.patching.batch import Batch
+from regraft.options import EngineKeywords
+from regraft.patching.decoding import DecodingCall
 from regraft.patching.limits import NotServedError, require_plain_call
 
 _log = logging.getLogger("regraft")
 
 
-def patch(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
+def patch(model: nn.Module, tokenizer: Any = None, **options: Unpack[EngineKeywords]) -> Engine:
     """Make `model.generate` run on an engine, and return that engine. The arguments are those of `wrap`.
 
     `generate` keeps its arguments, defaults and return types. A call that the engine does not serve goes to
@@ -39,7 +41,7 @@ def patch(model: Any, tokenizer: Any = None, **options: Any) -> Engine:
     return engine
 
 
-def unpatch(model: Any) -> None:
+def unpatch(model: nn.Module) -> None:
     """Give the model its own `generate` back, and close the engine. Does nothing to a model that is not patched."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"unpatch takes the model that was patched, not a {type(model).__name__}.")
@@ -57,7 +59,7 @@ def _patch_of(model: Any) -> "_PatchedGenerate | None":
 
 
 class _PatchedGenerate:
-    def __init__(self, engine: Engine, options: dict[str, Any]) -> None:
+    def __init__(self, engine: Engine, options: EngineKeywords) -> None:
         self.engine, self.options, self.model = engine, options, base_of(engine.model)
         self._stock, self._was_on_instance = self.model.generate, "generate" in vars(self.model)
         self._logged: set[str] = set()
@@ -66,7 +68,7 @@ class _PatchedGenerate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.engine.model is not None:  # closing the engine ends the patch
             try:
-                if self.engine._loop.is_nested:
+                if self.engine.is_in_step:
                     raise NotServedError("it comes from a logits processor of another call")
                 if outer_additions(self.engine.model, self.model):
                     raise NotServedError("PEFT's model has a hook or a forward of its own")
@@ -105,11 +107,14 @@ class _Host:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._patched.model, name)
 
-    def _sample(self, input_ids: Any, **arguments: Any) -> Any:
+    def sample(self, input_ids: Any, **arguments: Any) -> Any:
         try:
-            batch = Batch(self._patched.engine, input_ids, **arguments)
+            call = DecodingCall(self._patched.engine, input_ids, **arguments)
         except NotServedError as reason:
             self._patched.note(reason)
         else:
-            return batch.run()
-        return self._patched.model._sample(input_ids, **arguments)
+            return call.run()
+        return compat.sample(self._patched.model)(input_ids, **arguments)
+
+
+setattr(_Host, compat.sample.name, _Host.sample)

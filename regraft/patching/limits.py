@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import logits_process as hf
 
-from regraft.adapter.hooks import any_hooked
+from regraft.adapter import compat
+from regraft.adapter.changes.hooks import any_hooked
+from regraft.torch_compat import pre_hooks_of
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 # `generate` adds these itself, and none of them changes its result.
@@ -40,7 +42,7 @@ class NotServedError(Exception):
 def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """What can be told before `generate` has prepared the call."""
     is_stock = getattr(stock, "__func__", None) is GenerationMixin.generate
-    if not is_stock or type(model)._sample is not GenerationMixin._sample:
+    if not is_stock or compat.sample(type(model)) is not compat.sample(GenerationMixin):
         raise NotServedError("the model has a generate of its own")
     if model.config.is_encoder_decoder:
         raise NotServedError("it is an encoder-decoder model")
@@ -48,7 +50,7 @@ def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapp
     if preparer is None or preparer is not model:
         raise NotServedError("the model's prepare_inputs_for_generation has been replaced")
     # PEFT hands this argument to its layers through hooks, which expect one row of the batch for each name.
-    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    hooks = (hook for module in model.modules() for hook in pre_hooks_of(module).values())
     if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks):
         raise NotServedError("it sets adapter_names")
     if any_hooked(model):
@@ -60,7 +62,7 @@ def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapp
         raise NotServedError("it asks for another decoding loop")
     if any(others.get(name) is not None for name in _CACHES):
         raise NotServedError("it was given a cache")
-    config, _ = model._prepare_generation_config(named.get("generation_config"), **others)
+    config, _ = compat.prepare_generation_config(model)(named.get("generation_config"), **others)
     if (mode := config.get_generation_mode(named.get("assistant_model"))) not in ("greedy_search", "sample"):
         raise NotServedError(f"it asks for {mode.value.replace('_', ' ')}")
     if config.is_assistant:

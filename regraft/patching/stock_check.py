@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from regraft.adapter import verify
-from regraft.adapter.adapted import Adapted
-from regraft.adapter.faithfulness import unpaged_outputs, wide_twin
+from regraft.adapter.check import verify
+from regraft.adapter.check.faithfulness import unpaged_outputs, wide_twin
+from regraft.adapter.check.probe import quiet_about_kernels
 from regraft.adapter.paged_model import PagedModel
-from regraft.adapter.probe import quiet_about_kernels
+from regraft.adapter.prepared_model import PreparedModel
 from regraft.errors import UnsupportedModelError, describe
 
 _NEW_TOKENS = 2
 
 
-def disagreement(adapted: Adapted, rows: int) -> str | None:
-    paged = adapted.model
+def disagreement(prepared: PreparedModel, rows: int) -> str | None:
+    paged = prepared.model
     assert isinstance(paged, PagedModel)
-    model, reason = wide_twin(adapted.unpaged, adapted.backend), None
+    model, reason = wide_twin(prepared.unpaged, prepared.backend), None
     model.generation_config = GenerationConfig()
     for seed in verify.SEEDS:
         try:
-            with torch.no_grad(), torch.autocast(adapted.backend.device.type, enabled=False), quiet_about_kernels():
-                return _compare(model, paged, adapted.probe_ids(seed), rows)
+            with torch.no_grad(), torch.autocast(prepared.backend.device.type, enabled=False), quiet_about_kernels():
+                return _compare(model, paged, prepared.probe_ids(seed), rows)
         except UnsupportedModelError:
             reason = "the model's generate gives other logits than its forward pass on one prompt"
         except Exception as error:  # transformers then reports it in its own way
@@ -43,6 +43,6 @@ def _compare(model: Any, paged: PagedModel, ids: torch.Tensor, count: int) -> st
     for row, logits in zip(expected, torch.stack(output.logits, 1), strict=True):
         verify.require_same_outputs("generate", logits, row, paged.rounded)
     kept = {getattr(layer, "sliding_window", None) or 0 for layer in getattr(output.get("cache"), "layers", ())} - {0}
-    if forgotten := kept - {reach.window or reach.chunk for reach in paged.reaches}:
+    if forgotten := kept - {mask_spec.window or mask_spec.chunk for mask_spec in paged.mask_specs}:
         return f"the model's cache keeps {min(forgotten)} tokens, and its forward pass attends to more"
     return None

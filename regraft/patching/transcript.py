@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from regraft.adapter.changes import ModelWatch
+from regraft.adapter.changes.watch import ModelWatch
 from regraft.adapter.paged_model import outputs_of
-from regraft.adapter.twin import twin
+from regraft.adapter.rewrite.twin import twin
 
 
 @dataclass(frozen=True)

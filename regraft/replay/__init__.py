@@ -1,25 +1,39 @@
 """Records a model's step once, and replays it for any number of tokens without the model's Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from regraft.cache.storage import Storage
+from regraft.kernels.backend import Backend
 from regraft.kernels.cpu import CpuBackend
-from regraft.replay.fusion import fuse
-from regraft.replay.graph import UnrecordableError
-from regraft.replay.program import Program
-from regraft.replay.recorder import trace
+from regraft.replay.cpu.program import CpuReplay
+from regraft.replay.interface import Replay, as_tensors
+from regraft.replay.tape import UnrecordableError
+from regraft.replay.tracer import Forward, trace
 
-__all__ = ["Program", "UnrecordableError", "record"]
+__all__ = ["Replay", "UnrecordableError", "as_tensors", "record"]
 
 
 def record(
-    forward: Callable[..., Tensor],
-    examples: Sequence[Tensor],
-    backend: CpuBackend,
-    max_tokens: int,
-    max_logit_rows: int,
-) -> Program:
-    """`examples` are vectors of integers: each has one for every token, and the last one for every logit row."""
-    graph = trace(forward, examples, backend)
-    return Program(graph, fuse(graph), backend, max_tokens, max_logit_rows)
+    forward: Forward,
+    example: Callable[[int, int], Mapping[str, Tensor]],
+    backend: Backend,
+    largest: tuple[int, int],
+    storage: Storage | None = None,
+) -> Replay:
+    """Traces `forward`, and has the backend lower the tape. Raises UnrecordableError if either cannot.
+
+    `example(tokens, logit_rows)` gives inputs of that size: "logit_rows" has an integer for each of those, and every
+    other one for each token. `largest` is the greatest size. With `storage`, decode steps on a GPU become graphs.
+    """
+    if isinstance(backend, CpuBackend):
+        inputs = example(3, 2)
+        return CpuReplay(trace(forward, inputs), inputs, backend, max(largest[0], 8), max(largest[1], 8))
+    if backend.name != "triton":
+        raise UnrecordableError(f"the {backend.name} backend has no replay")
+    # These import Triton, which is optional.
+    from regraft.replay.gpu.program import GpuReplay
+    from regraft.replay.gpu.sizes import trace_any_size
+
+    return GpuReplay(trace_any_size(forward, example, largest), backend, storage)

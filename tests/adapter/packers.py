@@ -63,7 +63,7 @@ def gptq(bits, group_size, desc_act, sym):
 def awq(group_size):
     with _library("awq", "modules", "modules.linear", "utils") as module:
         sys.modules["awq.modules.triton.gemm"] = None
-        packed_class, dequantise = (
+        packed_class, dequantize = (
             module("modules.linear.gemm").WQLinear_GEMM,
             module("utils.packing_utils").dequantize_gemm,
         )
@@ -75,7 +75,7 @@ def awq(group_size):
         packed = packed_class.from_linear(
             linear, 4, group_size, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
         )
-        return packed.state_dict(), dequantise(packed.qweight, packed.qzeros, packed.scales.float(), 4, group_size).T
+        return packed.state_dict(), dequantize(packed.qweight, packed.qzeros, packed.scales.float(), 4, group_size).T
 
     yield pack, {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True, "version": "gemm"}
 

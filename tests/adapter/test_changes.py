@@ -12,8 +12,8 @@ from torch.nn.utils import prune
 from transformers.integrations.neftune import neftune_post_forward_hook
 
 import regraft
-from regraft.adapter.changes import ModelWatch
-from regraft.adapter.quantising import Packer
+from regraft.adapter.changes.watch import ModelWatch
+from regraft.adapter.rewrite.quantizing import Packer
 from tests.adapter.edits import Steered
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import (
@@ -214,7 +214,7 @@ def test_what_a_model_or_its_hooks_note_down_is_no_change():
     engine = paged(model)
     for _ in range(3):
         assert_matches(engine, model)
-    assert engine._loop.builds == 1
+    assert engine._loop.lifecycle.builds == 1
 
 
 def test_data_that_changed_under_a_hook_still_counts_when_the_hook_is_gone():

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import hub
 
 import regraft
-from regraft.adapter.loading import load_model
-from regraft.adapter.tokenizer import load_tokenizer
+from regraft.adapter.checkpoint.loading import load_model
+from regraft.adapter.checkpoint.tokenizer import load_tokenizer
 from regraft.errors import CheckpointError, UnsupportedModelError
 from tests.zoo import tiny_model
 

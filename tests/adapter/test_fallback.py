@@ -10,8 +10,8 @@ import regraft
 from tests.adapter.test_checkpoint import edit_config
 from tests.adapter.test_loading import CUSTOM_CODE
 from tests.conform import TOLERANCE, deviation
-from tests.engine import toy_tokenizers
 from tests.engine.harness import GREEDY, assert_matches, assert_scores_match, either_mode, gap, ids, shared_model
+from tests.text import toy_tokenizers
 from tests.zoo import VOCAB, _randomise, tiny_model
 
 

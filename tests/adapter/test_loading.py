@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from regraft.adapter.tokenizer import load_tokenizer
+from regraft.adapter.checkpoint.tokenizer import load_tokenizer
 from regraft.errors import CheckpointError, UnsupportedModelError
 from tests.adapter.test_checkpoint import IDS, edit_config, edit_tensors, load
 from tests.zoo import tiny_config, tiny_model
@@ -296,7 +296,7 @@ def test_published_checkpoints_equal_from_pretrained(name, class_name):
 def test_loading_granite_peaks_near_its_weights():
     script = """
 import pathlib, re, torch
-from regraft.adapter.loading import load_model
+from regraft.adapter.checkpoint.loading import load_model
 
 def resident(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])

@@ -64,7 +64,7 @@ def test_each_request_matches_peft_with_its_own_adapter(model_type, config, tmp_
     assert score.logprobs == pytest.approx(completions[2].logprobs, abs=TOLERANCE)
     if model_type != "bloom":
         assert all(completion.cached_tokens == 64 for completion in completions)
-        assert engine._loop.runner.executor.program(True, adapters=True).batch_invariant
+        assert engine._loop.stepper.executor.replay(True, adapters=True).batch_invariant
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

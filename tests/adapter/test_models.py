@@ -102,7 +102,7 @@ def test_prompts_around_the_edge_of_a_window(chunk):
 def test_cache_shapes_that_differ_by_layer():
     engine = paged(model := shared_model("gemma4_text"), max_batch_tokens=11)
     assert_matches(engine, model)
-    specs = engine._loop.runner.adapted.model.specs.paged
+    specs = engine._loop.stepper.prepared.model.specs.paged
     assert [spec.key_dim for spec in specs] == [16, 32]  # the other two layers share these
 
 
@@ -110,7 +110,7 @@ def test_latent_attention_caches_the_latent():
     engine = paged(model := shared_model("deepseek_v3"), max_batch_tokens=11)
     assert_matches(engine, model)
     latent, rotary = model.config.kv_lora_rank, model.config.qk_rope_head_dim
-    specs = engine._loop.runner.adapted.model.specs.paged
+    specs = engine._loop.stepper.prepared.model.specs.paged
     assert [(spec.heads, spec.key_dim, spec.value_dim) for spec in specs] == [(1, latent + rotary, latent)] * 4
 
 
@@ -150,11 +150,11 @@ def test_layers_offloaded_by_accelerate(tmp_path):
     places |= {f"model.layers.{layer}": "disk" if layer % 2 else "cpu" for layer in range(4)}
     model = dispatch_model(copy.deepcopy(reference), places, offload_dir=tmp_path).train()
     engine = either_mode(model)
-    runner = engine._loop.runner
+    stepper = engine._loop.stepper
     for _ in range(2):
         assert_matches(engine, reference)
     assert "offloaded" in engine.report.reason
-    assert engine._loop.runner is runner  # weights that move in and out are no change
+    assert engine._loop.stepper is stepper  # weights that move in and out are no change
     assert all(module.training for module in model.modules())
 
 

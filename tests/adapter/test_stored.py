@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
-from regraft.adapter import stored, tensor_files
+from regraft.adapter.checkpoint import stored, tensor_files
 from regraft.kernels import choose_backend
 from tests.adapter.packers import gptq, save_packed
 from tests.conform import deviation

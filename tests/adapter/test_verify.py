@@ -10,7 +10,7 @@ from regraft.adapter import attention, mixers
 from regraft.attention_backends import paged as paged_backend
 from regraft.kernels import choose_backend
 from regraft.kernels.batch import Batch
-from regraft.kernels.operations import PagedAttention, Reach, Scoring
+from regraft.kernels.operations import MaskSpec, PagedAttention, Scoring
 from tests.engine.harness import assert_matches, either_mode, paged, shared_model
 from tests.zoo import tiny_model
 
@@ -29,7 +29,7 @@ def use_default_scale(patch):
 
 def change_reach(change):
     def plant(patch):
-        faulty = lambda pages, scoring, reach: PagedAttention(pages, scoring, change(reach))  # noqa: E731
+        faulty = lambda pages, scoring, mask_spec: PagedAttention(pages, scoring, change(mask_spec))  # noqa: E731
         patch.setattr(paged_backend, "PagedAttention", faulty)
 
     return plant
@@ -63,11 +63,16 @@ def with_no_past(segments, pages):
 FAULTS = {
     # The cap and the window have real sizes, at which they change nothing in a short text.
     "a dropped soft cap": ("gemma2", {"attn_logit_softcapping": 50.0}, drop_soft_cap, "paged attention"),
-    "a dropped window": ("mistral", {"sliding_window": 4096}, change_reach(lambda reach: Reach()), "paged attention"),
+    "a dropped window": (
+        "mistral",
+        {"sliding_window": 4096},
+        change_reach(lambda mask_spec: MaskSpec()),
+        "paged attention",
+    ),
     "a window one too long": (
         "mistral",
         {"sliding_window": 300},
-        change_reach(lambda reach: dataclasses.replace(reach, window=reach.window + 1)),
+        change_reach(lambda mask_spec: dataclasses.replace(mask_spec, window=mask_spec.window + 1)),
         "paged attention",
     ),
     "dropped sinks": ("gpt_oss", {}, drop_sinks, "paged attention"),

@@ -83,24 +83,24 @@ def tuned(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def quantised_scores():
+def quantized_scores():
     return paged(llama(), quantization="int8").score(ids(20)).logprobs
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_adapters_and_quantisation_apply_under_a_wrapper(wrapper, tuned, quantised_scores):
+def test_adapters_and_quantisation_apply_under_a_wrapper(wrapper, tuned, quantized_scores):
     WRAPPERS[wrapper](model := llama())
     engine = paged(model)
     engine.load_adapter(tuned[1], "tuned")
     assert_matches(engine, llama())
     assert deviation(tuned[0], ids(9), engine.generate(ids(9), adapter="tuned", max_new_tokens=4, **GREEDY)) < TOLERANCE
-    assert paged(model, quantization="int8").score(ids(20)).logprobs == pytest.approx(quantised_scores, abs=1e-3)
+    assert paged(model, quantization="int8").score(ids(20)).logprobs == pytest.approx(quantized_scores, abs=1e-3)
 
 
 def test_old_packed_weights_are_freed_under_a_wrapper():
     closure(model := llama())
     engine = paged(model)
-    old = weakref.ref(engine._loop.runner.adapted.model.module.lm_head.operation.weight)
+    old = weakref.ref(engine._loop.stepper.prepared.model.module.lm_head.operation.weight)
     gc.disable()
     try:
         engine.refresh()
@@ -253,7 +253,7 @@ def test_a_wrapper_shares_its_state_with_hooks_and_its_records_are_no_change():
     engine = paged(model)
     experiment.records.append("a result")
     assert_matches(engine, model)
-    assert engine._loop.builds == 1
+    assert engine._loop.lifecycle.builds == 1
     with model.model.layers[0].register_forward_pre_hook(lambda *args: setattr(experiment, "gain", -2.0)):
         assert_matches(engine, model)
 

@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from regraft.cache.manager import GIVEN_BACK, CacheManager, Capacity, Lease
-from regraft.kernels.operations import Reach
+from regraft.cache.manager import GIVEN_BACK, CachedSequence, CacheManager, Capacity
+from regraft.kernels.operations import MaskSpec
 
 PAGE = 4
-FULL, WINDOW, CHUNK = Reach(), Reach(window=6), Reach(chunk=10)
+FULL, WINDOW, CHUNK = MaskSpec(), MaskSpec(window=6), MaskSpec(chunk=10)
 PROMPT = list(range(30))
 
 
@@ -18,45 +18,47 @@ class Simulation:
         self.cells, self.states = {}, {}
 
     def open(self, tokens, others=(), **options):
-        lease = Lease(list(tokens), len(tokens), **options)
-        self.manager.announce(lease)
-        return lease if self.manager.admit(lease, others) else None
+        sequence = CachedSequence(list(tokens), len(tokens), **options)
+        self.manager.announce(sequence)
+        return sequence if self.manager.admit(sequence, others) else None
 
-    def step(self, lease, most):
-        start, capacity = lease.computed, self.manager.capacity
-        count = self.manager.reserve(lease, min(most, len(lease.tokens) - start))
+    def step(self, sequence, most):
+        start, capacity = sequence.computed, self.manager.capacity
+        count = self.manager.reserve(sequence, min(most, len(sequence.tokens) - start))
         if not count:
             return 0
         *page_extents, slot_extent = self.manager.extents
-        for group, reach in enumerate(capacity.groups):
-            for position in range(reach.first_visible(start), start + count):
-                page = lease.tables[group][position // PAGE]
+        for group, mask_spec in enumerate(capacity.groups):
+            for position in range(mask_spec.first_visible(start), start + count):
+                page = sequence.tables[group][position // PAGE]
                 assert 0 <= page < page_extents[group] <= capacity.pages
-                cell, content = (group, page, position % PAGE), (lease.salt, lease.tokens[: position + 1])
+                cell, content = (group, page, position % PAGE), (sequence.salt, sequence.tokens[: position + 1])
                 if position >= start:
                     self.cells[cell] = content
                 assert self.cells[cell] == content
         if capacity.slots:
-            assert self.states[lease.slot] == (lease.salt, lease.tokens[:start]) if start else lease.slot == -1
-            assert 0 <= lease.next_slot < slot_extent <= capacity.slots
-            self.states[lease.next_slot] = lease.salt, lease.tokens[: start + count]
-        self.manager.commit(lease, count)
+            assert (
+                self.states[sequence.slot] == (sequence.salt, sequence.tokens[:start]) if start else sequence.slot == -1
+            )
+            assert 0 <= sequence.next_slot < slot_extent <= capacity.slots
+            self.states[sequence.next_slot] = sequence.salt, sequence.tokens[: start + count]
+        self.manager.commit(sequence, count)
         return count
 
-    def finish(self, lease, most=100):
-        while lease.computed < len(lease.tokens):
-            assert self.step(lease, most)
+    def finish(self, sequence, most=100):
+        while sequence.computed < len(sequence.tokens):
+            assert self.step(sequence, most)
 
     def serve(self, tokens, **options):
         """Returns how many tokens came from the prefix cache."""
-        lease = self.open(tokens, **options)
-        cached = lease.computed
-        self.finish(lease)
-        self.manager.release(lease)
+        sequence = self.open(tokens, **options)
+        cached = sequence.computed
+        self.finish(sequence)
+        self.manager.release(sequence)
         return cached
 
     def fork(self, parent):
-        child = Lease(list(parent.tokens), parent.prompt_length, parent.salt)
+        child = CachedSequence(list(parent.tokens), parent.prompt_length, parent.salt)
         if (copies := self.manager.fork(parent, child)) is None:
             return None
         for group, source, target in copies:
@@ -93,15 +95,17 @@ def test_a_prefix_outlives_its_continuations():
     assert cache.serve(PROMPT) == 12
 
 
-@pytest.mark.parametrize("reach", [WINDOW, CHUNK, Reach(window=1), Reach(window=PAGE + 1), Reach(chunk=PAGE)])
-def test_a_bounded_reach_runs_any_length_in_the_pages_it_declares(reach):
-    pages = Capacity(PAGE, [reach], 0, 0, 0, 0).pages_for(200, reach)
+@pytest.mark.parametrize(
+    "mask_spec", [WINDOW, CHUNK, MaskSpec(window=1), MaskSpec(window=PAGE + 1), MaskSpec(chunk=PAGE)]
+)
+def test_a_bounded_reach_runs_any_length_in_the_pages_it_declares(mask_spec):
+    pages = Capacity(PAGE, [mask_spec], 0, 0, 0, 0).pages_for(200, mask_spec)
     assert pages <= 4
-    cache = Simulation([reach], pages)
+    cache = Simulation([mask_spec], pages)
     assert cache.manager.capacity.longest(200) == 200
-    lease = cache.open(range(200))
-    cache.finish(lease, most=7)
-    assert lease.tables[0][0] == GIVEN_BACK
+    sequence = cache.open(range(200))
+    cache.finish(sequence, most=7)
+    assert sequence.tables[0][0] == GIVEN_BACK
 
 
 def test_full_attention_limits_the_length():
@@ -120,7 +124,7 @@ def test_admission_counts_what_running_leases_still_need():
 @pytest.mark.parametrize("groups", [[], [FULL], [WINDOW]])
 def test_state_is_kept_where_announced_prompts_branch(groups):
     cache = Simulation(groups, slots=6)
-    first, second = cache.open(PROMPT), Lease([*PROMPT[:13], 99, 99], 15)
+    first, second = cache.open(PROMPT), CachedSequence([*PROMPT[:13], 99, 99], 15)
     cache.manager.announce(second)
     assert cache.manager.will_provide(first, second)
     assert cache.step(first, 100) == 12
@@ -145,9 +149,9 @@ def test_forks_share_full_pages_and_part_ways():
     child = cache.fork(parent)
     assert (cache.manager.pages_in_use, cache.manager.states_in_use) == (4, 1)
     for _ in range(6):
-        for token, lease in enumerate((parent, child)):
-            lease.tokens.append(token)
-            cache.finish(lease)
+        for token, sequence in enumerate((parent, child)):
+            sequence.tokens.append(token)
+            cache.finish(sequence)
 
 
 def test_a_fork_without_room_changes_nothing():
@@ -162,10 +166,10 @@ def test_a_fork_without_room_changes_nothing():
 def test_a_lease_released_in_the_middle_of_a_step_leaks_nothing():
     cache = Simulation(slots=4)
     cache.serve(PROMPT)
-    lease = cache.open([*PROMPT, *PROMPT])
-    cache.manager.reserve(lease, 10)
+    sequence = cache.open([*PROMPT, *PROMPT])
+    cache.manager.reserve(sequence, 10)
     assert cache.manager.states_in_use == 2
-    cache.manager.release(lease)
+    cache.manager.release(sequence)
     assert (cache.manager.pages_in_use, cache.manager.states_in_use) == (0, 0)
 
 
@@ -185,22 +189,22 @@ def test_random_traffic_reads_only_its_own_past_and_leaks_nothing(seed):
     history, computed = [PROMPT], 0
     for _ in range(400):
         action, has_room = rng.random(), len(running) < most_running
-        lease = rng.choice(running) if running else None
-        if lease is None or (action < 0.15 and has_room):
+        sequence = rng.choice(running) if running else None
+        if sequence is None or (action < 0.15 and has_room):
             tokens = rng.choice(history)[: rng.randint(0, 30)] + rng.choices([1, 2], k=rng.randint(1, 6))
             running += filter(None, [cache.open(tokens, running, salt=rng.choice([b"", b"", b"other", None]))])
         elif action < 0.2 and has_room:
-            running += filter(None, [cache.fork(lease)])
-        elif action < 0.3 or not (count := cache.step(lease, rng.randint(1, 20))):
-            cache.manager.release(lease)
-            history.append(lease.tokens)
-            if rng.random() < 0.5 or not cache.manager.admit(lease, running):  # otherwise it was preempted
-                running.remove(lease)
+            running += filter(None, [cache.fork(sequence)])
+        elif action < 0.3 or not (count := cache.step(sequence, rng.randint(1, 20))):
+            cache.manager.release(sequence)
+            history.append(sequence.tokens)
+            if rng.random() < 0.5 or not cache.manager.admit(sequence, running):  # otherwise it was preempted
+                running.remove(sequence)
         else:
             computed += count
-            if lease.computed == len(lease.tokens):
-                lease.tokens.append(rng.choice([1, 2]))
-    for lease in running:
-        cache.manager.release(lease)
+            if sequence.computed == len(sequence.tokens):
+                sequence.tokens.append(rng.choice([1, 2]))
+    for sequence in running:
+        cache.manager.release(sequence)
     assert computed > 200
     assert (cache.manager.pages_in_use, cache.manager.states_in_use) == (0, 0)

@@ -12,12 +12,12 @@ from regraft.cache import sizing
 from regraft.cache.specs import CacheSpecs, PagedSpec, StateSpec
 from regraft.cache.storage import Layout
 from regraft.kernels.memory import Reservation
-from regraft.kernels.operations import Reach
+from regraft.kernels.operations import MaskSpec
 from regraft.kernels.reference import ReferenceBackend
 from tests.zoo import tiny_model
 
 CPU, GIB = torch.device("cpu"), 1 << 30
-ATTENTION, STATE = [PagedSpec(8, 64, 64, torch.bfloat16, Reach())] * 24, [StateSpec(1024, 256)] * 12
+ATTENTION, STATE = [PagedSpec(8, 64, 64, torch.bfloat16, MaskSpec())] * 24, [StateSpec(1024, 256)] * 12
 
 
 def headroom(root, membership, files):

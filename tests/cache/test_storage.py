@@ -9,15 +9,15 @@ from regraft.cache.step import Step
 from regraft.cache.storage import Layout, ProbeStorage, Storage
 from regraft.kernels.cpu import CpuBackend, levels
 from regraft.kernels.memory import HUGE_PAGE, Reservation
-from regraft.kernels.operations import Reach
+from regraft.kernels.operations import MaskSpec
 from regraft.kernels.reference import ReferenceBackend
 
 BACKEND = ReferenceBackend(torch.device("cpu"))
 SPECS = CacheSpecs(
     [
-        PagedSpec(2, 16, 16, torch.bfloat16, Reach()),
-        PagedSpec(1, 5, 3, torch.float32, Reach(window=8)),
-        PagedSpec(3, 24, 8, torch.float32, Reach()),
+        PagedSpec(2, 16, 16, torch.bfloat16, MaskSpec()),
+        PagedSpec(1, 5, 3, torch.float32, MaskSpec(window=8)),
+        PagedSpec(3, 24, 8, torch.float32, MaskSpec()),
     ],
     [StateSpec(3, 10), StateSpec(16, 7)],
 )
@@ -62,7 +62,7 @@ def test_every_call_has_memory_of_its_own_with_scratch_room():
 
 @on_linux
 def test_memory_is_taken_when_written_and_given_back_when_discarded():
-    spec, before = PagedSpec(8, 128, 128, torch.float32, Reach()), resident_megabytes()
+    spec, before = PagedSpec(8, 128, 128, torch.float32, MaskSpec()), resident_megabytes()
     memory = storage(CacheSpecs([spec]), pages=1 << 15, slots=0)  # a gigabyte
     data = memory.pages(0, spec).data
     data[:4096] = 1
@@ -75,7 +75,7 @@ def test_memory_is_taken_when_written_and_given_back_when_discarded():
 @on_linux
 @pytest.mark.parametrize("level", levels.available())
 def test_preparing_takes_the_memory_in_use_and_keeps_what_it_holds(level):
-    spec = PagedSpec(2, 128, 128, torch.float32, Reach())
+    spec = PagedSpec(2, 128, 128, torch.float32, MaskSpec())
     memory = storage(CacheSpecs([spec]), pages=1 << 15, slots=0, backend=CpuBackend(level))  # a gigabyte
     data = memory.pages(0, spec).data
     for _ in range(2):

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from regraft.cli.feed import feed
 from regraft.cli.result_file import ResultFile, open_results
-from regraft.engine.feed import feed
 
 OPTIONS = ("-n", 6, "-t", 1, "--seed", 1)
 
@@ -186,9 +186,9 @@ def test_prompts_are_read_only_as_room_frees(engine):
     def groups():
         while True:
             read.append(len(read))
-            yield read[-1], engine._generating([5, 6], None, True, {"max_new_tokens": 1 + len(read) % 3})[0]
+            yield read[-1], engine.request_builder().generate([5, 6], max_new_tokens=1 + len(read) % 3)[0]
 
-    results = feed(engine._loop, groups())
+    results = feed(engine, groups())
     for finished, _ in zip(range(700), results, strict=False):
         assert len(read) - finished <= 256
     results.close()

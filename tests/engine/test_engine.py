@@ -6,9 +6,8 @@ import transformers
 
 import regraft
 from regraft import RequestError, Sampling
-from regraft.engine.paged_runner import LOGIT_ROWS
+from regraft.runtime.sizing import LOGIT_ROWS
 from tests.conform import TOLERANCE, deviation
-from tests.engine import toy_tokenizers
 from tests.engine.harness import (
     GREEDY,
     all_logprobs,
@@ -21,6 +20,7 @@ from tests.engine.harness import (
     shared_engine,
     shared_model,
 )
+from tests.text import toy_tokenizers
 from tests.zoo import VOCAB, tiny_model
 
 TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content }}\n{% endfor %}"

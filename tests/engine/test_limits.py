@@ -5,13 +5,13 @@ from unittest.mock import Mock
 import pytest
 
 from regraft import RequestError
-from regraft.engine import schemas
-from regraft.engine.intake import MAX_SAMPLES_IN_CALL
-from regraft.engine.prompts import PromptReader
-from regraft.engine.sampling import MAX_SAMPLES
+from regraft.engine.request_builder import MAX_SAMPLES_IN_CALL
+from regraft.sampling import schemas
+from regraft.sampling.parameters import MAX_SAMPLES
+from regraft.text.prompts import PromptReader
 from tests.engine.harness import paged
-from tests.engine.toy_tokenizers import byte_level, word_piece
 from tests.saved import TEMPLATE
+from tests.text.toy_tokenizers import byte_level, word_piece
 from tests.zoo import tiny_model
 
 

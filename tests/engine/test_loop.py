@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from regraft import RequestError, Sampling
-from regraft.adapter.changes import ModelWatch
-from regraft.engine.requests import Request
+from regraft.adapter.changes.watch import ModelWatch
+from regraft.runtime.requests import Request
 from tests.engine.harness import assert_idle, assert_matches, either_mode, gap, ids, paged, shared_engine, shared_model
 from tests.zoo import tiny_model
 
@@ -69,7 +69,8 @@ def test_an_interrupt_at_any_line_leaves_the_engine_usable(model_type, hooked, c
     if hooked:  # the model's own code then runs in every step
         model.lm_head.register_forward_hook(lambda *args: None)
     # Most lines of a call look for changes in the model, and hold no state.
-    files = ("",) if hooked or model_type == "bloom" else ("regraft/engine/", "regraft/cache/", "regraft/replay/")
+    layers = "engine", "runtime", "sampling", "text", "cache", "replay"
+    files = ("",) if hooked or model_type == "bloom" else tuple(f"regraft/{name}/" for name in layers)
 
     def call():
         return engine.generate(PROMPTS, SAMPLINGS, progress=False)
@@ -96,21 +97,22 @@ def test_an_interrupt_in_one_callers_step_costs_the_others_nothing():
 
     def others():
         """Submitted as by other threads, and not yet taken up."""
-        samples, _ = engine._generating([5], sampling, True, {"num_return_sequences": 2})
-        call, _ = engine._streaming([5], sampling)
+        builder = engine.request_builder()
+        samples, _ = builder.generate([5], sampling, num_return_sequences=2)
+        stream = builder.stream([5], sampling)
         loop.submit(samples)
-        loop.submit(call.requests)
-        return samples, call
+        loop.submit([stream])
+        return samples, stream
 
-    files = ("engine/loop.py", "engine/requests.py", "engine/paged_runner.py")
+    files = ("engine/loop.py", "runtime/requests.py", "runtime/stepper.py")
     for line in range(1, 1000):
-        samples, call = others()
+        samples, stream = others()
         interrupted = Interrupter(line, files).run(lambda: loop.advance(bool))
         for _ in range(5):
             loop.advance(bool)
         assert_same([request.result() for request in samples], expected)
         assert all(request in request.outbox for request in samples)
-        assert [token for piece in call.requests[0].pieces for token in piece.token_ids] == expected[0].token_ids[:2]
+        assert [token for piece in stream.pieces for token in piece.token_ids] == expected[0].token_ids[:2]
         assert_idle(engine)
         if not interrupted:
             break
@@ -119,7 +121,7 @@ def test_an_interrupt_in_one_callers_step_costs_the_others_nothing():
 
 def test_an_interrupt_while_new_weights_are_taken_up():
     engine = paged(model := tiny_model("llama", num_hidden_layers=1))
-    files = ("regraft/adapter/", "regraft/engine/", "regraft/replay/recorder.py")
+    files = ("regraft/adapter/", "regraft/engine/", "regraft/runtime/", "regraft/replay/tracer.py")
     (counter := Interrupter(files=files)).run(engine.refresh)
     for line in random.Random(0).sample(range(1, counter.count), 8):
         with torch.no_grad():

@@ -10,10 +10,10 @@ import transformers
 
 import regraft
 from regraft import RequestError
-from regraft.engine.chat import render
+from regraft.text.chat import render
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import GREEDY, gap, ids, paged, shared_engine
-from tests.engine.toy_tokenizers import BOS, byte_level
+from tests.text.toy_tokenizers import BOS, byte_level
 from tests.zoo import tiny_model
 
 STRINGS = "{% for m in messages if m.role != 'system' %}{{ m.role }}:{{ m.content }}\n{% endfor %}"

@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture(autouse=True, scope="package")
 def _graphs_are_simulated_without_a_gpu():
     pytest.importorskip("triton")
-    from regraft.replay import cuda_graphs
+    from regraft.replay.gpu import cuda_graphs
     from tests.gpu import simulation
     from tests.kernels.triton.harness import DEVICE
 

@@ -39,4 +39,4 @@ def shared_engine(model_type):
 
 
 def executor_of(engine):
-    return engine._loop.runner.executor
+    return engine._loop.stepper.executor

@@ -6,7 +6,7 @@ from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import assert_idle, assert_matches, ids
 from tests.gpu.harness import ON_GPU, executor_of, on_triton, reference, shared_engine
 
-cuda_graphs = pytest.importorskip("regraft.replay.cuda_graphs")
+cuda_graphs = pytest.importorskip("regraft.replay.gpu.cuda_graphs")
 simulation = pytest.importorskip("tests.gpu.simulation")
 
 
@@ -26,7 +26,7 @@ def test_a_graph_serves_later_steps_of_other_requests(model_type):
     for prompt, completion in zip(prompts, engine.generate(prompts, sampling, progress=False), strict=True):
         assert deviation(model, prompt, completion) < TOLERANCE
     assert_idle(engine)
-    graph, batch = executor_of(engine)._graphs[False]._graphs[4], executor_of(engine).storage.batch
+    graph, batch = executor_of(engine).replay(True).graphs._graphs[4], executor_of(engine).storage.batch
     assert batch.segments[-1].target_slot == executor_of(engine).storage.scratch_slot
     assert f"decode steps: {'CUDA' if ON_GPU else 'simulated'} graphs" in engine.report.kernels
     if not ON_GPU:
@@ -37,7 +37,7 @@ def test_a_graph_serves_later_steps_of_other_requests(model_type):
 def test_padding_rows_touch_only_the_scratch_page_and_slot():
     engine = shared_engine("jamba")
     storage = executor_of(engine).storage
-    engine._loop.runner.restart()
+    engine._loop.stepper.reset()
     for pool in (*storage.page_pools, storage.slot_pool):
         pool.fill_(255)  # NaN
     assert_matches(engine, reference("jamba"), [ids(1, seed) for seed in range(3)], new_tokens=2)
@@ -70,7 +70,7 @@ def test_a_capture_that_fails_costs_only_speed(monkeypatch):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     engine = on_triton(reference("llama"))
-    monkeypatch.setattr(executor_of(engine)._graphs[False]._capturer, "capture", refuse)
+    monkeypatch.setattr(executor_of(engine).replay(True).graphs._capturer, "capture", refuse)
     with pytest.warns(UserWarning, match="without CUDA graphs.*not permitted") as caught:
         assert_matches(engine, reference("llama"), [ids(2)], new_tokens=3)
     assert len(caught) == 1

@@ -17,8 +17,8 @@ import regraft
 from benchmarks.harness import TASKS, write_tasks
 from regraft.cli import main
 from regraft.integrations.harness import RegraftLM
-from tests.engine.toy_tokenizers import byte_level
 from tests.saved import save_checkpoint
+from tests.text.toy_tokenizers import byte_level
 
 LONG = "the cat sat on the mat, and the dog didn't. Stop! " * 4
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from regraft.kernels.quantised import Codes
+from regraft.kernels.quantized import Codes
 
 # bits, group size, the scales' dtype, zeros, activation order
 FORMS = [

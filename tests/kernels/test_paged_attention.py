@@ -20,7 +20,7 @@ class Case:
     key_dim: int = 16
     value_dim: int = 16
     page_size: int = 16
-    reach: ops.Reach = dataclasses.field(default_factory=ops.Reach)
+    mask_spec: ops.MaskSpec = dataclasses.field(default_factory=ops.MaskSpec)
     scale: float = 0.3
     softcap: float = 0.0
     sinks: bool = False
@@ -48,11 +48,11 @@ class Cache:
     def step(self, requests, segments, queries, keys, values):
         tables = []
         for request, segment in zip(requests, segments, strict=True):
-            given_back = self.case.reach.first_visible(segment.position) // self.case.page_size
+            given_back = self.case.mask_spec.first_visible(segment.position) // self.case.page_size
             tables.append([[], [-1] * given_back + self.tables[request][given_back:]])
         self.pages.batch.fill(segments, tables)
         self.backend.run(ops.CacheWrite(self.pages), keys, values)
-        return self.backend.run(ops.PagedAttention(self.pages, self.scoring, self.case.reach), queries)
+        return self.backend.run(ops.PagedAttention(self.pages, self.scoring, self.case.mask_spec), queries)
 
 
 def attend(backend, dtype, case, schedule=harness.all_at_once, inputs=None, allocate=None):
@@ -76,19 +76,19 @@ CAUSAL = {
     "odd sizes": Case(6, 2, 7, 21),
     "wide keys": Case(2, 1, 192, 128, scale=0.07),
     "wide values": Case(2, 2, 34, 150),
-    "window": Case(reach=ops.Reach(window=19)),
-    "window of one": Case(reach=ops.Reach(window=1)),
-    "window over spans": Case(reach=ops.Reach(window=270), lengths=(600,)),
-    "chunk": Case(reach=ops.Reach(chunk=24)),
-    "window and chunk": Case(reach=ops.Reach(window=10, chunk=50), page_size=5),
+    "window": Case(mask_spec=ops.MaskSpec(window=19)),
+    "window of one": Case(mask_spec=ops.MaskSpec(window=1)),
+    "window over spans": Case(mask_spec=ops.MaskSpec(window=270), lengths=(600,)),
+    "chunk": Case(mask_spec=ops.MaskSpec(chunk=24)),
+    "window and chunk": Case(mask_spec=ops.MaskSpec(window=10, chunk=50), page_size=5),
     "softcap": Case(softcap=1.5),
-    "sinks": Case(sinks=True, reach=ops.Reach(window=40)),
+    "sinks": Case(sinks=True, mask_spec=ops.MaskSpec(window=40)),
     "sharp": Case(scale=4.0),
     "negative scale": Case(scale=-0.3),
     "pages of 1": Case(page_size=1, lengths=(1, 37, 70)),
     "pages of 5": Case(page_size=5),
     "pages of 24": Case(page_size=24),
-    "pages of 32": Case(page_size=32, reach=ops.Reach(window=50)),
+    "pages of 32": Case(page_size=32, mask_spec=ops.MaskSpec(window=50)),
 }
 
 
@@ -109,7 +109,7 @@ def test_decoding_gives_the_bits_of_a_prompt(backend, dtype, name):
 @pytest.mark.parametrize(("window", "chunk"), [(0, 0), (21, 0), (0, 24), (5, 24)])
 @pytest.mark.parametrize("page_size", [5, 16])
 def test_bidirectional_attention(backend, dtype, window, chunk, page_size):
-    case = Case(reach=ops.Reach(window, chunk, causal=False), page_size=page_size)
+    case = Case(mask_spec=ops.MaskSpec(window, chunk, causal=False), page_size=page_size)
     out = with_any_threads(lambda: attend(backend, dtype, case))
     assert_near(out, attend(REFERENCE, dtype, case), tolerance(dtype))
 
@@ -117,7 +117,7 @@ def test_bidirectional_attention(backend, dtype, window, chunk, page_size):
 @pytest.mark.parametrize("window", [0, 400])
 def test_requests_that_share_a_prefix_get_what_they_get_alone(backend, dtype, window):
     shared, tails = 544, [1, 1, 2, 30, 250, *range(3, 28)]
-    case = Case(reach=ops.Reach(window), lengths=tuple(shared + tail for tail in tails))
+    case = Case(mask_spec=ops.MaskSpec(window), lengths=tuple(shared + tail for tail in tails))
     inputs = [tensor.split(case.lengths) for tensor in case.inputs(dtype)]
     cache, requests = Cache(backend, dtype, case), range(len(tails))
     cache.step([0], [Segment(0, shared, 0)], *(parts[0][:shared] for parts in inputs))

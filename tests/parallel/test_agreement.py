@@ -12,7 +12,6 @@ import torch
 from torch import distributed as dist
 
 import regraft
-from regraft.engine.parallel import runner
 from tests.conform import TOLERANCE, deviation
 from tests.parallel.ranks import World
 from tests.zoo import tiny_model
@@ -195,7 +194,7 @@ def shrunk_cache(**options):
     with regraft.wrap(small(), **options) as engine, pytest.MonkeyPatch.context() as patch:
         pieces = engine.stream(list(range(3, 300)), max_new_tokens=50, ignore_eos=True)
         next(pieces)
-        patch.setattr(runner, "free_memory", lambda device: 1 << 17)
+        patch.setattr("regraft.runtime.ranks.free_memory", lambda device: 1 << 17)
         engine.refresh()
         with pytest.raises(MemoryError, match="holds only"):
             list(pieces)
@@ -209,7 +208,7 @@ def test_a_request_that_no_longer_fits_the_cache_is_refused(two, options):
 
 def cache_size():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "free_memory", lambda device: 1 << (30 if dist.get_rank() else 18))
+        patch.setattr("regraft.runtime.ranks.free_memory", lambda device: 1 << (30 if dist.get_rank() else 18))
         with regraft.wrap(small(), **TENSOR) as engine:
             return engine.max_length
 
@@ -327,9 +326,9 @@ def test_a_silent_rank_is_given_up_after_the_time_out(two):
 
 def steps_on_unlike_gpus():
     os.environ["TRITON_INTERPRET"] = "1"
-    from regraft.engine import gpu_runner
+    from regraft.runtime import sizing
 
-    gpu_runner.default_step_tokens = lambda device: 8 << dist.get_rank()
+    sizing.default_step_tokens = lambda device: 8 << dist.get_rank()
     with regraft.wrap(tiny_model("llama", num_hidden_layers=1), backend="triton", cache_tokens=64, **TENSOR) as engine:
         return engine.generate(PROMPTS[0], max_new_tokens=1, temperature=0).token_ids, engine.stats.steps
 

@@ -1,6 +1,6 @@
 import torch
 
-from regraft.adapter.parallel.digests import CheckpointFiles, weights_digest
+from regraft.adapter.sharding.digests import CheckpointFiles, weights_digest
 from tests.zoo import tiny_model
 
 

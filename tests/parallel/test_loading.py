@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import regraft
-from regraft.adapter import stored
+from regraft.adapter.checkpoint import stored
 from regraft.parallel_linear import PackedTensor
 from tests.conform import TOLERANCE, deviation
 from tests.zoo import tiny_model
@@ -115,7 +115,7 @@ def test_a_quantised_checkpoint_is_sliced_as_codes(two, tmp_path, model_type, bi
         assert held < 0.4 * weight_bytes(model)
 
 
-def quantised(**options):
+def quantized(**options):
     model = tiny_model("granitemoe", intermediate_size=128, num_hidden_layers=2)
     with regraft.wrap(model, quantization="int4", backend="torch", **options) as engine:
         assert engine.report.replaced["int4 weights"]
@@ -124,10 +124,10 @@ def quantised(**options):
 
 @pytest.mark.parametrize("options", [TENSOR, TENSOR | {"expert_parallel": True}, STAGES])
 def test_quantised_parts_are_the_parts_of_the_quantised_whole(two, options):
-    assert two.same(quantised, **options) == pytest.approx(quantised(), abs=TOLERANCE)
+    assert two.same(quantized, **options) == pytest.approx(quantized(), abs=TOLERANCE)
 
 
-def adapted(model_type, folder, **options):
+def prepared(model_type, folder, **options):
     with regraft.wrap(tiny_model(model_type), **options) as engine:
         try:
             engine.load_adapter(folder, "a")
@@ -153,7 +153,7 @@ def test_adapters_match_peft(two, tmp_path, model_type, config, options):
 
     model = tiny_model(model_type)
     reference = trained(model, tmp_path, **config)
-    with_adapter, without = two.same(adapted, model_type, tmp_path, **options)
+    with_adapter, without = two.same(prepared, model_type, tmp_path, **options)
     assert deviation(model, PROMPT, without) < TOLERANCE
     if "use_dora" in config:
         assert "uses DoRA on model.layers.0.self_attn.o_proj" in with_adapter
@@ -165,13 +165,13 @@ def test_an_adapter_with_the_names_of_transformers_4_is_sliced(two, tmp_path):
     from tests.adapter.test_published_adapters import save_as_transformers_4
 
     reference = save_as_transformers_4(tiny_model("mixtral"), tmp_path, lambda name: "layers" in name)
-    with_adapter, _ = two.same(adapted, "mixtral", tmp_path, **TENSOR)
+    with_adapter, _ = two.same(prepared, "mixtral", tmp_path, **TENSOR)
     assert deviation(reference, PROMPT, with_adapter) < TOLERANCE
 
 
 def speculating(folder, **options):
     with regraft.load(folder, speculation=regraft.Medusa(folder), **options) as engine:
-        proposer, drafts = engine._loop.runner._proposer, []
+        proposer, drafts = engine._loop.stepper._proposer, []
         proposer.judge = lambda request, *counts: drafts.append(request.draft)
         return engine.generate(PROMPT, **GREEDY).token_ids, drafts
 

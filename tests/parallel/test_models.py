@@ -8,8 +8,8 @@ import torch
 from torch import distributed as dist
 
 import regraft
-from regraft.adapter.parallel import attention, mamba
-from regraft.adapter.parallel.planner import plan_slices
+from regraft.adapter.sharding import attention, mamba
+from regraft.adapter.sharding.planner import plan_slices
 from regraft.parallel_linear.collectives import Group
 from regraft.parallel_linear.shards import dealt, fused
 from tests.conform import TOLERANCE, deviation
@@ -168,7 +168,7 @@ def with_styles(styles):
     mlp = type(model.model.layers[0].mlp)
     model.model.layers[0].mlp.__class__ = type("Mlp", (mlp,), {"forward": lambda self, x, _=0: mlp.forward(self, x)})
     with regraft.wrap(model, **TENSOR) as engine:
-        cuts = engine._loop.runner.adapted.part.plan.cuts
+        cuts = engine._loop.stepper.prepared.shard.plan.cuts
         assert all(f"model.layers.0.mlp.{name}.weight" in cuts for name in ("gate_up_proj", "down_proj"))
         return deviation(model, PROMPTS[0], engine.generate(PROMPTS[0], **GREEDY))
 

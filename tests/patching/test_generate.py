@@ -11,7 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
-from tests.engine.toy_tokenizers import byte_level
+from tests.text.toy_tokenizers import byte_level
 from tests.zoo import tiny_model
 
 TOKENIZER = byte_level()

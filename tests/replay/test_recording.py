@@ -10,7 +10,7 @@ import regraft
 from regraft.kernels.cpu import CpuBackend, levels
 from regraft.kernels.cpu.encoding import Opcode
 from regraft.kernels.operations import Linear, Lookup, TakeRows, Weight
-from regraft.replay import UnrecordableError, record
+from regraft.replay import UnrecordableError, as_tensors, record
 from tests.zoo import tiny_model
 
 WIDTH = 36  # no multiple of a vector's length
@@ -92,11 +92,17 @@ FUNCTIONS = {
 def recorded(function, level="portable"):
     backend = CpuBackend(level)
 
-    def forward(ids, positions, rows):
-        out = function(backend.run(Lookup(Weight.plain(TABLE)), ids), positions)
-        return backend.run(TakeRows(), rows, out.reshape(len(ids), -1))
+    def forward(inputs):
+        out = function(backend.run(Lookup(Weight.plain(TABLE)), inputs["ids"]), inputs["positions"])
+        return backend.run(TakeRows(), inputs["logit_rows"], out.reshape(len(inputs["ids"]), -1))
 
-    return forward, record(forward, [torch.tensor(each) for each in ([4, 9, 2], [0, 1, 2], [0, 2])], backend, 40, 40)
+    example = as_tensors(named([4, 9, 2], [0, 1, 2], [0, 2]), backend.device)
+    replay = record(forward, lambda tokens, rows: example, backend, (40, 40))
+    return lambda inputs: forward(as_tensors(inputs, backend.device)), replay
+
+
+def named(ids, positions, logit_rows):
+    return {"ids": ids, "positions": positions, "logit_rows": logit_rows}
 
 
 @pytest.mark.parametrize("level", levels.available())
@@ -106,11 +112,11 @@ def test_replay_equals_pytorch(name, level):
     assert program.batch_invariant == (name != "no rule")
     rng = random.Random(0)
     for tokens, rows in ((1, 1), (40, 40), (17, 5), (2, 0)):
-        inputs = [rng.choices(range(49), k=tokens) for _ in range(2)] + [sorted(rng.sample(range(tokens), rows))]
+        inputs = named(*(rng.choices(range(49), k=tokens) for _ in range(2)), sorted(rng.sample(range(tokens), rows)))
         actual = program.run(inputs, 1)
         assert len(actual) == rows
         if rows:
-            torch.testing.assert_close(actual, forward(*map(torch.tensor, inputs)), atol=3e-5, rtol=3e-5)
+            torch.testing.assert_close(actual, forward(inputs), atol=3e-5, rtol=3e-5)
 
 
 GATES = {  # of the halves of one product and of two others; and whether it can be one kernel
@@ -137,8 +143,8 @@ def test_a_gate_joins_its_products_only_where_that_changes_nothing(name):
     forward, program = recorded(
         lambda x, _: function(*backend.run(both, x).chunk(2, 1), backend.run(others[0], x), backend.run(others[1], -x))
     )
-    inputs = [list(range(20)), list(range(20)), list(range(20))]
-    torch.testing.assert_close(program.run(inputs, 1), forward(*map(torch.tensor, inputs)))
+    inputs = named(*[list(range(20))] * 3)
+    torch.testing.assert_close(program.run(inputs, 1), forward(inputs))
     assert bool(program._backend.seconds[Opcode.gated_linear]) == joins
 
 
@@ -169,7 +175,7 @@ def test_what_a_recording_cannot_repeat_is_named(function, cause):
 def test_a_layer_is_nine_stages():
     """Norm, Q/K/V, rotary, cache write, attention, output, norm, gate/up with the activation, down."""
     engines = [regraft.wrap(tiny_model("llama", num_hidden_layers=layers)) for layers in (2, 3)]
-    fewer, more = (engine._loop.runner.executor.program(True).stages for engine in engines)
+    fewer, more = (len(engine._loop.stepper.executor.replay(True).stages) for engine in engines)
     assert more - fewer == 9
 
 

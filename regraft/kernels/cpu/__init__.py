@@ -12,7 +12,7 @@ from regraft.kernels.cpu import encoding, levels
 from regraft.kernels.cpu.encoding import DTYPE_CODES, Opcode, Rows
 from regraft.kernels.cpu.panels import PANEL, CodePanels
 from regraft.kernels.memory import Slabs
-from regraft.kernels.quantised import Codes, Format, QuantisedWeight
+from regraft.kernels.quantized import Codes, Format, QuantizedWeight
 from regraft.kernels.reference.checksum import stretch_table
 
 _CHECKSUM_TASK = 1 << 18  # bytes
@@ -74,18 +74,18 @@ class CpuBackend(Backend):
             rest = rest[len(source) * _round_up(source.shape[1], PANEL) * _round_up(depth, 2) :]
         return ops.Weight(data, groups, columns, depth, packed=True)
 
-    def quantise(self, matrices: Tensor, format: Format) -> QuantisedWeight:
+    def quantize(self, matrices: Tensor, format: Format) -> QuantizedWeight:
         source = ops.Weight.plain(matrices).data
         weight = CodePanels.empty(self._slabs, source.shape[0], source.shape[1], source.shape[2], format)
         words = [DTYPE_CODES[source.dtype], source.data_ptr(), *source.shape, *source.stride(), weight.data.data_ptr()]
         self.run_program(array("q", encoding.with_weight(weight, Opcode.pack, *words)))
         return weight
 
-    def pack_codes(self, codes: Codes) -> QuantisedWeight:
+    def pack_codes(self, codes: Codes) -> QuantizedWeight:
         return CodePanels.of(codes, self._slabs)
 
     def unpack(self, weight: ops.Weight) -> Tensor:
-        if not weight.packed or isinstance(weight, QuantisedWeight):
+        if not weight.packed or isinstance(weight, QuantizedWeight):
             return super().unpack(weight)
         depth, run = _round_up(weight.depth, 2), 2 if weight.data.dtype == torch.bfloat16 else 1
         panels = weight.data.view(weight.groups, -1, depth // run, PANEL, run)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu.panels import PANEL, CodePanels
-from regraft.kernels.quantised import QuantisedWeight
+from regraft.kernels.quantized import QuantizedWeight
 
 Words = list[int]
 
@@ -35,10 +35,10 @@ class Opcode(IntEnum):
     selective_scan = 8
     matrix_scan = 9
     row_program = 10
-    quantised_pack = 11
-    quantised_linear = 12
-    quantised_grouped_linear = 13
-    quantised_lookup = 14
+    quantized_pack = 11
+    quantized_linear = 12
+    quantized_grouped_linear = 13
+    quantized_lookup = 14
     gated_linear = 15
     gated_grouped_linear = 16
     touch = 17
@@ -68,7 +68,7 @@ def instruction(opcode: Opcode, *words: int) -> Words:
 
 def with_weight(weight: ops.Weight, opcode: Opcode, *words: int) -> Words:
     """A quantised weight has an instruction of its own, which begins with its format."""
-    if not isinstance(weight, QuantisedWeight):
+    if not isinstance(weight, QuantizedWeight):
         return instruction(opcode, *words)
     if not isinstance(weight, CodePanels):
         raise TypeError("a quantised weight must be packed by the backend that runs it")
@@ -129,7 +129,7 @@ def _grouped_linear(op: ops.GroupedLinear, out: Rows, x: Rows, ids: Rows) -> Wor
 
 def can_gate(op: ops.Gated) -> bool:
     gate, up = op.gate.weight, op.up.weight
-    plain = not isinstance(up, QuantisedWeight) and op.gate.bias is None and op.up.bias is None
+    plain = not isinstance(up, QuantizedWeight) and op.gate.bias is None and op.up.bias is None
     alike = op.gate is op.up or (
         isinstance(op.gate, ops.Linear)
         and isinstance(op.up, ops.Linear)
@@ -171,7 +171,7 @@ def _cache_write(op: ops.CacheWrite, out: Rows, keys: Rows, values: Rows) -> Wor
 def _paged_attention(op: ops.PagedAttention, out: Rows, queries: Rows) -> Words:
     heads = queries.shape[0]
     _require_shape(queries, heads - heads % op.pages.heads, op.pages.key_dim)
-    settings = [*scoring(op.scoring), op.reach.window, op.reach.chunk, op.reach.causal]
+    settings = [*scoring(op.scoring), op.mask_spec.window, op.mask_spec.chunk, op.mask_spec.causal]
     return instruction(Opcode.paged_attention, *_pages(op.pages, heads), *queries.words, *out.words, *settings)
 
 

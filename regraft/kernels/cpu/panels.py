@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from regraft.kernels.memory import Slabs
-from regraft.kernels.quantised import Codes, Format, QuantisedWeight
+from regraft.kernels.quantized import Codes, Format, QuantizedWeight
 
 PANEL = 16  # columns of a packed weight, and slots of a page, that are stored together
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class CodePanels(QuantisedWeight):
+class CodePanels(QuantizedWeight):
     """`data` is int32 [groups, panels, runs, words]. A run's words are its scales, its zeros and then its codes."""
 
     @classmethod

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
-from regraft.kernels.quantised import has_quantised_weight
-from regraft.kernels.reference import attention, checksum, linear, quantised, recurrent
+from regraft.kernels.quantized import has_quantized_weight
+from regraft.kernels.reference import attention, checksum, linear, quantized, recurrent
 
 _KERNELS: dict = {
     ops.Linear: linear.linear,
@@ -32,7 +32,7 @@ class ReferenceBackend(Backend):
         self.device = device
 
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
-        kernels = quantised.KERNELS if has_quantised_weight(operation) else _KERNELS
+        kernels = quantized.KERNELS if has_quantized_weight(operation) else _KERNELS
         return kernels[type(operation)](operation, *inputs).to(operation.output_dtype(*inputs))
 
     def pack(self, matrices: Tensor) -> ops.Weight:

@@ -27,13 +27,13 @@ def cache_write(op: ops.CacheWrite, keys: Tensor, values: Tensor) -> Tensor:
 def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
     parts = []
     for index, segment in enumerate(op.pages.batch.segments):
-        begin, end = op.reach.first_visible(segment.position), segment.position + segment.length
+        begin, end = op.mask_spec.first_visible(segment.position), segment.position + segment.length
         slots, where = _locate(op.pages, index, begin, end)
         keys, values = slots[where].float().transpose(0, 1)[None].split([op.pages.key_dim, op.pages.value_dim], -1)
         positions = torch.arange(begin, end, device=queries.device)
         blocks = queries[segment.rows].float().split(QUERY_BLOCK), positions[-segment.length :].split(QUERY_BLOCK)
         for block, at in zip(*blocks, strict=True):
-            mask = op.reach.mask(at, positions)[None, None]
+            mask = op.mask_spec.mask(at, positions)[None, None]
             parts.append(plain_attention(block.transpose(0, 1)[None], keys, values, mask, op.scoring, False)[0])
     return torch.cat(parts)
 

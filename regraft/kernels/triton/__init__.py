@@ -13,7 +13,7 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
-from regraft.kernels.quantised import has_quantised_weight
+from regraft.kernels.quantized import has_quantized_weight
 from regraft.kernels.reference import attention as torch_attention
 from regraft.kernels.reference import linear as torch_linear
 from regraft.kernels.triton import (
@@ -31,7 +31,7 @@ from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.common import INTERPRETED
 from regraft.kernels.triton.interpreting import interpreting
 from regraft.kernels.triton.plain_attention import plain_attention
-from regraft.kernels.triton.quantised import KERNELS as _QUANTISED_KERNELS
+from regraft.kernels.triton.quantized import KERNELS as _QUANTIZED_KERNELS
 
 Kernel = Callable[..., Tensor]
 
@@ -81,7 +81,7 @@ class TritonBackend(Backend):
         return providers.load("mamba-ssm") if "mamba-ssm" in self._allowed else None
 
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
-        name, provider, kernel = (_QUANTISED_KERNELS if has_quantised_weight(operation) else _KERNELS)[type(operation)]
+        name, provider, kernel = (_QUANTIZED_KERNELS if has_quantized_weight(operation) else _KERNELS)[type(operation)]
         provider, kernel = self._provided(operation, inputs) or (provider, kernel)
         return self._launch(name, provider, kernel, operation, *inputs)
 

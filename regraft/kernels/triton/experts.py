@@ -25,7 +25,7 @@ def _group_of(ids, pairs, present, groups):
 
 
 @triton.jit(do_not_specialize=["count", "groups"])
-def _sort(ids, order, starts, count, groups, BLOCK: tl.constexpr):
+def sort_by_expert(ids, order, starts, count, groups, BLOCK: tl.constexpr):
     """Each program lists the pairs of one group, from `order[starts[group]]` on."""
     take_turn()
     group, place = tl.program_id(0), 0
@@ -93,7 +93,7 @@ def grouped_linear(op: ops.GroupedLinear, x: Tensor, ids: Tensor) -> Tensor:
     columns = max(columns, FEWEST_COLUMNS_ON_A_CPU) if x.is_cpu else columns
     order, starts = ids.new_empty(count, dtype=torch.int32), ids.new_empty(weight.groups + 2, dtype=torch.int32)
     if tokens > 1:  # one token's choices differ, so they have nothing to share
-        _sort[(weight.groups + 1,)](ids, order, starts, count, weight.groups, SORT_BLOCK, **early_start(x))
+        sort_by_expert[(weight.groups + 1,)](ids, order, starts, count, weight.groups, SORT_BLOCK, **early_start(x))
     row_tiles = count // rows + weight.groups + 1 if tokens > 1 else count
     _multiply[(row_tiles * cdiv(weight.columns, columns),)](
         x, ids, order, starts, weight.data, op.bias, out,

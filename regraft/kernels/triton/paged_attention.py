@@ -125,7 +125,7 @@ def _splitting(op: ops.PagedAttention, programs: int, device: torch.device) -> t
     wanted = cdiv(2 * processors(device), programs)
     shortest = SHORTEST_SPLIT if wanted > 1 else SHORTEST_SPLIT_IN_A_FULL_BATCH
     room = op.pages.batch.page_tables.shape[2] * op.pages.page_size
-    longest = min(room, op.reach.window or room, op.reach.chunk or room)
+    longest = min(room, op.mask_spec.window or room, op.mask_spec.chunk or room)
     return min(max(wanted, FEWEST_SPLITS), MOST_SPLITS, cdiv(longest, shortest)), shortest
 
 
@@ -141,8 +141,8 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
             queries, into, log_weights, pages.data, tables, step.table, op.scoring.sinks,
             queries.stride(0), pages.data.stride(0), pages.data.shape[1] // pages.page_size, tables.stride(0),
             step.total, group, float(op.scoring.scale), float(op.scoring.softcap) or None,
-            op.reach.window, op.reach.chunk, shortest,
-            PAGE_SIZE=pages.page_size, CAUSAL=op.reach.causal, SINGLE=log_weights is not None,
+            op.mask_spec.window, op.mask_spec.chunk, shortest,
+            PAGE_SIZE=pages.page_size, CAUSAL=op.mask_spec.causal, SINGLE=log_weights is not None,
             **config, **early_start(out),
         )  # fmt: skip
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.quantised import has_quantised_weight
+from regraft.kernels.quantized import has_quantized_weight
 from regraft.kernels.triton.common import FEWEST_COLUMNS_ON_A_CPU, block_for, cdiv, dense_rows, product
 from regraft.kernels.triton.fused_operations import Products
 from regraft.kernels.triton.overlap import early_start, take_turn
@@ -37,7 +37,7 @@ def tile_for(rows: int) -> Tile | None:
 
 def can_read(op: ops.Linear, dtype: torch.dtype) -> bool:
     """Whether the kernel takes this weight, with inputs of this dtype."""
-    plain = not has_quantised_weight(op) and op.weight.data.is_contiguous()
+    plain = not has_quantized_weight(op) and op.weight.data.is_contiguous()
     return plain and op.weight.dtype == dtype and dtype.itemsize == 2
 
 

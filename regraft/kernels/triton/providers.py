@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.errors import describe
+from regraft.errors import describe, warn
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Segment
 from regraft.kernels.triton import scans
@@ -36,17 +35,17 @@ class FlashAttention:
     def serves_pages(self, op: ops.PagedAttention, dtype: torch.dtype) -> bool:
         pages = op.pages
         served = self._serves({dtype, pages.data.dtype}, pages.key_dim, pages.value_dim, op.scoring)
-        return served and pages.page_size % self.PAGE_MULTIPLE == 0 and not op.reach.chunk
+        return served and pages.page_size % self.PAGE_MULTIPLE == 0 and not op.mask_spec.chunk
 
     def paged_attention(self, op: ops.PagedAttention, queries: Tensor) -> Tensor:
         pages, step = op.pages, Segments.of(op.pages.batch, queries)
         keys, values = pages.data.unflatten(1, (pages.page_size, pages.heads, -1)).chunk(2, -1)
-        queries, side = dense_rows(queries, queries.shape[1], pages.key_dim), op.reach.window - 1
+        queries, side = dense_rows(queries, queries.shape[1], pages.key_dim), op.mask_spec.window - 1
         settings = {
             "block_table": step.pages[pages.group, : step.total],
             "softmax_scale": op.scoring.scale,
             "softcap": op.scoring.softcap,
-            "causal": op.reach.causal,
+            "causal": op.mask_spec.causal,
             "window_size": (side, side),
         }
         lengths, positions = step.table[: step.total, 1], step.table[: step.total, 2]
@@ -161,5 +160,5 @@ def load(name: str) -> Any:
         return loader()
     except Exception as error:
         if not (isinstance(error, ModuleNotFoundError) and error.name == package):
-            warnings.warn(f"regraft is not using {name}: {describe(error)}", stacklevel=2)
+            warn(f"regraft is not using {name}: {describe(error)}")
         return None

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Batch, Segment
-from regraft.kernels.quantised import FORMATS, Codes
+from regraft.kernels.quantized import FORMATS, Codes
 from regraft.kernels.triton import TritonBackend, checksum
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.products import tile_for
@@ -43,7 +43,7 @@ def attention(batch, rows, query_heads, heads, key_dim, rotary=True, value_dim=N
         BACKEND.run(fused.RotaryCacheWrite(pages), queries, keys, values, make(rows, key_dim), make(rows, key_dim))
     else:
         BACKEND.run(ops.CacheWrite(pages), keys, values)
-    BACKEND.run(ops.PagedAttention(pages, scoring or ops.Scoring(0.1), ops.Reach()), queries)
+    BACKEND.run(ops.PagedAttention(pages, scoring or ops.Scoring(0.1), ops.MaskSpec()), queries)
 
 
 def norms(rows, width, added=True):

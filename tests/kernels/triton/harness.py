@@ -49,7 +49,7 @@ def segments_of(spans):
     return [Segment(row, length, position) for row, (position, length) in zip(rows, spans, strict=True)]
 
 
-def filled_pages(spans, sizes, dtype=torch.float32, reach=ops.Reach(), allocate=None):  # noqa: B008
+def filled_pages(spans, sizes, dtype=torch.float32, mask_spec=ops.MaskSpec(), allocate=None):  # noqa: B008
     """A step's pages, in random order, with noise at every earlier position and NaN everywhere else.
 
     `sizes` are the page size, heads, key_dim and value_dim. Pages out of reach are given back.
@@ -63,7 +63,7 @@ def filled_pages(spans, sizes, dtype=torch.float32, reach=ops.Reach(), allocate=
     for (position, _), count in zip(spans, counts, strict=True):
         table, at = [free.pop() for _ in range(count)], torch.arange(position)
         slots[torch.tensor(table)[at // page_size], at % page_size] = noise(position, *slots.shape[2:], dtype=dtype)
-        given_back = reach.first_visible(position) // page_size
+        given_back = mask_spec.first_visible(position) // page_size
         tables.append([[], [-1] * given_back + table[given_back:]])
     batch = Batch(len(spans), max(counts), 2)
     batch.fill(segments_of(spans), tables)

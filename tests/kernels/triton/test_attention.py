@@ -14,7 +14,7 @@ class Case:
     key_dim: int = 16
     value_dim: int = 16
     page_size: int = 16
-    reach: ops.Reach = dataclasses.field(default_factory=ops.Reach)
+    mask_spec: ops.MaskSpec = dataclasses.field(default_factory=ops.MaskSpec)
     scale: float = 0.3
     softcap: float = 0.0
     sinks: bool = False
@@ -23,7 +23,7 @@ class Case:
 
     def run(self, backend, allocate=None, spoil=False):
         sizes, rows = (self.page_size, self.heads, self.key_dim, self.value_dim), sum(n for _, n in self.spans)
-        pages = filled_pages(self.spans, sizes, self.dtype, self.reach, allocate)
+        pages = filled_pages(self.spans, sizes, self.dtype, self.mask_spec, allocate)
         widths = [self.query_heads * self.key_dim, self.heads * self.key_dim, self.heads * self.value_dim]
         parts = noise(rows, sum(widths), dtype=self.dtype).split(widths, 1)  # strided, as from one projection
         queries, keys, values = (
@@ -34,7 +34,7 @@ class Case:
             keys[0] = torch.nan
         backend.run(ops.CacheWrite(pages), keys, values)
         scoring = ops.Scoring(self.scale, self.softcap, 3 * noise(self.query_heads) if self.sinks else None)
-        return backend.run(ops.PagedAttention(pages, scoring, self.reach), queries), pages.data
+        return backend.run(ops.PagedAttention(pages, scoring, self.mask_spec), queries), pages.data
 
 
 WHOLE = ((0, 70), (0, 1), (0, 2))
@@ -47,14 +47,14 @@ CASES = {
     "latent": Case(19, 1, 576, 512, scale=0.04, spans=((17, 2), (20, 1))),
     "split decodes": Case(3, 1, sinks=True, spans=((700, 1),)),
     "split beside short": Case(2, 1, page_size=24, spans=((3, 1), (4, 3), (1100, 1))),
-    "window": Case(reach=ops.Reach(window=19)),
-    "window of one": Case(2, 1, reach=ops.Reach(window=1), page_size=1),
-    "window over splits": Case(1, 1, reach=ops.Reach(window=270), spans=((600, 1),)),
-    "window and chunk": Case(2, 1, reach=ops.Reach(window=10, chunk=24), page_size=5),
+    "window": Case(mask_spec=ops.MaskSpec(window=19)),
+    "window of one": Case(2, 1, mask_spec=ops.MaskSpec(window=1), page_size=1),
+    "window over splits": Case(1, 1, mask_spec=ops.MaskSpec(window=270), spans=((600, 1),)),
+    "window and chunk": Case(2, 1, mask_spec=ops.MaskSpec(window=10, chunk=24), page_size=5),
     "softcap and sinks": Case(softcap=1.5, sinks=True),
     "sharp and negative": Case(2, 1, scale=-4.0),
-    "bidirectional": Case(2, 1, reach=ops.Reach(causal=False), spans=WHOLE),
-    "bidirectional window and chunk": Case(2, 1, reach=ops.Reach(5, 24, causal=False), spans=WHOLE),
+    "bidirectional": Case(2, 1, mask_spec=ops.MaskSpec(causal=False), spans=WHOLE),
+    "bidirectional window and chunk": Case(2, 1, mask_spec=ops.MaskSpec(5, 24, causal=False), spans=WHOLE),
 }
 
 

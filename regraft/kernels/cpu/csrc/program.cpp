@@ -11,7 +11,7 @@
 #include "linear.h"
 #include "paged_attention.h"
 #include "plain_attention.h"
-#include "quantised.h"
+#include "quantized.h"
 #include "recurrent.h"
 #include "row_program.h"
 #include "touch.h"
@@ -36,10 +36,10 @@ constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
                                                                run_as<SelectiveScan>,
                                                                run_as<MatrixScan>,
                                                                run_as<RowProgram>,
-                                                               run_as<Quantise>,
-                                                               run_as<Quantised<Linear>>,
-                                                               run_as<Quantised<GroupedLinear>>,
-                                                               run_as<Quantised<Lookup>>,
+                                                               run_as<Quantize>,
+                                                               run_as<Quantized<Linear>>,
+                                                               run_as<Quantized<GroupedLinear>>,
+                                                               run_as<Quantized<Lookup>>,
                                                                run_as<Gated<Linear>>,
                                                                run_as<Gated<GroupedLinear>>,
                                                                run_as<Touch>,

@@ -1,0 +1,1 @@
+"""Follows a live model: its weights, code and hooks."""

@@ -1,0 +1,1 @@
+"""The probe and the self-check, which decide whether a model may be paged."""

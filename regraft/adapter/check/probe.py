@@ -1,0 +1,206 @@
+"""Watches one stock forward pass, to learn what each attention call sees and what each mixer computes."""
+
+import contextlib
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+from regraft.adapter import mixers
+from regraft.adapter.rewrite.twin import override, own_code, twin, widen
+from regraft.errors import UnsupportedModelError
+from regraft.kernels.backend import Backend
+from regraft.kernels.operations import MaskSpec
+from regraft.torch_compat import tree_map_only
+
+NAME = "regraft_probe"
+_UNDERSTOOD = {"scaling", "softcap", "s_aux"}
+# The window and causality are read from the mask, which is what eager attention obeys.
+_HARMLESS = {"sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
+
+_KERNEL_LOG = logging.getLogger("transformers.integrations.hub_kernels")
+_current: ContextVar["Probe"] = ContextVar("probe")
+
+
+class _ClampedIndices(TorchFunctionMode):
+    """A mask's rule may look up the type of each token. Positions past the probe's text are given its last."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple) and all(isinstance(x, Tensor) for x in args[1]):
+            args = (
+                args[0],
+                tuple(index.clamp(max=size - 1) for index, size in zip(args[1], args[0].shape, strict=False)),
+            )
+        return func(*args, **kwargs or {})
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    function: Callable[..., Tensor]
+    span: int  # of the window or chunk; 0 if there is none
+    device: torch.device
+
+    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        with _ClampedIndices():
+            return self.function(zero, zero, queries[:, None], keys[None]).expand(len(queries), len(keys))
+
+    def mask_spec(self) -> MaskSpec:
+        span = self.span
+        edges = [0, span, 2 * span, 3 * span + span // 2, 1 << 17]
+        positions = torch.tensor(sorted({max(at + by, 0) for at in edges for by in range(-3, 4)}), device=self.device)
+        visible = self.visible(positions, positions)
+        local = [
+            MaskSpec(window=span),
+            MaskSpec(chunk=span),
+            MaskSpec(span + 1, causal=False),
+            MaskSpec(span, causal=False),
+        ]
+        for mask_spec in (MaskSpec(), MaskSpec(causal=False), *local):
+            if torch.equal(mask_spec.mask(positions, positions), visible):
+                return mask_spec
+        raise UnsupportedModelError("an attention mask is neither causal, full, a window nor chunks")
+
+
+@dataclass
+class SeenAttention:
+    module: nn.Module
+    name: str
+    eager: Callable
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    arguments: dict[str, Any]
+    rule: MaskRule | None
+    mask_spec: MaskSpec
+    latent_inputs: tuple[Tensor, Tensor] | None  # what the keys and values were expanded from
+
+
+@dataclass
+class SeenFunction:
+    name: str
+    args: tuple
+    kwargs: dict[str, Any]
+    result: Any
+
+
+@dataclass
+class Probe:
+    """`model` is a float32 twin with eager attention."""
+
+    model: Any
+    attention: list[SeenAttention] = field(default_factory=list)
+    functions: dict[tuple, SeenFunction] = field(default_factory=dict)  # one for each name and shapes
+    names: dict[int, str] = field(default_factory=dict)
+    masks: list[tuple[Tensor, MaskRule, MaskSpec]] = field(default_factory=list)
+    expansion: tuple[Any, Any] = (None, (None, None))
+
+    @classmethod
+    def of(cls, model: nn.Module, backend: Backend) -> "Probe":
+        probe = cls(widen(twin(model, NAME), backend))
+        for name, module in probe.model.named_modules():
+            probe.names[id(module)] = name
+            if mixers.runs_on_kernels(module):
+                override(module, "forward", _watch_functions)
+            if hasattr(module, "expand_kv"):
+                override(module, "expand_kv", _watch_expansion)
+        return probe
+
+    def watch(self, forward: Callable[[Any], Tensor]) -> Tensor:
+        self.attention, self.masks = [], []
+        token = _current.set(self)
+        try:
+            with quiet_about_kernels():
+                return forward(self.model)
+        finally:
+            _current.reset(token)
+
+
+@contextlib.contextmanager
+def quiet_about_kernels() -> Iterator[None]:
+    """transformers warns that its scans are slow, which is true of the checks alone."""
+    thread = threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    try:
+        _KERNEL_LOG.addFilter(is_from_elsewhere)
+        yield
+    finally:
+        _KERNEL_LOG.removeFilter(is_from_elsewhere)
+
+
+def _mask(**arguments: Any) -> Tensor:
+    mask = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+    rule = MaskRule(arguments["mask_function"], arguments.get("local_size") or 0, mask.device)
+    _current.get().masks.append((mask, rule, rule.mask_spec()))
+    return mask
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> Any:
+    probe = _current.get()
+    name = probe.names.get(id(module), type(module).__name__)
+    for keyword, given in kwargs.items():
+        is_off = given is None or given is False or (keyword == "dropout" and not given)
+        if not is_off and keyword not in _UNDERSTOOD | _HARMLESS:
+            raise UnsupportedModelError(f"{name} passes `{keyword}` to its attention function")
+    made = [(rule, mask_spec) for mask, rule, mask_spec in probe.masks if _is_same(mask, attention_mask)]
+    if attention_mask is not None and not made:
+        raise UnsupportedModelError(f"{name} computes an attention mask of its own")
+    eager = own_code(module).__globals__.get("eager_attention_forward")
+    if eager is None:
+        raise UnsupportedModelError(f"{name} has no `eager_attention_forward` to check against")
+    if len(query) != 1 or query.shape[2] != key.shape[2]:
+        raise UnsupportedModelError(f"{name} attends to something other than the tokens of its input")
+    rule, mask_spec = made[0] if made else (None, MaskSpec(causal=False))
+    inputs, (expanded_key, expanded_value) = probe.expansion
+    latent_inputs = inputs if expanded_key is key and expanded_value is value else None
+    probe.attention.append(
+        SeenAttention(module, name, eager, query, key, value, kwargs, rule, mask_spec, latent_inputs)
+    )
+    return eager(module, query, key, value, attention_mask, **kwargs)
+
+
+def _is_same(made: Tensor, given: Any) -> bool:
+    return isinstance(given, Tensor) and made.is_set_to(given)
+
+
+def _watch_expansion(original: Callable) -> Callable:
+    def expand_kv(self: Any, *inputs: Tensor, **kwargs: Any) -> Any:
+        result = original(self, *inputs, **kwargs)
+        if (probe := _current.get(None)) and len(inputs) == len(result) == 2:
+            probe.expansion = inputs, result
+        return result
+
+    return expand_kv
+
+
+def _watch_functions(original: Callable) -> Callable:
+    def watched(name: str, function: Callable) -> Callable:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            kind = name, *(each.shape for each in args if isinstance(each, Tensor))
+            if kind not in (seen := _current.get().functions):
+                seen[kind] = SeenFunction(name, *tree_map_only(Tensor, Tensor.clone, (args, kwargs, result)))
+            return result
+
+        return call
+
+    names = inspect.unwrap(original).__globals__
+    return mixers.with_globals(original, {name: watched(name, names[name]) for name in mixers.FUNCTIONS.keys() & names})
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

@@ -1,0 +1,1 @@
+"""LoRA adapters, from their files to the modules that apply them."""

@@ -1,0 +1,217 @@
+"""Takes a transformers model as far as it can go: rewritten, then paged if it passes the self-check."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from regraft.adapter import compat, lengths
+from regraft.adapter.changes.hooks import HookBridge, is_hooked
+from regraft.adapter.changes.watch import ModelWatch, has_memory, holds_its_elements
+from regraft.adapter.check import faithfulness, own_model, verify
+from regraft.adapter.check.row_check import rows_to_check
+from regraft.adapter.fallback import FallbackModel
+from regraft.adapter.lora.files import LoraFile
+from regraft.adapter.lora.modules import add_adapters, with_saved_weights
+from regraft.adapter.paged_model import PagedModel, rounds_inputs
+from regraft.adapter.rewrite.modules import Rewrite
+from regraft.adapter.rewrite.peft_layers import settle_peft_layers
+from regraft.adapter.rewrite.quantizing import require_quantized
+from regraft.adapter.rewrite.twin import twin
+from regraft.errors import UnsupportedModelError, describe
+from regraft.kernels import choose_backend
+from regraft.kernels.backend import FLOAT_DTYPES
+from regraft.layers.lora import selecting
+
+
+def _token_embedding(model: Any) -> Any:
+    name = type(model).__name__
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:  # custom code need not say which it is
+        size = getattr(model.config, "vocab_size", None)
+        embedding = next((each for each in model.modules() if getattr(each, "num_embeddings", 0) == size), None)
+    reads_text = model.main_input_name == "input_ids"
+    if not reads_text or getattr(getattr(embedding, "weight", None), "ndim", 0) != 2:
+        raise UnsupportedModelError(
+            f'{name} does not read tokens, as the engine needs. Use model.set_attn_implementation("regraft") instead.'
+        )
+    if embedding.weight.is_meta and not any(compat.accelerate_hook.name in vars(module) for module in model.modules()):
+        raise UnsupportedModelError(f"{name} is on the meta device, with no weights. Load them, or use regraft.load.")
+    return embedding
+
+
+def _require_weights_in_memory(model: Any) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if has_memory(tensor) and tensor.layout is torch.strided and not holds_its_elements(tensor):
+            raise UnsupportedModelError(f"The memory of {name} has been freed. Gather the weights before this call.")
+
+
+class PreparedModel:
+    """A model as the engine runs it: rewritten, checked, paged if it can be, and watched for changes.
+
+    With `owned`, nobody else needs the original weights, so the model is rewritten in place and they are freed.
+
+    `checked` names the adapters that have passed their check on this very model. `watch` is given if `source` is a
+    twin of the model that the user holds.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        backend: str,
+        strict: bool,
+        owned: bool,
+        adapters: Mapping[str, LoraFile] | None = None,
+        quantization: str | None = None,
+        checked: Collection[str] = (),
+        watch: ModelWatch | None = None,
+    ) -> None:
+        _require_weights_in_memory(source)
+        devices = {parameter.device for parameter in source.parameters()}
+        embedding = _token_embedding(source)
+        device = torch.device("cpu") if embedding.weight.is_meta else embedding.weight.device
+        self.vocabulary, self.embedding_width = embedding.weight.shape
+        self.dtype, self.backend = source.dtype, choose_backend(backend, device)
+        self.trained_length = lengths.trained_length(source)
+        self.has_position_table = lengths.has_position_table(source)
+        head = source.get_output_embeddings()
+        self.logit_width = getattr(head, "out_features", self.vocabulary)
+        del embedding, head  # so that packing frees their weights
+
+        self.reason: str | None = None
+        self._strict, self._absorbed = strict, dict[str, torch.nn.Module]()
+        self.parameters = sum(parameter.numel() for parameter in source.parameters())
+        self.adapters = {name: number for number, name in enumerate(adapters or ())}
+        self._hooked_before: list[str] = []
+        watch = watch or (None if owned else ModelWatch(source))  # before any weight is read
+        if watch and not owned and watch.has_users_code:
+            differs = own_model.twin_differs(source, self.backend, self.probe_ids())
+            self.watch = watch = ModelWatch(source)  # the model has run, and may have noted that down
+            if differs:
+                self._use_own_modules(source, bool(adapters or quantization))
+                return
+        model = source if owned else twin(source)
+        settle_peft_layers(model)
+        original = None if owned or quantization or devices != {device} else twin(model)
+        self.rewrite = Rewrite(model, self.backend, quantization) if devices == {device} else None
+        self.watch = watch or ModelWatch(source)
+        # Recordings on a GPU read some tensors where they are, and the user may replace those during a stream.
+        self._borrowed = [] if device.type == "cpu" else [tensor.detach() for tensor in self.watch.tensors]
+        if quantization:
+            require_quantized(model, self.rewrite.left if self.rewrite else None)
+        if (quantization or adapters) and not owned:
+            faithfulness.require_no_way_back(source, model, self.probe_ids())
+        if original is not None and not self._is_faithful(original, model):
+            model, self.rewrite = faithfulness.keep_weights_private(original, self.backend), None
+        if adapters:
+            add_adapters(model := twin(model), list(adapters.values()), self.backend, self.dtype)
+        paged = None if self.reason else self._paged_if_possible(source, model)
+        self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, device)
+        self.unpaged = model  # an ordinary transformers model, on the same kernels
+        for name in (name for name in self.adapters if name not in checked):
+            self._check_adapter(model, name)
+        self.hooks, self._hooked_before = HookBridge(source, self.model.module), self._hooked()
+        if watch:
+            watch.settle(functools.partial(self._try_out, model))
+
+    def length_limit(self, max_length: int | None) -> int:
+        """The most tokens in a request, given the engine's option."""
+        if (max_length or 0) > self.trained_length and self.has_position_table:
+            raise ValueError(f"max_length={max_length} is past the model's {self.trained_length} positions; lower it")
+        return max_length or self.trained_length
+
+    def is_stale(self, frozen: bool = False) -> bool:
+        """With `frozen`, only hooks are looked at."""
+        if self._hooked() != self._hooked_before or self.hooks.left_traces():
+            return True
+        if not frozen and self.watch.changed(self.hooks.live_paths()):
+            return True
+        return bool(self.watch.excused) and self.hooks.differ()
+
+    def _use_own_modules(self, source: Any, needs_twin: bool) -> None:
+        reason = "its code tells its modules from copies of them, or gives another result each time"
+        if needs_twin:
+            raise UnsupportedModelError(f"{type(source).__name__} cannot take adapters or quantization: {reason}.")
+        self._give_up_paging(source, UnsupportedModelError(reason))
+        self.rewrite, self.unpaged = None, own_model.leading_to(source)
+        self.model = FallbackModel(self.unpaged, source, self.backend.device)
+        self.hooks = HookBridge(source, None)
+        self.watch.settle(functools.partial(self._try_out, source))
+
+    def _hooked(self) -> list[str]:
+        return [name for name, module in self._absorbed.items() if is_hooked(module)]
+
+    def probe_ids(self, seed: int = 0) -> torch.Tensor:
+        return verify.probe_ids(self.vocabulary, seed, self.backend.device)
+
+    def _try_out(self, model: Any) -> None:
+        with contextlib.suppress(Exception):  # a call that meets the error will report it
+            faithfulness.unpaged_outputs(twin(model), self.probe_ids())
+
+    def _give_up_paging(self, model: Any, error: Exception) -> None:
+        self.reason = describe(error)
+        if self._strict:
+            raise UnsupportedModelError(
+                f"{type(model).__name__} cannot use the paged engine: {self.reason}. "
+                "Without strict=True it runs on its own cache."
+            ) from error
+
+    def _is_faithful(self, original: Any, model: Any) -> bool:
+        try:
+            rounded = rounds_inputs(model, self.backend, self.dtype)
+            faithfulness.check_rewrite(original, model, self.backend, self.vocabulary, rounded)
+        except UnsupportedModelError as error:
+            self.watch.settle(functools.partial(self._try_out, model))
+            if not self.watch.changed():  # else another thread's write may be the cause, and the next call rebuilds
+                self._give_up_paging(model, error)
+        return self.reason is None
+
+    def _paged_if_possible(self, source: Any, model: Any) -> PagedModel | None:
+        try:
+            paged = self._paged(model)
+            self._absorbed = {name: each for name, each in source.named_modules() if name in paged.absorbed}
+            if hooked := self._hooked():
+                raise UnsupportedModelError(f"{hooked[0]} has a hook, and a kernel would take that module's place")
+            return paged
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # the model's code may fail in any way on a packed row
+            self._give_up_paging(model, error)
+            return None
+
+    def _paged(self, model: Any) -> PagedModel:
+        if self.rewrite is None:
+            raise UnsupportedModelError("its weights are offloaded or on several devices")
+        if model.config.is_encoder_decoder:
+            raise UnsupportedModelError("it is an encoder-decoder model")
+        if self.dtype not in FLOAT_DTYPES:
+            raise UnsupportedModelError(f"its weights are {self.dtype}")
+        faithfulness.require_stock_attention(model)
+        paged = PagedModel(model, self.backend, self.dtype, self.vocabulary)
+        if self._may_mix_distant_rows():
+            paged.require_independent_rows(self.vocabulary, rows_to_check(self.embedding_width, self.trained_length))
+        return paged
+
+    def _may_mix_distant_rows(self) -> bool:
+        return self.watch.has_foreign_code
+
+    def _check_adapter(self, model: Any, name: str) -> None:
+        """Against an unpaged run in which the adapter's saved weights are the modules' own."""
+        rounded, number = rounds_inputs(model, self.backend, self.dtype), self.adapters[name]
+        unpaged = functools.partial(faithfulness.wide_outputs, model, self.backend)
+        for seed in verify.SEEDS if self.rewrite else ():
+            ids = self.probe_ids(seed)
+            with selecting(number):
+                expected = faithfulness.wide_outputs(with_saved_weights(model, number), self.backend, ids)
+                actual = self.model.wide_outputs(ids) if isinstance(self.model, PagedModel) else unpaged(ids)
+            try:
+                verify.require_same_outputs("the engine's output", actual, expected, rounded)
+                return
+            except UnsupportedModelError as error:
+                if seed == verify.SEEDS[-1]:
+                    raise UnsupportedModelError(
+                        f"With the adapter {name!r}, {error}. Load it with PEFT, and give that model to regraft.wrap."
+                    ) from None

@@ -1,0 +1,68 @@
+"""The types of the arguments that the engine's methods take. `docs/prompts.md` and `Sampling` describe them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+from torch import Tensor
+
+from regraft.sampling.parameters import Processor, Sampling
+
+OnePrompt = str | Sequence[int]
+Arrays = Tensor | np.ndarray | Mapping[str, Any]  # one prompt or many, as their shapes say
+Prompts = OnePrompt | Arrays | Iterable[OnePrompt | Arrays]
+Conversation = Sequence[Mapping[str, Any]]
+Samplings = Sampling | Sequence[Sampling] | None
+
+
+class SamplingKeywords(TypedDict, total=False):
+    """The fields of `Sampling`, but for `num_return_sequences`, which changes the type of a result."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    do_sample: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    no_repeat_ngram_size: int | None
+    eos_token_id: int | Sequence[int] | None
+    stop_strings: str | Sequence[str] | None
+    logits_processor: Processor | Sequence[Processor] | None
+    skip_special_tokens: bool | None
+    ignore_eos: bool | None
+    seed: int | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    adapter: str | None
+    json_schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
+
+
+class PromptKeywords(TypedDict, total=False):
+    progress: bool | None
+    add_special_tokens: bool
+
+
+class TemplateKeywords(TypedDict, total=False):
+    tools: Sequence[Any] | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class GenerateKeywords(SamplingKeywords, PromptKeywords, total=False):
+    pass
+
+
+class ScoreKeywords(PromptKeywords, total=False):
+    adapter: str | None
+
+
+class ChatKeywords(SamplingKeywords, TemplateKeywords, total=False):
+    progress: bool | None
+
+
+class StreamKeywords(SamplingKeywords, TemplateKeywords, total=False):
+    add_special_tokens: bool

@@ -1,0 +1,84 @@
+"""What an engine builds from its model, and builds again when the model or its adapters change."""
+
+import dataclasses
+import gc
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+from regraft.adapter.lora.files import LoraFile
+from regraft.adapter.paged_model import PagedModel
+from regraft.adapter.prepared_model import PreparedModel
+from regraft.adapter.rewrite.modules import return_freed_memory
+from regraft.errors import warn
+from regraft.options import EngineOptions
+from regraft.runtime.counters import Counters
+from regraft.runtime.fallback import FallbackStepper
+from regraft.runtime.ranks import SingleRank
+from regraft.runtime.stepper import Stepper
+
+AnyStepper = Stepper | FallbackStepper
+
+
+class Lifecycle:
+    """A model, its adapters and the stepper that runs them. Only the holder of the loop's lock changes it.
+
+    With `owned`, nobody else holds the model, so the first build may rewrite it in place.
+    """
+
+    def __init__(self, model: Any, options: EngineOptions, owned: bool) -> None:
+        self.model, self.options, self.counters = model, options, Counters()  # the model is None once closed
+        self.stepper: AnyStepper | None = None
+        self.builds = 0
+        self._owned, self._adapters = owned, dict[str, LoraFile]()
+        self._warned_of: str | None = None
+
+    def require_open(self) -> None:
+        if self.model is None:
+            raise RuntimeError("This engine is closed. Make a new one with regraft.load or regraft.wrap.")
+
+    def build(self, checked: Collection[str] = ()) -> AnyStepper:
+        """`checked` names the adapters that have passed their check on this very model."""
+        self.require_open()
+        options, owned = self.options, self._owned and not self.builds
+        self.builds += 1
+        prepared, ranks = self._prepare(
+            options.backend, options.strict, owned, self._adapters, options.quantization, checked
+        )
+        if isinstance(prepared.model, PagedModel):
+            self.stepper = Stepper(prepared, prepared.model, options, self.counters, ranks)
+        else:
+            self.stepper = FallbackStepper(prepared, prepared.model, options, self.counters)
+        return_freed_memory()
+        if prepared.reason and prepared.reason != self._warned_of:
+            self._warned_of = prepared.reason
+            warn(
+                f"regraft runs {type(self.model).__name__} one request at a time, on its own cache: {prepared.reason}."
+            )
+        return self.stepper
+
+    def drop_stepper(self) -> None:
+        model = self.stepper and weakref.ref(self.stepper.prepared.model.module)
+        self.stepper = None
+        # Cycles may hold the packed weights: a wrapper on an instance, or a failed request and its traceback.
+        if model and model():
+            gc.collect()
+
+    def add_adapter(self, name: str, adapter: LoraFile) -> None:
+        """Builds with one more adapter. If that fails, the next build has the earlier ones."""
+        before = self._adapters
+        self.drop_stepper()
+        try:
+            self._adapters = before | {name: adapter}
+            if isinstance(stepper := self.build(checked=before.keys() - {name}), Stepper):
+                stepper.executor.try_adapters()
+        except BaseException:
+            self._adapters, self.stepper = before, None
+            raise
+
+    def close(self) -> None:
+        self.drop_stepper()
+        self.options = dataclasses.replace(self.options, speculation=None)  # it holds a proposer's weights
+
+    def _prepare(self, *arguments: Any) -> tuple[PreparedModel, SingleRank]:
+        return PreparedModel(self.model, *arguments), SingleRank()

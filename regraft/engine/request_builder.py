@@ -1,0 +1,239 @@
+"""Turns a call's arguments into requests, or refuses the whole call before any work starts."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from regraft.adapter.token_types import zeros_change_nothing
+from regraft.engine.lifecycle import AnyStepper
+from regraft.errors import RequestError, UnsupportedModelError
+from regraft.runtime.requests import POOLINGS, EmbedRequest, GenerateRequest, ScoreRequest
+from regraft.sampling import replies
+from regraft.sampling.generation import Generation
+from regraft.sampling.parameters import Sampling, given_fields, per_prompt
+from regraft.sampling.resolution import ResolvedSampling, SamplingDefaults
+from regraft.text import chat, joins
+from regraft.text.prompts import Prompt, PromptReader, refuse, split_prompts
+
+MAX_SAMPLES_IN_CALL = 1 << 20  # beyond each prompt's first. At about 2 kB each, more would exhaust a small machine
+
+
+class RequestBuilder:
+    """Makes requests for the model as it was when `engine.request_builder` gave this.
+
+    `generate`, `chat`, `score` and `embed` take what the engine's methods do, and raise what they do. The first three
+    also say whether the call has a single result, and not a list. `fields` are those of `Sampling`.
+    """
+
+    def __init__(self, stepper: AnyStepper, model: Any, tokenizer: Any, defaults: SamplingDefaults) -> None:
+        self._model, self._tokenizer, self._defaults = model, tokenizer, defaults
+        self.prepared, self._max_length = stepper.prepared, stepper.max_length
+        self._has_encoder = bool(model.config.is_encoder_decoder)
+        sizes = self.prepared.vocabulary, self.prepared.embedding_width, self._max_length
+        self.reader = PromptReader(tokenizer, *sizes, functools.partial(zeros_change_nothing, model))
+
+    def generate(
+        self, prompts: Any, sampling: Any = None, /, add_special_tokens: bool = True, **fields: Any
+    ) -> tuple[list[GenerateRequest], bool]:
+        read, single = self.reader.read(prompts, add_special_tokens)
+        requests, sampled = self._generating(read, sampling, fields)
+        return requests, single and not sampled
+
+    def chat(
+        self, messages: Any, sampling: Any = None, /, tools: Any = None, **fields: Any
+    ) -> tuple[list[GenerateRequest], bool]:
+        template = {name: fields.pop(name, None) for name in ("continue_final_message", "chat_template_kwargs")}
+        prompts, single = chat.render(self._tokenizer, messages, tools=tools, **template, max_length=self._max_length)
+        requests, sampled = self._generating([self.reader.check(prompt) for prompt in prompts], sampling, fields)
+        for request in requests:
+            request.parse = functools.partial(chat.with_message, self._tokenizer, tools=tools)
+        return requests, single and not sampled
+
+    def stream(self, prompt: Any, sampling: Any = None, /, **fields: Any) -> GenerateRequest:
+        """The one request of a prompt or a conversation, with its output cut into pieces."""
+        if chat.is_conversation(prompt):
+            fields.pop("add_special_tokens", None)  # the template writes them
+            requests, _ = self.chat(prompt, sampling, **fields)
+        elif any([fields.pop(name, None) for name in ("tools", "continue_final_message", "chat_template_kwargs")]):  # noqa: C419
+            raise RequestError("tools and template arguments apply only to a conversation. Give a list of messages.")
+        else:
+            requests, _ = self.generate(prompt, sampling, **fields)
+        if len(requests) != 1:
+            raise RequestError(f"A stream has one output, and this has {len(requests)}. Use engine.as_completed.")
+        requests[0].pieces = []
+        return requests[0]
+
+    def _generating(
+        self, prompts: Sequence[Prompt | str], sampling: Any, overrides: Mapping[str, Any]
+    ) -> tuple[list[GenerateRequest], bool]:
+        """The requests, prompt by prompt, and whether `num_return_sequences` is set for any."""
+        self.require_head()
+        samplings, shared_seed = per_prompt(sampling, overrides, len(prompts))
+        settings: list[ResolvedSampling] = []
+        causes: dict[int, str] = {}
+        prompts = list(prompts)
+        for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
+            try:
+                repeats = settings and each is samplings[index - 1] and index - 1 not in causes
+                settings.append(settings[-1] if repeats else self._resolve(each))
+            except RequestError as error:
+                if shared_seed:
+                    raise RequestError(str(error), range(len(prompts))) from None
+                causes[index] = str(error)
+                settings.append(ResolvedSampling())
+            if isinstance(prompt, Prompt) and prompt.turn and (constraint := settings[-1].constraint):
+                prompt = prompts[index] = self.reader.check(replies.at_content(self._tokenizer, prompt, constraint))
+            more, context = (0, 1) if self._has_encoder else (1, len(prompt))
+            if cause := self.fault(prompt, more) or settings[-1].refusal(context):
+                causes[index] = cause
+        refuse(causes)
+        if (more := sum((each.num_return_sequences or 1) - 1 for each in settings)) > MAX_SAMPLES_IN_CALL:
+            raise RequestError(
+                f"num_return_sequences asks for {more:,} samples beyond each prompt's first, and the limit for a call "
+                f"is {MAX_SAMPLES_IN_CALL:,}. Split the call.",
+                range(len(prompts)),
+            )
+        requests = []
+        rows: Counter[tuple[int, ...]] = Counter()  # how many requests each set of the caller's processors has so far
+        for index, (prompt, resolved) in enumerate(zip(self._good(prompts), settings, strict=True)):
+            count = resolved.num_return_sequences or 1
+            shared = tuple(map(id, given_fields(samplings[index]).get("logits_processor", ())))
+            requests += self.samples(index, prompt, resolved, count, shared_seed, first_row=rows[shared])
+            rows[shared] += count
+        return requests, any(each.num_return_sequences for each in settings)
+
+    def samples(
+        self,
+        index: int,
+        prompt: Prompt,
+        settings: ResolvedSampling,
+        count: int,
+        shared_seed: bool,
+        context: Any = None,
+        first_row: int = 0,
+    ) -> list[GenerateRequest]:
+        """The first computes the prompt, and the others are forked from it."""
+        room, before = self._max_length - len(prompt), prompt.token_ids
+        if self._has_encoder:
+            room, context = self._max_length - 1, [self._model.generation_config.decoder_start_token_id or 0]
+        options: dict[str, Any] = {"room": room, "shared_seed": shared_seed, "context": context}
+        options["continues_prompt"] = not self._has_encoder and prompt.turn != "new"
+        if prompt.turn == "new" and settings.constraint:
+            options["is_answer"] = replies.is_all_content(self._tokenizer, settings.constraint)
+        generations = (
+            Generation(index, sample, before, settings, self._tokenizer, row=first_row + sample, **options)
+            for sample in range(count)
+        )
+        leader, *followers = (GenerateRequest(prompt, generation) for generation in generations)
+        leader.followers = followers
+        for request in (leader, *followers):
+            request.adapter = self.adapter(settings.adapter)
+        for follower in followers:
+            follower.follows = True
+        return [leader, *followers]
+
+    def score(
+        self, prompts: Any, continuations: Any = None, add_special_tokens: bool = True, adapter: str | None = None
+    ) -> tuple[list[ScoreRequest], bool]:
+        requests, single = self._scoring(prompts, continuations, add_special_tokens)
+        for request in requests:
+            request.adapter = self.adapter(adapter)
+        return requests, single
+
+    def _scoring(self, prompts: Any, continuations: Any, add_special_tokens: bool) -> tuple[list[ScoreRequest], bool]:
+        self.require_head()
+        items, single = split_prompts(prompts)
+        read, _ = self.reader.read(items, add_special_tokens)
+        if continuations is None:
+            if self._has_encoder:
+                raise RequestError("An encoder-decoder model scores only an output for an input. Give continuations.")
+            causes = {index: cause for index, prompt in enumerate(read) if (cause := self._unscorable(prompt, None))}
+            refuse(causes)
+            ids = [prompt.token_ids for prompt in self._good(read)]
+            return [ScoreRequest(index, Prompt(each[:1]), each[1:]) for index, each in enumerate(ids)], single
+
+        is_empty = isinstance(continuations, list) and not continuations
+        ends, one_end = ([[]], True) if single and is_empty else split_prompts(continuations)
+        if single:
+            items, read = items * len(ends), read * len(ends)
+        elif one_end:
+            ends = ends * len(items)
+        if len(ends) != len(items):
+            raise RequestError(f"There are {len(items)} prompts but {len(ends)} continuations. Give one for each.")
+        targets = [self._continuation(*each) for each in zip(items, read, ends, strict=True)]
+        faults = (self._unscorable(*each) for each in zip(read, targets, strict=True))
+        refuse({index: cause for index, cause in enumerate(faults) if cause})
+        pairs = zip(self._good(read), self._good(targets), strict=True)
+        return [
+            ScoreRequest(index, prompt, end.token_ids) for index, (prompt, end) in enumerate(pairs)
+        ], single and one_end
+
+    def embed(self, prompts: Any, pooling: str | None, add_special_tokens: bool = True) -> list[EmbedRequest]:
+        if pooling not in POOLINGS:
+            raise RequestError(f"pooling must be 'mean', 'first', 'last' or None, not {pooling!r}.")
+        read, _ = self.reader.read(prompts, add_special_tokens)
+        refuse({index: cause for index, prompt in enumerate(read) if (cause := self.fault(prompt, 0))})
+        return [EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(self._good(read))]
+
+    def adapter(self, name: str | None) -> int | None:
+        if name is not None and name not in self.prepared.adapters:
+            loaded = (
+                f"; the loaded ones are {', '.join(map(repr, self.prepared.adapters))}"
+                if self.prepared.adapters
+                else ""
+            )
+            raise RequestError(f"There is no adapter {name!r}{loaded}. Load it with engine.load_adapter.")
+        return None if name is None else self.prepared.adapters[name]
+
+    def _resolve(self, sampling: Sampling) -> ResolvedSampling:
+        self.adapter(sampling.adapter)
+        return self._defaults.resolve(sampling)
+
+    def fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:
+        if isinstance(prompt, str):
+            return prompt
+        if len(prompt) + more_tokens <= self._max_length:
+            return None
+        needs = f"{len(prompt)} tokens" + (f" and {more_tokens} more for the output" if more_tokens else "")
+        return f"it has {needs}, and engine.max_length is {self._max_length}; shorten it"
+
+    def _continuation(self, given: Any, prompt: Prompt | str, continuation: Any) -> Prompt | str:
+        alone = self.reader.read([continuation], False, allow_empty=True)[0][0]
+        if not isinstance(continuation, str) or isinstance(alone, str) or self._has_encoder:
+            return alone
+        if isinstance(prompt, str) or len(prompt) > self._max_length:  # it is refused anyway
+            return alone
+        tokens = joins.continuation(
+            self._tokenizer, given if isinstance(given, str) else prompt.token_ids, continuation
+        )
+        if tokens is None:
+            return (
+                "it starts inside one of the tokenizer's tokens, and has no tokens of its own; "
+                "split the text where a word starts, or give token ids"
+            )
+        return self.reader.check(Prompt(tokens))
+
+    def _unscorable(self, prompt: Prompt | str, continuation: Prompt | str | None) -> str | None:
+        if isinstance(continuation, str):
+            return f"in its continuation, {continuation}"
+        if isinstance(prompt, str):
+            return prompt
+        scored = prompt if continuation is None else continuation
+        if scored.embeddings is not None or (prompt.embeddings is not None and self.prepared.reason):
+            return "embeddings cannot be scored; give text or token ids"
+        if (token := max(scored.token_ids[continuation is None :], default=0)) >= self.prepared.logit_width:
+            return (
+                f"the model predicts only ids below {self.prepared.logit_width}, so {token} has no score; leave it out"
+            )
+        if self._has_encoder and (cause := self.fault(scored, 0)):
+            return f"in its continuation, {cause}"
+        return self.fault(prompt, 0 if continuation is None or self._has_encoder else len(continuation))
+
+    @staticmethod
+    def _good(prompts: Sequence[Prompt | str]) -> list[Prompt]:
+        return [prompt for prompt in prompts if isinstance(prompt, Prompt)]
+
+    def require_head(self) -> None:
+        if not self._model.can_generate():
+            raise UnsupportedModelError(f"{type(self._model).__name__} has no language-model head. Use engine.embed.")

@@ -1,0 +1,131 @@
+"""The options that `load`, `wrap` and `patch` have in common."""
+
+import dataclasses
+import difflib
+import numbers
+import os
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict, TypeVar, get_args
+
+Quantization = Literal["int8", "int4"]
+_T = TypeVar("_T")
+
+_COUNTS = "page_size cache_tokens max_batch_tokens max_requests max_length tensor_parallel pipeline_parallel".split()
+_LARGEST = {"page_size": 1 << 12, "max_batch_tokens": 1 << 20, "max_requests": 1 << 16}  # each sizes a buffer
+_LOAD_ONLY = ("dtype", "device", "revision", "token", "trust_remote_code", "config_overrides")
+
+
+@dataclass(frozen=True, eq=False)
+class ProposerWeights:
+    """Where a proposer's weights come from. Each engine has its own copy, which keeps them from build to build."""
+
+    _kept: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def once(self, kind: Hashable, read: Callable[[], _T]) -> _T:
+        """What `read` gave before, so that the files are not needed again, unless the model is of a new `kind`."""
+        if kind not in self._kept:
+            self._kept.clear()
+            self._kept[kind] = read()
+        return self._kept[kind]
+
+
+@dataclass(frozen=True, eq=False)
+class Draft(ProposerWeights):
+    """A smaller model with the same tokenizer proposes tokens: a Hub id, a folder or a live transformers model."""
+
+    model: Any
+
+
+@dataclass(frozen=True)
+class Medusa(ProposerWeights):
+    """Medusa heads propose tokens: a Hub id or a folder that holds `medusa_lm_head.safetensors` or `.pt`."""
+
+    path: str | os.PathLike
+
+
+class EngineKeywords(TypedDict, total=False):
+    """The fields of `EngineOptions` as keywords, for type checkers. None stands for the default."""
+
+    backend: str | None
+    strict: bool | None
+    page_size: int | None
+    cache_tokens: int | None
+    max_batch_tokens: int | None
+    max_requests: int | None
+    max_length: int | None
+    prefix_cache: bool | None
+    frozen: bool | None
+    quantization: Quantization | None
+    speculation: Literal["ngram"] | Draft | Medusa | None
+    tensor_parallel: int | None
+    pipeline_parallel: int | None
+    expert_parallel: bool | None
+    rank_timeout: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The options that an engine was made with. `regraft.wrap` describes them."""
+
+    backend: str = "auto"
+    strict: bool = False
+    page_size: int = 16
+    cache_tokens: int | None = None
+    max_batch_tokens: int | None = None
+    max_requests: int | None = None
+    max_length: int | None = None
+    prefix_cache: bool = True
+    frozen: bool = False
+    quantization: str | None = None
+    speculation: str | Draft | Medusa | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    expert_parallel: bool = False
+    rank_timeout: float = 600
+
+    def __post_init__(self) -> None:
+        timeout = self.rank_timeout
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+            raise ValueError(f"rank_timeout must be a positive number of seconds, not {timeout!r}")
+        if self.expert_parallel and self.tensor_parallel == 1:
+            raise ValueError("expert_parallel deals experts out to the ranks of tensor_parallel; set that to 2 or more")
+        if self.speculation is not None and self.pipeline_parallel > 1:
+            raise ValueError("speculation does not work with pipeline_parallel; leave it out, or use tensor_parallel")
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "EngineOptions":
+        """None stands for the default."""
+        names = [each.name for each in dataclasses.fields(cls)]
+        given: dict[str, Any] = {}
+        for name, value in keywords.items():
+            if name in _LOAD_ONLY:
+                raise TypeError(f"{name} is an option of regraft.load. For a live model, give it to from_pretrained.")
+            if name not in names:
+                close = difflib.get_close_matches(name, names, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(names)}."
+                raise TypeError(f"{name} is not an engine option. {hint}")
+            if value is None:
+                continue
+            if name in _COUNTS:
+                if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+                    raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+                value = int(value)
+                if value > _LARGEST.get(name, value):
+                    raise ValueError(f"{name} can be at most {_LARGEST[name]}, not {value}; lower it")
+            elif isinstance(getattr(cls, name), bool) and not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
+            elif name == "quantization" and value not in get_args(Quantization):
+                raise ValueError(
+                    f"quantization must be {' or '.join(map(repr, get_args(Quantization)))}, not {value!r}"
+                )
+            elif name == "speculation" and value != "ngram" and not isinstance(value, Draft | Medusa):
+                raise ValueError(
+                    f"speculation must be 'ngram', regraft.Draft(...) or regraft.Medusa(...), not {value!r}"
+                )
+            given[name] = dataclasses.replace(value) if isinstance(value, ProposerWeights) else value
+        return cls(**given)

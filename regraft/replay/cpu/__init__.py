@@ -1,0 +1,1 @@
+"""Lowers a tape to one program for the native kernels."""

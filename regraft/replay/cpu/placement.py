@@ -1,0 +1,66 @@
+"""Gives each value of a graph its memory. A buffer is used again once its value has been read for the last time."""
+
+import collections
+from typing import NamedTuple
+
+from regraft.kernels.cpu.row_program import OVERRUN
+from regraft.replay.cpu.fusion import Stage
+from regraft.replay.cpu.graph import Graph, RowNode
+
+
+class Place(NamedTuple):
+    offset: int  # in floats
+    stride: int | None  # in floats; None in the scratch memory of a thread, which holds one token's values
+
+
+class _Arena:
+    def __init__(self) -> None:
+        self.size = 0
+        self._free: dict[int, list[int]] = collections.defaultdict(list)
+        self._sizes: dict[int, int] = {}
+
+    def take(self, floats: int) -> int:
+        floats = _rounded(floats) + OVERRUN
+        if self._free[floats]:
+            return self._free[floats].pop()
+        offset, self.size = self.size, self.size + floats
+        self._sizes[offset] = floats
+        return offset
+
+    def give_back(self, offset: int) -> None:
+        self._free[self._sizes[offset]].append(offset)
+
+
+def _rounded(floats: int) -> int:
+    return -(-floats // OVERRUN) * OVERRUN
+
+
+def _stride(width: int, overruns: bool) -> int:
+    stride = _rounded(width) + (OVERRUN if overruns else 0)
+    return stride + OVERRUN if stride % 256 == 0 else stride  # or all rows would compete for a few cache sets
+
+
+class Placement:
+    def __init__(self, graph: Graph, stages: list[Stage], max_rows: dict[int, int]) -> None:
+        last_stage = {value: index for index, stage in enumerate(stages) for node in stage for value in node.reads}
+        last_stage[graph.output] = len(stages)
+        arena, ending = _Arena(), collections.defaultdict(list)
+        self.places = {value: Place(arena.take(max_rows[graph.values[value].rows]), 1) for value in graph.inputs}
+        self.scratch_floats = 0
+        for index, stage in enumerate(stages):
+            scratch, last_node = _Arena(), {value: node for node in stage for value in node.reads}
+            for node in stage:
+                value = graph.values[node.out]
+                if isinstance(node, RowNode) and last_stage.get(node.out, index) == index:
+                    self.places[node.out] = Place(scratch.take(value.width), None)
+                else:
+                    stride = _stride(value.width, isinstance(node, RowNode) and node.length % OVERRUN != 0)
+                    self.places[node.out] = Place(arena.take(stride * max_rows[value.rows]), stride)
+                    ending[last_stage.get(node.out, index)].append(self.places[node.out].offset)
+                for read in node.reads:
+                    if self.places[read].stride is None and last_node[read] is node:
+                        scratch.give_back(self.places[read].offset)
+            self.scratch_floats = max(self.scratch_floats, scratch.size)
+            for offset in ending.pop(index, ()):
+                arena.give_back(offset)
+        self.arena_floats = arena.size

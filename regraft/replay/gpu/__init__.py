@@ -1,0 +1,1 @@
+"""Lowers a tape to fused Triton kernels and CUDA graphs."""

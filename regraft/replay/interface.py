@@ -1,0 +1,38 @@
+"""What the executor needs from a recorded step, on any backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regraft.kernels.transfers import to_device
+
+
+class Replay(ABC):
+    """A step that runs for any number of tokens, without the model's Python."""
+
+    batch_invariant = False  # whether a row's result has the same bits whatever else is in the step
+    has_graphs = False  # whether a decode step is one launch, which the host need not wait for
+    decode_steps: str | None = None  # how they run, for the report, where there is a choice
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Any], segments: int) -> Tensor:
+        """[logit rows, width], valid until the next run. The batch must be filled with that many segments."""
+
+    @abstractmethod
+    def listing(self, model: nn.Module) -> list[str]:
+        """The fused step as lines of text. `model` gives the tensors their names."""
+
+    def release(self) -> None:  # noqa: B027
+        """Gives the activations' memory back until the next run."""
+
+
+def as_tensors(inputs: Mapping[str, Any], device: torch.device) -> dict[str, Tensor]:
+    """A step's inputs on the device, in one upload. Code around the head may fail on no rows, so it gets the first."""
+    lists = {name: each or [0] for name, each in inputs.items() if not isinstance(each, Tensor)}
+    if not lists:
+        return dict(inputs)
+    joined = to_device([number for each in lists.values() for number in each], device)
+    return {**inputs, **dict(zip(lists, joined.split(list(map(len, lists.values()))), strict=True))}

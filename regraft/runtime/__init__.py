@@ -1,0 +1,1 @@
+"""What runs a step: requests, the scheduler, the stepper, the executor and speculation."""

@@ -1,0 +1,226 @@
+"""The three kinds of work: generating, scoring and embedding.
+
+Ctrl-C may come between any two lines, so each kind commits its progress with one assignment or append, and `restart`
+derives everything else from that.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from regraft.cache.manager import CachedSequence
+from regraft.sampling.generation import Generation
+from regraft.sampling.sampler import Choice, token_scores
+from regraft.text.prompts import Prompt
+from regraft.text.results import Completion, Piece, Score
+
+POOLINGS = ("mean", "first", "last", None)
+
+
+class Row(NamedTuple):
+    """One row of a forward pass, as a hook sees it."""
+
+    index: int  # type: ignore[assignment]  # of the prompt, in its call
+    position: int
+
+
+class Request(ABC):
+    """One prompt on its way through the engine, with its progress, and at the end its result or error."""
+
+    head = True  # whether it reads logits, or hidden states
+
+    def __init__(self, index: int, prompt: Prompt) -> None:
+        self.index, self.prompt = index, prompt
+        self.outbox: deque[Request] = deque()  # where its call waits for it
+        self.error: Exception | None = None
+        self.withdrawn = False
+        self.cached_tokens: int | None = None  # known once it has been admitted
+        self.rope_length = 0
+        self.adapter: int | None = None  # its number among those that are loaded
+        self.draft: list[int] = []  # tokens that are proposed to follow, for the coming step
+        self.sequence = CachedSequence([], 0)
+
+    def restart(self) -> None:
+        """Start again with nothing cached."""
+        given = self.prompt.token_ids or [0] * len(self.prompt)
+        self.sequence, self.draft = CachedSequence(given + self.later_tokens(), len(given)), []
+
+    def later_tokens(self) -> list[int]:
+        """The tokens after the prompt that go through the model."""
+        return []
+
+    def lengths(self) -> tuple[int, int]:
+        """Of the first forward pass that transformers would make, and of the whole sequence."""
+        return self.sequence.prompt_length, len(self.sequence.tokens)
+
+    @property
+    def done(self) -> bool:
+        return self.error is not None or self.complete
+
+    @property
+    @abstractmethod
+    def complete(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def first_wanted(self) -> int:
+        """The outputs from this position on are still needed."""
+
+    def result(self) -> Any:
+        """What the request has produced. Raises the error that ended it, if one did."""
+        if self.error is not None:
+            raise self.error
+        return self._result()
+
+    @abstractmethod
+    def _result(self) -> Any: ...
+
+
+class GenerateRequest(Request):
+    """One sample of a prompt. Its result is a Completion."""
+
+    def __init__(self, prompt: Prompt, generation: Generation) -> None:
+        super().__init__(generation.index, prompt)
+        self.generation = generation
+        self.pieces: list[Piece] | None = None  # of a stream: all so far, but for the last
+        self.followers: list[GenerateRequest] = []  # other samples of the prompt, which wait for this one to compute it
+        self.follows = False
+        self.parse: Callable[[Completion], Completion] | None = None  # adds the message of a chat
+
+    def restart(self) -> None:
+        self.generation.recover()
+        if self.pieces is not None and not self.complete:
+            self.generation.resume_after(self.pieces)
+        super().restart()
+
+    def later_tokens(self) -> list[int]:
+        return self.generation.token_ids
+
+    @property
+    def complete(self) -> bool:
+        return self.generation.finish_reason is not None
+
+    @property
+    def first_wanted(self) -> int:
+        return len(self.sequence.tokens) - 1
+
+    def accept(self, choice: Choice | Exception) -> None:
+        if isinstance(choice, Exception):
+            self.error = choice
+            return
+        try:
+            self.generation.accept(choice)
+            self.sequence.tokens.append(choice.token)
+            if self.pieces is not None and not self.complete and (piece := self._take_piece()):
+                self.pieces.append(piece)
+        except Exception as error:  # from the user's streamer or tokenizer
+            self.error = error
+
+    def last_piece(self) -> Piece:
+        """The piece that ends a stream, and holds the result."""
+        if self.error is not None:
+            raise self.error
+        piece = self._take_piece()
+        return dataclasses.replace(piece, completion=self.parse(piece.completion)) if self.parse else piece
+
+    def _take_piece(self) -> Any:
+        return self.generation.take_piece(self.cached_tokens or 0)
+
+    def _result(self) -> Completion:
+        completion = self.generation.completion(self.cached_tokens or 0)
+        return self.parse(completion) if self.parse else completion
+
+
+class PrefillRequest(Request):
+    """A request whose tokens are all known in advance, and which only reads their outputs."""
+
+    @abstractmethod
+    def summary(self, outputs: Tensor) -> Any:
+        """What to keep of [rows, width], from `first_wanted` on, or an exception. Only one rank computes it."""
+
+    def take(self, summary: Any) -> None:
+        if isinstance(summary, Exception):
+            self.error = summary
+        else:
+            self._advance(summary)
+
+    @abstractmethod
+    def _advance(self, summary: Any) -> None: ...
+
+
+class ScoreRequest(PrefillRequest):
+    """The log-probabilities of given tokens after a prompt. Its result is a Score."""
+
+    def __init__(self, index: int, prompt: Prompt, targets: list[int]) -> None:
+        super().__init__(index, prompt)
+        self.targets = targets
+        self._scores: list[tuple[float, bool]] = []
+
+    def later_tokens(self) -> list[int]:
+        return self.targets[:-1]
+
+    def lengths(self) -> tuple[int, int]:
+        return (len(self.prompt) + len(self.targets),) * 2
+
+    @property
+    def complete(self) -> bool:
+        return len(self._scores) == len(self.targets)
+
+    @property
+    def first_wanted(self) -> int:
+        return len(self.prompt) - 1 + len(self._scores)
+
+    def summary(self, outputs: Tensor) -> list[tuple[float, bool]] | Exception:
+        try:
+            scores = token_scores(outputs, self.targets[len(self._scores) : len(self._scores) + len(outputs)])
+            return list(zip(*scores, strict=True))
+        except FloatingPointError as error:
+            return error
+
+    def _advance(self, summary: list[tuple[float, bool]]) -> None:
+        self._scores += summary
+
+    def _result(self) -> Score:
+        return Score(self.targets, [logprob for logprob, _ in self._scores], all(best for _, best in self._scores))
+
+
+class EmbedRequest(PrefillRequest):
+    """The last hidden states of a prompt, pooled or not. Its result is a tensor."""
+
+    head = False
+
+    def __init__(self, index: int, prompt: Prompt, pooling: str | None) -> None:
+        super().__init__(index, prompt)
+        self.pooling = pooling
+        self._progress: tuple[int, list[Tensor]] = (len(prompt) - 1 if pooling == "last" else 0, [])
+
+    @property
+    def complete(self) -> bool:
+        return self.first_wanted == len(self.prompt)
+
+    @property
+    def first_wanted(self) -> int:
+        return self._progress[0]
+
+    def summary(self, outputs: Tensor) -> Tensor | Exception:
+        if not outputs.isfinite().all():
+            return FloatingPointError(
+                "The model's hidden states are NaN or infinite. If it runs in float16, load it in bfloat16 or float32."
+            )
+        return outputs.to(torch.float32, copy=True)  # the next step overwrites them
+
+    def _advance(self, summary: Tensor) -> None:
+        position, parts = self._progress
+        if self.pooling == "mean":
+            parts = [sum(parts, summary.double().sum(0) / len(self.prompt))]
+        elif self.pooling is None or not parts:
+            parts = [*parts, summary if self.pooling is None else summary[0].clone()]
+        self._progress = position + len(summary), parts
+
+    def _result(self) -> Tensor:
+        return torch.cat(self._progress[1]).float()

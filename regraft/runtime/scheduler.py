@@ -1,0 +1,208 @@
+"""Decides how far each request advances in a step. There is no prefill phase and no decode phase."""
+
+from collections import deque
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from regraft.cache.manager import CacheManager
+from regraft.layers.rotary import RopeScaling
+from regraft.runtime.requests import GenerateRequest, Request
+
+
+class Kind(NamedTuple):
+    """Requests share a step only if they agree on what goes into the model and what comes out."""
+
+    head: bool
+    embeddings: bool
+
+
+class Chunk(NamedTuple):
+    """One request's part of a step."""
+
+    request: Request
+    count: int  # type: ignore[assignment]  # tokens, from the sequence's `computed` on
+    wanted: int  # how many of the last of them need an output
+
+
+class Plan(NamedTuple):
+    """The next step. The cache has room for its chunks; with none, the oldest step in flight must end first."""
+
+    chunks: list[Chunk]
+    depth: int = 0  # how many steps may stay in flight once this one is launched
+    decoding: bool = False  # each chunk is one generated token, at a position that depends on no token
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that one step may hold."""
+
+    tokens: int
+    logit_rows: int
+    requests: int
+    whole_prompts: bool = False  # bidirectional attention cannot take a prompt in chunks
+    stages: int = 1  # of a pipeline, each of which works on a step of its own
+
+
+def kind_of(request: Request) -> Kind:
+    sequence = request.sequence
+    return Kind(request.head, request.prompt.embeddings is not None and sequence.computed < sequence.prompt_length)
+
+
+def _is_decoding(request: Request) -> bool:
+    sequence = request.sequence
+    return isinstance(request, GenerateRequest) and sequence.prompt_length <= sequence.computed == request.first_wanted
+
+
+def _tokens_left(request: GenerateRequest) -> int:
+    return request.generation.limit - len(request.generation.token_ids)
+
+
+class Scheduler:
+    """The queue of requests, and all policy: who is admitted, who advances, who is preempted and when to run ahead."""
+
+    def __init__(self, cache: CacheManager, limits: Limits, rope_scaling: RopeScaling) -> None:
+        self.cache, self.limits, self._rope_scaling = cache, limits, rope_scaling
+        self.preemptions = 0
+        self.reset(share_prefixes=True)
+
+    def reset(self, share_prefixes: bool) -> None:
+        self.cache.reset()
+        self._share_prefixes = share_prefixes and not self.limits.whole_prompts
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # oldest first
+        self._last_kind: Kind | None = None
+
+    def add(self, request: Request, first: bool = False) -> None:
+        self._salt(request)
+        self.cache.announce(request.sequence)
+        self.waiting.insert(0 if first else len(self.waiting), request)
+
+    def fork(self, parent: Request, child: GenerateRequest) -> list[tuple[int, int, int]]:
+        """Start `child` from all that `parent` has computed, or queue it. Returns the pages to copy."""
+        child.rope_length, child.sequence.salt = parent.rope_length, parent.sequence.salt
+        copies = self.cache.fork(parent.sequence, child.sequence) if len(self.running) < self.limits.requests else None
+        if copies is None:
+            self.add(child, first=True)
+        else:
+            self.running.append(child)
+        return copies or []
+
+    def drop_ended(self, also_waiting: bool = False) -> None:
+        for request in self.running:
+            if request.done or request.withdrawn:
+                self.cache.release(request.sequence)
+        self.running = [request for request in self.running if not (request.done or request.withdrawn)]
+        if also_waiting:
+            self.waiting = deque(request for request in self.waiting if not (request.done or request.withdrawn))
+
+    def room_for_drafts(self) -> dict[GenerateRequest, int]:
+        """The requests that are decoding, each with the most tokens that may be proposed for it."""
+        rope, room = self._rope_scaling, {}
+        for request in filter(_is_decoding, self.running):
+            assert isinstance(request, GenerateRequest)
+            length, most = len(request.sequence.tokens), _tokens_left(request) - 1
+            # Past the original length, such a model changes the frequencies of all its tokens.
+            crosses = not rope.dynamic and length <= rope.original
+            room[request] = min(most, rope.original - length) if crosses else most
+        return room
+
+    def plan(self, in_flight: Set[Request] = frozenset(), can_run_ahead: bool = False) -> Plan:
+        """`in_flight` wait for results. With `can_run_ahead`, a decode step takes its ids from the device."""
+        if self.limits.stages == 1:
+            ahead = self._decode_ahead(in_flight) if can_run_ahead else []
+            if ahead or in_flight:
+                return Plan(ahead, depth=1, decoding=True)
+        if self._rope_scaling.original:
+            for request in self.running[::-1]:
+                if self._rope_scaling.of_cache(*request.lengths()) != request.rope_length:
+                    self._requeue(request)
+        chunks = self._chunks(in_flight, admit=True)
+        # Requests with no room wait while others finish. Only when nobody can move does the youngest make way.
+        while not chunks and not in_flight and len(self.running) > 1:
+            self._requeue(self.running[-1])
+            self.preemptions += 1
+            chunks = self._chunks(in_flight, admit=False)
+        return Plan(chunks, self.limits.stages - 1)
+
+    def _decode_ahead(self, in_flight: Set[Request]) -> list[Chunk]:
+        """One token for each running request, if that is all there is to do."""
+        going_on: list = self.running
+        if in_flight:
+            if not in_flight >= set(going_on):
+                return []
+            going_on = [request for request in going_on if _tokens_left(request) > 1]
+        elif len(going_on) > self.limits.tokens or not all(map(_is_decoding, going_on)):
+            return []
+        if self._admission_is_due(len(going_on)):
+            return []
+        reserve = self.cache.reserve
+        return [Chunk(request, 1, 1) for request in going_on if reserve(request.sequence, 1)]
+
+    def _admission_is_due(self, running: int) -> bool:
+        """A step with prompts has no graph and costs the host as much as ten others, so places are filled in groups."""
+        waiting, most = len(self.waiting), self.limits.requests
+        return waiting > 0 and most - running >= min(waiting, max(most // 8, 1))
+
+    def _salt(self, request: Request) -> None:
+        request.rope_length = self._rope_scaling.of_cache(*request.lengths())
+        shared = self._share_prefixes and request.prompt.embeddings is None
+        request.sequence.salt = f"{request.rope_length} {request.adapter}".encode() if shared else None
+        request.sequence.reusable = request.first_wanted
+
+    def _requeue(self, request: Request) -> None:
+        self.running.remove(request)
+        self.cache.release(request.sequence)
+        self._salt(request)
+        request.sequence.keys, request.sequence.shared_pages, request.draft = [], 0, []
+        self.waiting.appendleft(request)
+
+    def _next_kind(self) -> Kind | None:
+        kinds = sorted({kind_of(request) for request in self.running})
+        later = [kind for kind in kinds if self._last_kind is None or kind > self._last_kind]
+        return (later or kinds)[0] if kinds else None
+
+    def _chunks(self, in_flight: Set[Request], admit: bool) -> list[Chunk]:
+        kind, chunks, limits = self._next_kind(), list[Chunk](), self.limits
+        tokens, rows = limits.tokens, limits.logit_rows
+        # Each stage of a pipeline gets an equal batch, so that none idles.
+        most = -(-min(len(self.running) + len(self.waiting), limits.requests) // limits.stages)
+        # Decoding comes first, so that a long prompt does not stall it.
+        ready = [each for each in self.running if each not in in_flight] if in_flight else self.running
+        queue = deque(sorted(ready, key=lambda each: len(each.sequence.tokens) - each.sequence.computed > 1))
+        while tokens > 0 and rows > 0 and (queue or admit) and len(chunks) < most:
+            request = queue.popleft() if queue else self._admit()
+            if request is None:
+                break
+            kind = kind or kind_of(request)
+            if kind_of(request) != kind:
+                continue
+            sequence = request.sequence
+            count = (sequence.prompt_length if kind.embeddings else len(sequence.tokens)) - sequence.computed
+            count += len(request.draft)
+            if limits.whole_prompts and count > tokens and chunks:
+                break
+            if not limits.whole_prompts:
+                count = min(count, tokens, request.first_wanted - sequence.computed + rows if kind.head else count)
+            count = self.cache.reserve(sequence, count, keep_state=bool(request.draft))
+            if not count:
+                admit = False
+                continue
+            wanted = min(max(sequence.computed + count - request.first_wanted, 0), count)
+            chunks.append(Chunk(request, count, wanted))
+            tokens, rows = tokens - count, rows - (wanted if kind.head else 0)
+        self._last_kind = kind
+        return chunks
+
+    def _admit(self) -> Request | None:
+        if not self.waiting or len(self.running) >= self.limits.requests:
+            return None
+        request, others = self.waiting[0], [each.sequence for each in self.running]
+        if request.sequence.shared_pages and any(self.cache.will_provide(other, request.sequence) for other in others):
+            return None
+        if not self.cache.admit(request.sequence, others):
+            return None
+        if request.cached_tokens is None:
+            request.cached_tokens = request.sequence.computed
+        self.running.append(self.waiting.popleft())
+        return request

@@ -1,0 +1,63 @@
+"""How much to propose for a request, whoever proposes it."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from regraft.runtime.requests import GenerateRequest
+
+SPARE_ROWS = 32  # past about this many rows in a step, one more costs as much as a token of its own
+LONGEST_PAUSE = 64  # steps
+
+
+@dataclass
+class _Pace:
+    length: int = 2
+    pause: int = 0  # steps until the next proposal
+    debt: float = 0.0  # how far the recent proposals have cost more than they gave, in steps
+
+
+class Proposer(ABC):
+    """A cheap source of likely next tokens, with the pace at which each request gets them."""
+
+    longest = 4
+    cost = 0.25  # of proposing and checking one token, as a share of a step
+
+    def __init__(self) -> None:
+        self._paces: weakref.WeakKeyDictionary[GenerateRequest, _Pace] = weakref.WeakKeyDictionary()
+
+    def propose(self, requests: Sequence[GenerateRequest], room: Sequence[int]) -> None:
+        """Sets the `draft` of requests that are decoding, each to at most its room."""
+        most, asked = min(self.longest, SPARE_ROWS // max(len(requests), 1)), []
+        for request, limit in zip(requests, room, strict=True):
+            pace = self._paces.setdefault(request, _Pace())
+            if pace.pause:
+                pace.pause -= 1
+            elif (count := min(pace.length, most, limit)) > 0:
+                asked.append((request, count))
+        for (request, count), draft in zip(asked, self.guess(asked) if asked else (), strict=True):
+            request.draft = draft[:count]
+
+    def judge(self, request: GenerateRequest, proposed: int, accepted: int) -> None:
+        """Proposals grow while they are right. Once they stop paying, they come at ever longer intervals."""
+        pace = self._paces[request]
+        pace.length = min(2 * pace.length, self.longest) if accepted == proposed else max(accepted, pace.length // 2, 1)
+        pace.debt = min(max(pace.debt + self.cost * proposed - accepted, -4), 2)
+        if pace.debt > 0 and accepted < proposed:
+            pace.pause = min(int(16**pace.debt), LONGEST_PAUSE)
+
+    @abstractmethod
+    def guess(self, asked: Sequence[tuple[GenerateRequest, int]]) -> list[list[int]]:
+        """Up to that many tokens to follow each request's last."""
+
+    def observe(self, request: GenerateRequest, hidden: Tensor) -> None:  # noqa: B027
+        """The head's input at the row that gave the request's last token. It is valid until the next step."""
+
+    def keep_only(self, requests: Sequence[object]) -> None:  # noqa: B027
+        """The others have ended or been preempted."""
+
+    def reset(self, give_back_memory: bool) -> None:  # noqa: B027
+        """As for the stepper."""

@@ -1,0 +1,32 @@
+"""Makes the proposer that an engine's options ask for."""
+
+from typing import Any, NoReturn
+
+from regraft.adapter.paged_model import PagedModel
+from regraft.adapter.prepared_model import PreparedModel
+from regraft.errors import UnsupportedModelError
+from regraft.options import Draft, Medusa
+from regraft.runtime.speculation.draft import DraftProposer
+from regraft.runtime.speculation.medusa import MedusaProposer
+from regraft.runtime.speculation.ngram import NgramProposer
+from regraft.runtime.speculation.proposer import Proposer
+
+DRAFT_CACHE_TOKENS = 1 << 15
+
+
+def refuse_speculation(prepared: PreparedModel) -> NoReturn:
+    cause = prepared.reason or "it has no language-model head"
+    raise UnsupportedModelError(f"Speculation needs a paged language model, and here {cause}. Leave it out.")
+
+
+def make_proposer(choice: Any, prepared: PreparedModel, max_length: int, cache_tokens: int | None) -> Proposer | None:
+    if choice is None:
+        return None
+    model = prepared.model
+    if not isinstance(model, PagedModel) or not model.has_head:
+        refuse_speculation(prepared)
+    if isinstance(choice, Draft):
+        return DraftProposer(choice, prepared, max_length, cache_tokens or DRAFT_CACHE_TOKENS)
+    if isinstance(choice, Medusa):
+        return MedusaProposer(choice, prepared, model.append_head_input())
+    return NgramProposer()

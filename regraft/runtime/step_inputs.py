@@ -1,0 +1,79 @@
+"""What goes into the model in one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from regraft.adapter.paged_model import PagedModel
+from regraft.cache.manager import CachedSequence
+from regraft.kernels.batch import Segment
+from regraft.runtime.scheduler import Chunk, kind_of
+
+
+@dataclass
+class StepInputs:
+    """One packed row: where each request lies in it and in the cache, and the model's inputs by name.
+
+    `PagedModel.forward` lists the names. Each input is a list of integers, or a tensor that is on the device already.
+    """
+
+    head: bool  # whether the output is logits, or hidden states
+    segments: list[Segment]
+    pages: list[Sequence[Sequence[int]]]  # [segment][page group]
+    named: dict[str, Any]
+
+    @classmethod
+    def empty(cls, head: bool = True) -> "StepInputs":
+        return cls(head, [], [], {"ids": [], "positions": [], "logit_rows": []})
+
+    def add(
+        self, sequence: CachedSequence, ids: list[int], positions: Sequence[int], wanted: int, uncommitted: int = 0
+    ) -> None:
+        """Appends tokens that follow the sequence's cached ones, and `uncommitted` more. The last `wanted` are read."""
+        named, row = self.named, len(self.named["ids"])
+        start, source = sequence.computed + uncommitted, sequence.next_slot if uncommitted else sequence.slot
+        self.segments.append(Segment(row, len(ids), start, source, max(sequence.next_slot, 0)))
+        self.pages.append(sequence.tables)
+        named["ids"] += ids
+        named["positions"] += positions
+        named["logit_rows"] += range(row + len(ids) - wanted, row + len(ids))
+
+
+def step_inputs(chunks: list[Chunk], model: PagedModel, adapters: int, decoding: bool) -> StepInputs:
+    """The inputs for a plan. `adapters` counts the loaded ones, and is also the number that stands for none."""
+    inputs = _decode_inputs(chunks) if decoding else _mixed_inputs(chunks, model)
+    if adapters and any(request.adapter is not None for request, _, _ in chunks):
+        numbers = ((adapters if request.adapter is None else request.adapter, count) for request, count, _ in chunks)
+        inputs.named["adapters"] = [number for number, count in numbers for _ in range(count)]
+    return inputs
+
+
+def _mixed_inputs(chunks: list[Chunk], model: PagedModel) -> StepInputs:
+    kind, rope = kind_of(chunks[0].request), model.rope_scaling
+    inputs, embeddings = StepInputs.empty(kind.head), []
+    for request, count, wanted in chunks:
+        sequence, prompt = request.sequence, request.prompt
+        start, end = sequence.computed, sequence.computed + count
+        ids = sequence.tokens[start:end] + request.draft[: count - 1]
+        inputs.add(sequence, ids, model.positions(prompt.token_ids and sequence.tokens, start, end), wanted)
+        if rope.original:
+            inputs.named.setdefault("rope_lengths", []).extend(rope.of_tokens(range(start, end), *request.lengths()))
+        if kind.embeddings and prompt.embeddings is not None:
+            embeddings.append(prompt.embeddings[start:end].to(model.backend.device, model.dtype))
+    if embeddings:
+        inputs.named["embeddings"] = torch.cat(embeddings)
+    return inputs
+
+
+def _decode_inputs(chunks: list[Chunk]) -> StepInputs:
+    """One token for each request, at a fraction of the cost: with a small model on a GPU, the host bounds a step."""
+    sequences = [chunk.request.sequence for chunk in chunks]
+    segments = [Segment(row, 1, each.computed, each.slot, max(each.next_slot, 0)) for row, each in enumerate(sequences)]
+    named = {
+        "ids": [each.tokens[-1] for each in sequences],
+        "positions": [each.computed for each in sequences],
+        "logit_rows": list(range(len(sequences))),
+    }
+    return StepInputs(True, segments, [each.tables for each in sequences], named)

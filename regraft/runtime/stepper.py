@@ -1,0 +1,259 @@
+"""The paged step, for every device and any number of ranks: plan, launch, collect."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from regraft.adapter.attention import ModelStep
+from regraft.adapter.paged_model import PagedModel
+from regraft.adapter.prepared_model import PreparedModel
+from regraft.cache.manager import CacheManager
+from regraft.kernels.transfers import to_device
+from regraft.options import EngineOptions
+from regraft.runtime.counters import Counters
+from regraft.runtime.executor import Executor
+from regraft.runtime.ranks import SingleRank
+from regraft.runtime.requests import GenerateRequest, PrefillRequest, Request, Row
+from regraft.runtime.scheduler import Chunk, Plan, Scheduler
+from regraft.runtime.sizing import advice_on_memory, plan_sizes
+from regraft.runtime.speculation.setup import make_proposer
+from regraft.runtime.step_inputs import step_inputs
+from regraft.sampling.sampler import Pending
+
+
+@dataclass
+class Ticket:
+    """A step that has been launched, and whose results the requests do not have yet."""
+
+    chunks: list[Chunk]
+    outputs: Tensor  # [logit rows, width], valid until the next launch
+    # The rest is filled in by `Stepper._start_results`.
+    started: bool = False
+    prefills: dict[PrefillRequest, slice] = field(default_factory=dict)  # each one's rows of the outputs
+    samples: dict[GenerateRequest, int] = field(default_factory=dict)  # each one's first row
+    drafts: dict[GenerateRequest, list[int]] = field(default_factory=dict)  # the proposals in the rows after that
+    summaries: Pending = Pending()  # noqa: RUF009  one for each of `prefills`
+    choices: Pending = Pending()  # noqa: RUF009  one for each of `samples`
+
+    def last_tokens(self, chunks: list[Chunk]) -> Tensor:
+        """The ids that were sampled for these chunks' requests, on the device, without waiting for them."""
+        assert self.choices.ids is not None
+        ids = self.choices.ids()
+        if len(chunks) == len(ids):
+            return ids
+        places: dict[Request, int] = {request: place for place, request in enumerate(self.samples)}
+        return ids[to_device([places[chunk.request] for chunk in chunks], ids.device)]
+
+
+class Stepper:
+    """Advances the requests of a paged model. Only the thread that holds the loop's lock calls it.
+
+    Each call of `step` launches at most one forward pass, and collects those that the plan does not leave in flight.
+    """
+
+    def __init__(
+        self, prepared: PreparedModel, model: PagedModel, options: EngineOptions, counters: Counters, ranks: SingleRank
+    ) -> None:
+        self.prepared, self.model, self._counters, self._ranks = prepared, model, counters, ranks
+        self._prefix_cache, wanted_length = options.prefix_cache, prepared.length_limit(options.max_length)
+        layout, capacity, limits = plan_sizes(model, options, wanted_length, ranks)
+        self.max_length, self.max_requests = capacity.longest(wanted_length), limits.requests
+        self.scheduler = Scheduler(CacheManager(capacity), limits, model.rope_scaling)
+        with advice_on_memory(limits.tokens, limits.requests):
+            self._proposer = make_proposer(options.speculation, prepared, self.max_length, options.cache_tokens)
+            self.executor = Executor(model, layout, capacity, limits, self.max_length, prepared.vocabulary)
+        ranks.require_same_replay(self.executor.replay(model.has_head) is not None)
+        self.resets = 0
+        self.reset()
+
+    def add(self, request: Request) -> None:
+        if not (isinstance(request, GenerateRequest) and request.follows):
+            self.scheduler.add(request)
+
+    def drop_withdrawn(self) -> None:
+        self.scheduler.drop_ended(also_waiting=True)
+        if self._proposer:
+            self._proposer.keep_only(self.scheduler.running)
+
+    def reset(self, give_back_memory: bool = False) -> None:
+        """Forgets every request and all that is cached, whatever state an interrupted step has left."""
+        self.resets += 1
+        self.tickets: deque[Ticket] = deque()  # oldest first
+        self._in_model: list[Chunk] = []
+        self.scheduler.reset(self._prefix_cache and not self.prepared.hooks.active)
+        if self._proposer:
+            self._proposer.reset(give_back_memory)
+        if give_back_memory:
+            self.executor.release()
+
+    def rows(self) -> list[Row]:
+        """The rows of the forward pass that is running."""
+        if not self._in_model:
+            return []
+        only_wanted = ModelStep.current().head_was_called
+        rows = [
+            Row(request.index, request.sequence.computed + offset)
+            for request, count, wanted in self._in_model
+            for offset in range(count - wanted if only_wanted else 0, count)
+        ]
+        first = self._in_model[0].request
+        return rows or [Row(first.index, first.sequence.computed)]  # the head gets the first row if none is wanted
+
+    def step(self) -> list[Request]:
+        """Advances some requests, and returns those that have ended."""
+        with advice_on_memory(self.scheduler.limits.tokens, self.max_requests):
+            proposed = self._propose()
+            plan, tickets, ended = self._plan(), self.tickets, []
+            if plan.chunks:
+                tickets.append(self._launch(plan))
+            elif not tickets:
+                return self._refuse_first()
+            for _ in range(len(tickets) - plan.depth if plan.chunks else 1):
+                ended += self._collect(tickets.popleft())
+            if tickets:
+                # Not before the older ones are collected: processors and page names need the tokens that those gave.
+                self._start_results(tickets[-1])
+            for request in proposed:
+                request.draft = []
+            return ended
+
+    def _propose(self) -> list[GenerateRequest]:
+        """Gives drafts to the requests that decode, and returns those. A hook must see no discarded token."""
+        if self._proposer is None or self.prepared.hooks.active or not (room := self.scheduler.room_for_drafts()):
+            return []
+        self._proposer.propose(list(room), list(room.values()))
+        drafts = self._ranks.decide(lambda: [request.draft for request in room], 48 * len(room)).wait()
+        for request, draft in zip(room, drafts, strict=True):
+            request.draft = draft
+        return list(room)
+
+    def _plan(self) -> Plan:
+        # A step can run ahead if it needs nothing from the one before but the sampled ids, and nobody watches it.
+        model, can_run_ahead = self.model, False
+        if not (self._proposer or self.prepared.hooks.active or model.positions_depend_on_tokens):
+            can_run_ahead = (replay := self.executor.replay(model.has_head)) is not None and replay.has_graphs
+        started, preemptions = time.perf_counter(), self.scheduler.preemptions
+        in_flight = {request for ticket in self.tickets for request in (*ticket.prefills, *ticket.samples)}
+        plan = self.scheduler.plan(in_flight, can_run_ahead)
+        self._counters.preemptions += self.scheduler.preemptions - preemptions
+        self._counters.scheduling_seconds += time.perf_counter() - started
+        return plan
+
+    def _launch(self, plan: Plan) -> Ticket:
+        started, executor = time.perf_counter(), self.executor
+        inputs = step_inputs(plan.chunks, self.model, len(self.prepared.adapters), plan.decoding)
+        if self.tickets and plan.chunks[0].request in self.tickets[-1].samples:
+            inputs.named["ids"] = self.tickets[-1].last_tokens(plan.chunks)
+        self._counters.scheduling_seconds += time.perf_counter() - started
+        # A recording is made before activations pass, since its rehearsals must not reach the next stage.
+        replay = None if self.prepared.hooks.active else executor.replay_for(inputs)
+        executor.storage.prepare(self.scheduler.cache.extents)
+        self._in_model = plan.chunks
+        with self._ranks.passing_activations():
+            outputs = executor.run(inputs, replay)
+        self._in_model = []
+        self._counters.steps += 1
+        return Ticket(plan.chunks, outputs)
+
+    def _start_results(self, ticket: Ticket) -> None:
+        """Commits what the step writes to the cache, and starts to turn its outputs into results. It does not wait."""
+        if ticket.started:
+            return
+        started, row, ticket.started = time.perf_counter(), 0, True
+        for request, count, wanted in ticket.chunks:
+            first, row = row, row + wanted
+            # A step that ran ahead may have a row too many. The request's pages can go to another at once, since the
+            # device runs whatever writes to them next after that row.
+            if request.done or request.withdrawn:
+                continue
+            if wanted and isinstance(request, GenerateRequest):
+                for sample in (request, *request.followers):
+                    ticket.samples[sample] = first
+                if wanted > 1:  # it is committed once it is known how many of them are right
+                    ticket.drafts[request] = request.draft[: wanted - 1]
+                    continue
+            elif wanted and isinstance(request, PrefillRequest):
+                ticket.prefills[request] = slice(first, row)
+            self.scheduler.cache.commit(request.sequence, count)
+        self._counters.scheduling_seconds += time.perf_counter() - started
+        if parts := [(request, ticket.outputs[rows]) for request, rows in ticket.prefills.items()]:
+            room = sum(32 + 16 * len(outputs) for _, outputs in parts)
+            ticket.summaries = self._ranks.decide(
+                lambda: [
+                    request.summary(self._logits(outputs) if request.head else outputs) for request, outputs in parts
+                ],
+                room,
+            )
+        if ticket.samples:
+            ticket.choices = self._sample(ticket.outputs, ticket.samples)
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        """The outputs without the head's input, which follows each row of logits if Medusa heads read it."""
+        return outputs[:, :-extra] if (extra := self.model.head_input_width) else outputs
+
+    def _sample(self, outputs: Tensor, samples: dict[GenerateRequest, int]) -> Pending:
+        rows, logits = list(samples.values()), self._logits(outputs)
+        if rows != list(range(rows[0], rows[0] + len(rows))):
+            logits = logits[to_device(rows, logits.device)]
+        elif len(rows) < logits.shape[0]:
+            logits = logits[rows[0] : rows[-1] + 1]
+        on_device = self.model.backend.name == "triton" or not logits.is_cpu
+        return self._ranks.sample(logits, [request.generation for request in samples], on_device)
+
+    def _collect(self, ticket: Ticket) -> list[Request]:
+        """Waits for a step's results, and gives them to its requests. Returns those that have ended."""
+        self._start_results(ticket)
+        for prefill, summary in zip(ticket.prefills, ticket.summaries.wait(), strict=True):
+            prefill.take(summary)
+        self._accept_tokens(ticket)
+        started = time.perf_counter()
+        for leader in [request for request in ticket.samples if request.followers]:
+            followers, leader.followers = leader.followers, []
+            for follower in followers:
+                follower.cached_tokens, follower.follows = leader.cached_tokens, False
+                if not (follower.done or follower.withdrawn):
+                    self.executor.copy_pages(self.scheduler.fork(leader, follower))
+        if ended := [request for request in (*ticket.prefills, *ticket.samples) if request.done]:
+            self.scheduler.drop_ended()
+        if self._proposer:
+            self._proposer.keep_only(self.scheduler.running)
+        self._counters.scheduling_seconds += time.perf_counter() - started
+        return ended
+
+    def _accept_tokens(self, ticket: Ticket) -> None:
+        """A request whose token is the one that was proposed goes on to its next row, in another round."""
+        samples, choices, right = ticket.samples, ticket.choices, 0
+        while samples:
+            going_on = {}
+            for (request, row), choice in zip(samples.items(), choices.wait(), strict=True):
+                if request.withdrawn:
+                    continue
+                request.accept(choice)
+                self._counters.generated_tokens += 1
+                if self._proposer is None:
+                    continue
+                draft = ticket.drafts.get(request, [])
+                if not request.done and draft[right : right + 1] == request.sequence.tokens[-1:]:
+                    going_on[request] = row + 1
+                    continue
+                if extra := self.model.head_input_width:
+                    self._proposer.observe(request, ticket.outputs[row, -extra:])
+                if draft:
+                    self._proposer.judge(request, len(draft), right)
+                    self._counters.proposed_tokens += len(draft)
+                    self._counters.accepted_tokens += right
+                    self.scheduler.cache.commit_part(request.sequence, 1 + right, 1 + len(draft))
+            samples, right = going_on, right + 1
+            if samples:
+                choices = self._sample(ticket.outputs, samples)
+
+    def _refuse_first(self) -> list[Request]:
+        """A request that cannot move with the cache to itself was accepted before a rebuild made the cache smaller."""
+        first = next(iter(self.scheduler.running or self.scheduler.waiting), None)
+        stuck = [] if first is None else [first, *getattr(first, "followers", ())]
+        for request in stuck:
+            request.error = MemoryError(f"The cache now holds only {self.max_length} tokens. Free memory and refresh.")
+        self.scheduler.drop_ended(also_waiting=True)
+        return stuck

@@ -1,0 +1,1 @@
+"""From logits to tokens: the caller's parameters, processors, constraints and draws."""

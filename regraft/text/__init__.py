@@ -1,0 +1,1 @@
+"""Text in and out: prompts, chat templates, detokenising and results."""

@@ -1,0 +1,174 @@
+"""Conversations in, messages out, through the tokenizer's own templates."""
+
+import contextlib
+import dataclasses
+import numbers
+import re
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from regraft.adapter.checkpoint.tokenizer import has_template_text
+from regraft.errors import RequestError, describe
+from regraft.text.detokenizer import Decoder
+from regraft.text.prompts import Prompt, in_order, too_long
+from regraft.text.results import Completion
+from regraft.text.templates import LostInputError, Template, TooLongError, all_text, is_given
+
+_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
+# Arguments of apply_chat_template that would change the form of its result, or that `chat` has itself.
+_RESERVED = ("continue_final_message", "padding", "return_dict", "return_tensors", "tokenize", "tools")
+_MEDIA_PART = re.compile("(input_)?(image|audio|video)")
+_FORMS = "(url|uri|link|path|file|filename|data|bytes|base|b|embed|embedding|input|value)"
+_MEDIA_KEY = re.compile(
+    rf"(input|base|b)?(image|img|picture|photo|screenshot|pixel|audio|video)s?({_FORMS}s?)*|multimodal{_FORMS}s?"
+)
+_FILE_KEY = re.compile(rf"(input)?(file|attachment)s?({_FORMS}s?)?")
+
+
+def _is_sequence(value: Any) -> bool:
+    # A conversation read from Parquet is an array of dictionaries.
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def is_conversation(value: Any) -> bool:
+    return _is_sequence(value) and len(value) > 0 and isinstance(value[0], Mapping) and "role" in value[0]
+
+
+def render(
+    tokenizer: Any,
+    messages: Any,
+    *,
+    tools: Sequence[Any] | None = None,
+    continue_final_message: bool | str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    max_length: int | None = None,
+) -> tuple[list[Prompt | str], bool]:
+    """Each conversation as a prompt, or in its place the cause of its being bad; and whether a single one was given.
+
+    If `continue_final_message` is None, a conversation that ends with the assistant's message is continued, as in
+    transformers' pipeline.
+    """
+    arguments = dict(chat_template_kwargs or {})
+    if tokenizer is None:
+        raise RequestError("chat needs a tokenizer. Give one to regraft.wrap.")
+    if has_template_text(tokenizer) and not (tokenizer.chat_template or arguments.get("chat_template")):
+        raise RequestError(
+            "This model's tokenizer has no chat template. Use engine.generate, load the model's instruction-tuned "
+            "variant, or set engine.tokenizer.chat_template."
+        )
+    if reserved := [name for name in _RESERVED if name in arguments]:
+        raise RequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}, which chat sets. Leave it out.")
+
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        conversations, single = [messages], True
+    else:
+        items = in_order(messages, "conversations")
+        single = bool(items) and isinstance(items[0], Mapping)
+        conversations = [items] if single else items
+    if tools is not None and not _is_sequence(tools):
+        raise RequestError(f"tools must be a list of functions or of their JSON schemas, not {reprlib.repr(tools)}.")
+    arguments["tools"] = _as_list(tools)
+    prompts = [_render_one(tokenizer, each, continue_final_message, arguments, max_length) for each in conversations]
+    return prompts, single
+
+
+def _render_one(
+    tokenizer: Any, messages: Any, continues: bool | str | None, arguments: dict[str, Any], max_length: int | None
+) -> Prompt | str:
+    if not _is_sequence(messages) or not len(messages):
+        return f"it is {reprlib.repr(messages)}; give a list of messages, such as {_EXAMPLE}"
+    for position, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            return f"message {position} has no role; give messages such as {_EXAMPLE}"
+        if cause := _bad_content(message):
+            return f"message {position} {cause}"
+    if continues is None:
+        continues = messages[-1]["role"] == "assistant" and not arguments.get("add_generation_prompt")
+    limit = None if arguments.get("truncation") else max_length
+    arguments = {"add_generation_prompt": not continues, **arguments, "continue_final_message": continues}
+    template = Template(tokenizer, arguments, limit)
+    try:
+        given = [{key: _as_list(value) for key, value in message.items()} for message in messages]
+        # Without a template's text, to render is to tokenise.
+        if not has_template_text(tokenizer) and (cause := too_long(tokenizer, all_text(given), limit)):
+            return cause
+        fitted, text = template.fitted(given)
+        template.require_used(fitted, text)
+        token_ids = template.token_ids(fitted, text)
+    except (LostInputError, TooLongError) as error:
+        return str(error)
+    except Exception as error:
+        return f"the chat template cannot render it ({describe(error)})"
+    if not token_ids:
+        return "the chat template renders it as nothing; check its roles"
+    return Prompt(token_ids, turn="continued" if continues else "new", reply=template.reply)
+
+
+def _as_list(value: Any) -> Any:
+    """A template cannot look inside an array, which is how Parquet holds a list."""
+    return list(value) if _is_sequence(value) else value
+
+
+def _bad_content(message: Mapping[str, Any]) -> str | None:
+    """Templates print a missing content as "None" or as nothing, and an image as a placeholder, without complaint."""
+    if key := _media_key(message):
+        return f"has the key {key!r}; the engine reads only text"
+    content = message.get("content")
+    if content is None:
+        may_lack_it = message["role"] == "assistant" or any(key in message for key in ("tools", "tool_responses"))
+        return None if may_lack_it else 'has no "content"; give its text under that key'
+    if isinstance(content, float) and content != content:
+        return "has NaN as its content; give a string"
+    for part in content if _is_sequence(content) else [content]:
+        if message["role"] == "tool" and not (isinstance(part, Mapping) and "type" in part):
+            continue  # a tool's result may be any data
+        if not isinstance(part, Mapping | str | numbers.Number):
+            return f"has a {type(part).__name__} in its content; the engine reads only text"
+        if isinstance(part, Mapping) and _MEDIA_PART.match(str(part.get("type"))):
+            return f"has a part of type {part['type']!r}; the engine reads only text"
+        if isinstance(part, Mapping) and message["role"] != "tool" and (key := _media_key(part)):
+            return f"has a part with the key {key!r}; the engine reads only text"
+    return None
+
+
+def names_media(key: Any, with_files: bool = False) -> bool:
+    """Whether a key, however it is spelt, is one under which programs hand over pictures, sound or film."""
+    name = re.sub(r"[\W\d_]", "", str(key).lower())  # so image_1 is an image, and base64 is "base"
+    return bool(_MEDIA_KEY.fullmatch(name) or (with_files and _FILE_KEY.fullmatch(name)))
+
+
+def _media_key(fields: Mapping[Any, Any]) -> str | None:
+    others = (key for key in fields if key not in ("role", "content", "type", "text"))
+    return next((key for key in others if names_media(key, with_files=True) and is_given(fields[key])), None)
+
+
+def with_message(tokenizer: Any, completion: Completion, tools: Sequence[Any] | None) -> Completion:
+    """The completion with its `message`: parsed if the tokenizer has a response template, else all of it content."""
+    if completion.message is not None:  # a constrained output is content, whatever it looks like
+        return completion
+    message = {"role": "assistant", "content": completion.text}
+    if getattr(tokenizer, "response_template", None) and completion.token_ids:
+        # A model can write a malformed tool call, or be cut off inside one. The text is then all there is.
+        with contextlib.suppress(Exception):
+            response = _response(tokenizer, completion)
+            parsed = tokenizer.parse_response(response, prefix=completion.prompt_token_ids, tools=tools)
+            message = {"role": "assistant", **parsed}
+    return dataclasses.replace(completion, message=message)
+
+
+def _response(tokenizer: Any, completion: Completion) -> list[int] | str:
+    """The output with its special tokens, which mark the parts of a message, but without a stop string."""
+    if completion.finish_reason == "stop":
+        for before in (completion.prompt_token_ids, []):  # a new message may have lost a space at its start
+            plain, whole = (
+                Decoder(tokenizer, before, skip).continuation(completion.token_ids) for skip in (True, False)
+            )
+            if text := next((each for each in (plain, whole) if each.startswith(completion.text)), None):
+                cut = text[len(completion.text) :]
+                return whole.removesuffix(cut) if cut else completion.token_ids
+    return completion.token_ids
