@@ -74,7 +74,7 @@ def with_weight(weight: ops.Weight, opcode: Opcode, *words: int) -> Words:
         raise TypeError("a quantised weight must be packed by the backend that runs it")
     format, order = weight.format, 0 if weight.order is None else weight.order.data_ptr()
     head = [format.bits, format.group_size, DTYPE_CODES[format.scale_dtype], format.has_zeros, order]
-    return instruction(Opcode[f"quantised_{opcode.name}"], *head, *words)
+    return instruction(Opcode[f"quantized_{opcode.name}"], *head, *words)
 
 
 def floats(tensor: Tensor | None) -> int:

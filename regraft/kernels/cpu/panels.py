@@ -1,4 +1,4 @@
-"""Quantised weights in the layout of the native kernels, which quantised_tile.h describes."""
+"""Quantised weights in the layout of the native kernels, which quantized_tile.h describes."""
 
 from dataclasses import dataclass
 
