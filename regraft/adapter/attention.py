@@ -1,8 +1,7 @@
 """The attention function that models call inside the engine, and the plan that it follows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,20 +22,6 @@ from regraft.parallel_linear.packed_tensor import float_parameter
 NAME = "regraft_paged"  # no mask function has this name, so models build no masks
 
 
-@dataclass
-class ModelStep(Step):
-    calls: Sequence[AttentionCall] = ()
-    head_input: Tensor | None = None  # [logit rows, width]
-
-    @property
-    def head_was_called(self) -> bool:
-        return self.head_input is not None
-
-    @staticmethod
-    def current() -> "ModelStep":
-        return cast(ModelStep, Step.current())
-
-
 def paged_attention(
     module: nn.Module,
     query: Tensor,
@@ -49,7 +34,7 @@ def paged_attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, dim] -> [1, tokens, heads, value_dim]"""
-    step = ModelStep.current()
+    step = Step.current()
     if attention_mask is not None:
         raise UnsupportedModelError(f"{type(module).__name__} is given a mask that the model built itself")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from regraft.adapter import attention, lengths
-from regraft.adapter.attention import ModelStep
 from regraft.adapter.changes.hooks import noting_calls
 from regraft.adapter.check import verify
 from regraft.adapter.check.comparison import EXACT, INTEGERS
@@ -23,6 +22,7 @@ from regraft.adapter.rewrite.quantizing import count_quantized
 from regraft.adapter.rewrite.twin import twin, widen, wrap_outside
 from regraft.attention_backends.paged import AttentionCall
 from regraft.cache.specs import CacheSpecs
+from regraft.cache.step import Step
 from regraft.cache.storage import Memory, ProbeStorage
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
@@ -55,7 +55,7 @@ def rounds_inputs(model: nn.Module, backend: Backend, dtype: torch.dtype) -> boo
 
 def _on_logit_rows(original: Callable) -> Callable:
     def forward(self: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        step = ModelStep.current()
+        step = Step.current()
         step.head_input, adapters = step.backend.run(TakeRows(), step.logit_rows, hidden[0]), selected.get()
         if isinstance(adapters, Tensor):
             adapters = step.backend.run(TakeRows(), step.logit_rows, adapters)
@@ -119,7 +119,7 @@ class PagedModel:
         """
         positions, logit_rows = inputs["positions"], inputs["logit_rows"]
         rope_lengths = inputs.get("rope_lengths", positions)
-        step = ModelStep(self.backend, memory, positions, rope_lengths, logit_rows, calls=self._calls)
+        step = Step(self.backend, memory, positions, rope_lengths, logit_rows, calls=self._calls)
         given = (
             {"inputs_embeds": inputs["embeddings"][None]}
             if "embeddings" in inputs

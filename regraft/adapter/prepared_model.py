@@ -24,6 +24,7 @@ from regraft.errors import UnsupportedModelError, describe
 from regraft.kernels import choose_backend
 from regraft.kernels.backend import FLOAT_DTYPES
 from regraft.layers.lora import selecting
+from regraft.options import EngineOptions
 
 
 def _token_embedding(model: Any) -> Any:
@@ -61,11 +62,9 @@ class PreparedModel:
     def __init__(
         self,
         source: Any,
-        backend: str,
-        strict: bool,
+        options: EngineOptions,
         owned: bool,
         adapters: Mapping[str, LoraFile] | None = None,
-        quantization: str | None = None,
         checked: Collection[str] = (),
         watch: ModelWatch | None = None,
     ) -> None:
@@ -74,7 +73,7 @@ class PreparedModel:
         embedding = _token_embedding(source)
         device = torch.device("cpu") if embedding.weight.is_meta else embedding.weight.device
         self.vocabulary, self.embedding_width = embedding.weight.shape
-        self.dtype, self.backend = source.dtype, choose_backend(backend, device)
+        self.dtype, self.backend = source.dtype, choose_backend(options.backend, device)
         self.trained_length = lengths.trained_length(source)
         self.has_position_table = lengths.has_position_table(source)
         head = source.get_output_embeddings()
@@ -82,7 +81,7 @@ class PreparedModel:
         del embedding, head  # so that packing frees their weights
 
         self.reason: str | None = None
-        self._strict, self._absorbed = strict, dict[str, torch.nn.Module]()
+        self._strict, quantization, self._absorbed = options.strict, options.quantization, dict[str, torch.nn.Module]()
         self.parameters = sum(parameter.numel() for parameter in source.parameters())
         self.adapters = {name: number for number, name in enumerate(adapters or ())}
         self._hooked_before: list[str] = []
@@ -111,7 +110,7 @@ class PreparedModel:
         paged = None if self.reason else self._paged_if_possible(source, model)
         self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, device)
         self.unpaged = model  # an ordinary transformers model, on the same kernels
-        for name in (name for name in self.adapters if name not in checked):
+        for name in (name for name in self.adapters if name not in checked and self.rewrite):
             self._check_adapter(model, name)
         self.hooks, self._hooked_before = HookBridge(source, self.model.module), self._hooked()
         if watch:
@@ -201,17 +200,17 @@ class PreparedModel:
     def _check_adapter(self, model: Any, name: str) -> None:
         """Against an unpaged run in which the adapter's saved weights are the modules' own."""
         rounded, number = rounds_inputs(model, self.backend, self.dtype), self.adapters[name]
-        unpaged = functools.partial(faithfulness.wide_outputs, model, self.backend)
-        for seed in verify.SEEDS if self.rewrite else ():
+        paged = self.model if isinstance(self.model, PagedModel) else None
+
+        def check(seed: int) -> None:
             ids = self.probe_ids(seed)
             with selecting(number):
                 expected = faithfulness.wide_outputs(with_saved_weights(model, number), self.backend, ids)
-                actual = self.model.wide_outputs(ids) if isinstance(self.model, PagedModel) else unpaged(ids)
-            try:
-                verify.require_same_outputs("the engine's output", actual, expected, rounded)
-                return
-            except UnsupportedModelError as error:
-                if seed == verify.SEEDS[-1]:
-                    raise UnsupportedModelError(
-                        f"With the adapter {name!r}, {error}. Load it with PEFT, and give that model to regraft.wrap."
-                    ) from None
+                actual = paged.wide_outputs(ids) if paged else faithfulness.wide_outputs(model, self.backend, ids)
+            verify.require_same_outputs("the engine's output", actual, expected, rounded)
+
+        try:
+            verify.on_any_probe(check)
+        except UnsupportedModelError as error:
+            remedy = "Load it with PEFT, and give that model to regraft.wrap."
+            raise UnsupportedModelError(f"With the adapter {name!r}, {error}. {remedy}") from None

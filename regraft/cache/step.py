@@ -1,9 +1,10 @@
 """The step that is running. Models do not hand keyword arguments down to every layer, so it travels out of band."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -17,11 +18,15 @@ _current: ContextVar["Step"] = ContextVar("step")
 
 @dataclass
 class Step:
+    """What the modules of a paged model need to know about the forward pass that is running."""
+
     backend: Backend
     memory: Memory
     positions: Tensor  # [tokens]
     rope_lengths: Tensor  # [tokens]: the sequence length that decides each token's rotary frequencies
     logit_rows: Tensor  # the rows that the head is to see
+    calls: Sequence[Any] = ()  # an `AttentionCall` for each that the pass will make
+    head_input: Tensor | None = None  # [logit rows, width], once the head has been called
     attention_pages: list[Pages] = field(default_factory=list)  # what each attention call so far has read
     _paged_calls: int = 0
     _state_calls: int = 0

@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
+from regraft.adapter.checkpoint.tensor_files import file_digests
 from regraft.adapter.lora.files import ADAPTER_CONFIG
 from regraft.cli.messages import CommandError
 
@@ -60,10 +60,5 @@ def _files(checkpoint: Checkpoint, weights: list[Path]) -> _Files:
 
 
 def _content(files: _Files) -> str:
-    with ThreadPoolExecutor(4) as threads:
-        return hashlib.sha256(b"".join(threads.map(_file_digest, files))).hexdigest()[:16]
-
-
-def _file_digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest()
+    parts = (os.fsencode(path.name) + digest for path, digest in zip(files, file_digests(files), strict=True))
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]

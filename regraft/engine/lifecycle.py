@@ -42,9 +42,7 @@ class Lifecycle:
         self.require_open()
         options, owned = self.options, self._owned and not self.builds
         self.builds += 1
-        prepared, ranks = self._prepare(
-            options.backend, options.strict, owned, self._adapters, options.quantization, checked
-        )
+        prepared, ranks = self._prepare(options, owned, self._adapters, checked)
         if isinstance(prepared.model, PagedModel):
             self.stepper = Stepper(prepared, prepared.model, options, self.counters, ranks)
         else:

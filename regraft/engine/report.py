@@ -7,6 +7,7 @@ from typing import Literal
 from regraft.adapter.paged_model import PagedModel
 from regraft.engine.lifecycle import AnyStepper
 from regraft.replay import Replay
+from regraft.runtime.counters import Counters
 from regraft.runtime.stepper import Stepper
 
 
@@ -16,21 +17,12 @@ def html_table(title: str, lines: list[tuple[str, str]]) -> str:
     return f"<div><b>{escape(title)}</b><table>{rows}</table></div>"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stats:
-    """The cache's use now, and totals since the engine was made. A prompt's tokens count once it has ended."""
+@dataclass(kw_only=True)
+class Stats(Counters):
+    """A copy of the engine's totals, and the cache's use now."""
 
     pages_in_use: int
     states_in_use: int
-    preemptions: int
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    proposed_tokens: int  # by speculation
-    accepted_tokens: int
-    steps: int
-    seconds: float
-    scheduling_seconds: float
 
     @property
     def generated_tokens_per_second(self) -> float:

@@ -13,12 +13,8 @@ import lm_eval.models  # noqa: F401  the harness lists its own models only while
 import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import (
-    handle_stop_sequences,
-    normalize_gen_kwargs,
-    postprocess_generated_text,
-    resolve_max_length,
-)
+from lm_eval.models import utils
+from lm_eval.models.utils import handle_stop_sequences, resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer
@@ -246,7 +242,7 @@ class RegraftLM(TemplateLM):
 
     def _sampling(self, task_options: dict[str, Any], prompt_length: int) -> tuple[Sampling, int]:
         """And how many tokens that leaves for the context."""
-        options = dict(normalize_gen_kwargs(task_options, _NEW_TOKENS))
+        options = dict(utils.normalize_gen_kwargs(task_options, _NEW_TOKENS))
         new_tokens = options.pop("max_gen_toks")
         room = self.max_length - (new_tokens if self.backend == "causal" else 0)
         if room < 1:
@@ -272,7 +268,7 @@ class RegraftLM(TemplateLM):
     def _answer(self, tokens: list[int], stops: list[str]) -> str:
         if not isinstance(self._think_end, int):
             text = self.tokenizer.decode(tokens, skip_special_tokens=True)
-            return postprocess_generated_text(text, stops, self._think_end)
+            return utils.postprocess_generated_text(text, stops, self._think_end)
         start = max((at + 1 for at, token in enumerate(tokens) if token == self._think_end), default=0)
         text = self.tokenizer.decode(tokens[start:], skip_special_tokens=True)
-        return postprocess_generated_text(text.lstrip(), stops, None)
+        return utils.postprocess_generated_text(text.lstrip(), stops, None)

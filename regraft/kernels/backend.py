@@ -18,6 +18,8 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Backend(ABC):
+    """The kernels for one device, and the layouts that they want for weights, pages and states."""
+
     name: str
     description: str  # for the report
     device: torch.device
@@ -35,9 +37,9 @@ class Backend(ABC):
     @abstractmethod
     def execute(self, operation: Operation, *inputs: Tensor) -> Tensor: ...
 
-    @abstractmethod
     def pack(self, matrices: Tensor) -> Weight:
         """[columns, depth] or [groups, columns, depth], with any strides, in the form that products read best."""
+        return Weight.plain(matrices)
 
     def pack_pieces(self, like: Tensor, pieces: Iterable[Tensor]) -> Weight:
         """As `pack`, for matrices of the shape and dtype of `like` that come in order, each piece valid until the next.
@@ -64,11 +66,11 @@ class Backend(ABC):
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         """32 bits for each plain tensor on this device. They change with any element, and with the elements' order."""
 
-    @abstractmethod
-    def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int: ...
+    def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
+        return page_size * heads * (key_dim + value_dim)
 
-    @abstractmethod
-    def state_elements(self, rows: int, width: int) -> int: ...
+    def state_elements(self, rows: int, width: int) -> int:
+        return rows * width
 
     @abstractmethod
     def plain_attention(

@@ -39,6 +39,10 @@ class Weight:
         """Weights of one kind and depth can share a product."""
         return (self.dtype,)
 
+    def rows(self, group: int, columns: Tensor | None = None) -> Tensor:
+        """[columns, depth] of one matrix, or only those of its columns. Not for a packed weight."""
+        return self.data[group] if columns is None else torch.embedding(self.data[group], columns)
+
 
 @dataclass(frozen=True, eq=False)
 class Pages:

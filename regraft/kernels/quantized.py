@@ -85,14 +85,14 @@ class Codes(QuantizedWeight):
     def as_codes(self) -> "Codes":
         return self
 
-    def rows(self, group: int, columns: Tensor | slice = slice(None)) -> Tensor:
-        """float32 [columns, depth] of one matrix."""
-        data = self.data[group][columns]
+    def rows(self, group: int, columns: Tensor | None = None) -> Tensor:
+        place = group if columns is None else (group, columns)
+        data = self.data[place]
         codes = data.view(torch.int8) if self.format.bits == 8 else split_bytes(data).view(torch.int8) - 8
         values = codes.unflatten(1, (-1, self.format.group_size)).float()
         if self.zeros is not None:
-            values -= self.zeros[group][columns][..., None]
-        values = values.mul_(self.scales[group][columns][..., None]).flatten(1)[:, : self.depth]
+            values -= self.zeros[place][..., None]
+        values = values.mul_(self.scales[place][..., None]).flatten(1)[:, : self.depth]
         if self.order is None:
             return values
         return torch.empty_like(values).index_copy_(1, self.order[group].long(), values)

@@ -119,14 +119,14 @@ class DecodingCall:
         queues = len(self._input_ids) > self._engine.max_requests
         stop_strings = [each for each in self._criteria if type(each) is StopStringCriteria]
         return ResolvedSampling.stock(
-            logits_processor=processors,
-            stopping_criteria=stop_strings if queues and self._pads_stopped_rows else None,
-            do_sample=self._config.do_sample,
+            processors,
+            self._config.num_return_sequences,
+            stopping_criteria=tuple(stop_strings) if queues and self._pads_stopped_rows else (),
+            do_sample=bool(self._config.do_sample),
             max_new_tokens=new_tokens,
-            eos_token_id=[token for tokens in eos for token in tokens if token >= 0],
+            eos_token_ids=frozenset(token for tokens in eos for token in tokens if token >= 0),
             seed=int(torch.randint(1 << 62, (), device="cpu")) if self._config.do_sample else None,
             observer=None if self._observed is None else functools.partial(_observe, self._observed),
-            samples_per_prompt=self._config.num_return_sequences,
         )
 
     def run(self) -> Any:
@@ -165,11 +165,8 @@ class DecodingCall:
         transcript = Transcript(self._inputs.clone(), self._pads, sequences[:, self._input_ids.shape[1] : -1].clone())
         if self._observed is not None and min(lengths) < max(lengths):
             self._score_padding(transcript, lengths, sequences, scores, logits)
-        cache = (
-            None
-            if self._cache is None
-            else filled_on_first_use(self._cache, self._model, self._prepared.watch, transcript)
-        )
+        if (cache := self._cache) is not None:
+            cache = filled_on_first_use(cache, self._model, self._prepared.watch, transcript)
         return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, cache=cache)
 
     def _score_padding(

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from regraft.adapter.attention import ModelStep
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
 from regraft.cache.manager import CacheManager
+from regraft.cache.step import Step
 from regraft.kernels.transfers import to_device
 from regraft.options import EngineOptions
 from regraft.runtime.counters import Counters
@@ -92,7 +92,7 @@ class Stepper:
         """The rows of the forward pass that is running."""
         if not self._in_model:
             return []
-        only_wanted = ModelStep.current().head_was_called
+        only_wanted = Step.current().head_input is not None
         rows = [
             Row(request.index, request.sequence.computed + offset)
             for request, count, wanted in self._in_model

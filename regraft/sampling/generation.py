@@ -52,19 +52,14 @@ class Generation:
         *,
         room: int,
         shared_seed: bool,
-        context: Sequence[int] | torch.Tensor | None = None,
+        context: Sequence[int] | None = None,
         continues_prompt: bool = True,
         is_answer: bool = False,
         row: int = 0,
     ) -> None:
-        self.index = index
-        self.sample = sample
-        self.prompt_ids = prompt_ids
-        self.settings = settings
-        self._tokenizer = tokenizer
+        self.index, self.sample, self.prompt_ids = index, sample, prompt_ids
+        self.settings, self._tokenizer = settings, tokenizer
         self._continues_prompt, self._is_answer, self._row = continues_prompt, is_answer, row
-        if isinstance(context, torch.Tensor):
-            context = context.tolist()
         self._context = prompt_ids if context is None else context
         if cause := settings.refusal(len(self._context)):
             raise RequestError(f"Prompt {index}: {cause}.", [index])
@@ -93,10 +88,8 @@ class Generation:
 
     def processors(self, device: torch.device) -> list[Processor]:
         if self._processors is None:
-            make = self.settings.make_processors
-            target = Target(
-                self.index, self.sample, self._context, self.limit, device, self._continues_prompt, self._row
-            )
+            make, context = self.settings.make_processors, self._context
+            target = Target(self.index, self.sample, context, self.limit, device, self._continues_prompt, self._row)
             self._processors = make(target) if make else []
         return self._processors
 
@@ -185,9 +178,7 @@ class Generation:
 
     def _content(self, text: str) -> str:
         """The text without its EOS token, which it has if special tokens are kept."""
-        if self.finish_reason != "eos":
-            return text
-        return self._decoder().continuation(self.token_ids[:-1])
+        return self._decoder().continuation(self.token_ids[:-1]) if self.finish_reason == "eos" else text
 
     def resume_after(self, pieces: Sequence[Piece]) -> None:
         """Takes back whatever `take_piece` gave out after these, which an interrupt kept from being delivered."""

@@ -1,7 +1,4 @@
-"""Builds the chain of transformers' logits processors for one request.
-
-transformers is imported where it is needed, so a request without processors never loads this part of it.
-"""
+"""Builds the chain of transformers' logits processors for one request."""
 
 from __future__ import annotations
 
@@ -12,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.generation import logits_process as hf
 
 from regraft.adapter import compat
 from regraft.sampling.parameters import Processor
@@ -53,15 +51,14 @@ _FROM_CHECKPOINT = {
 }
 _FILTERS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 _RARE_WARPERS = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_POSITIVE = (0, math.inf)
 # `generate` applies these only between two bounds, and takes any other number for "off".
 _IN_EFFECT = {
     "top_p": (-math.inf, 1),
     "typical_p": (-math.inf, 1),
     "epsilon_cutoff": (0, 1),
     "eta_cutoff": (0, 1),
-    **dict.fromkeys(
-        ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), (0, math.inf)
-    ),
+    **dict.fromkeys("no_repeat_ngram_size encoder_no_repeat_ngram_size min_length min_new_tokens".split(), _POSITIVE),
 }
 
 
@@ -142,8 +139,6 @@ class ProcessorChain:
         return [processor for processor in made if processor is not None]
 
     def _before_callers(self, target: Target) -> dict[str, Callable[[Any], Processor | None]]:
-        from transformers.generation import logits_process as hf
-
         length, device, eos = len(target.context), target.device, list(self.eos)
         begin = length + (length <= 1 and "forced_bos_token_id" in self.options)
 
@@ -168,8 +163,6 @@ class ProcessorChain:
         }
 
     def _after_callers(self, target: Target) -> dict[str, Callable[[Any], Processor | None]]:
-        from transformers.generation import logits_process as hf
-
         return {
             "temperature": hf.TemperatureLogitsWarper,
             "top_h": hf.TopHLogitsWarper,
@@ -185,15 +178,11 @@ class ProcessorChain:
 
 def repairs_logits(chain: Sequence[Processor]) -> bool:
     """Whether the chain holds the processor of `remove_invalid_values`."""
-    from transformers import InfNanRemoveLogitsProcessor
-
-    return any(isinstance(processor, InfNanRemoveLogitsProcessor) for processor in chain)
+    return any(isinstance(processor, hf.InfNanRemoveLogitsProcessor) for processor in chain)
 
 
 def split_filters(chain: Sequence[Any]) -> tuple[list[Processor], dict[str, Any]]:
     """Takes from the end of a prepared chain the warpers that are among the FILTERS, and returns their values."""
-    from transformers.generation import logits_process as hf
-
     kinds = (hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
     rest, filters = list(chain), {}
     for name, kind in reversed(list(zip(FILTERS, kinds, strict=True))):
@@ -204,17 +193,13 @@ def split_filters(chain: Sequence[Any]) -> tuple[list[Processor], dict[str, Any]
     return rest, filters
 
 
-def from_batch(chain: Sequence[Processor], samples_per_prompt: int) -> Factory:
+def from_batch(chain: Sequence[Processor], samples: int) -> Factory:
     """Serves single rows with a chain that `generate` has prepared for a whole batch."""
-    return lambda target: [
-        _for_row(processor, target.index * samples_per_prompt + target.sample, target) for processor in chain
-    ]
+    return lambda target: [_for_row(each, target.index * samples + target.sample, target) for each in chain]
 
 
 def _callers_for_row(processor: Any, target: Target) -> Processor:
     """As `_for_row`, for a processor that the caller made, whose rows need not be the prompts."""
-    from transformers.generation import logits_process as hf
-
     if type(processor) in (hf.EncoderRepetitionPenaltyLogitsProcessor, hf.EncoderNoRepeatNGramLogitsProcessor):
         return processor
     return _for_row(processor, target.row, target)
@@ -222,8 +207,6 @@ def _callers_for_row(processor: Any, target: Target) -> Processor:
 
 def _for_row(processor: Any, row: int, target: Target) -> Processor:
     """The processor itself, or its part for one row if it holds something for each row of the batch."""
-    from transformers.generation import logits_process as hf
-
     kind = type(processor)
     if kind is hf.RepetitionPenaltyLogitsProcessor and isinstance(processor.prompt_ignore_length, torch.Tensor):
         return kind(processor.penalty, int(processor.prompt_ignore_length[row]))

@@ -19,15 +19,8 @@ Observer = Callable[[Any, int, torch.Tensor, torch.Tensor], None]
 
 _CACHE_SIZE = 256
 
-_INHERITED = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "repetition_penalty",
-    "no_repeat_ngram_size",
-    "eos_token_id",
-    "stop_strings",
-    "num_return_sequences",
-)
+_INHERITED = """max_new_tokens min_new_tokens repetition_penalty no_repeat_ngram_size eos_token_id stop_strings
+    num_return_sequences""".split()
 # Fields that ask for another decoding loop, each with the value at which it does nothing.
 _NOT_SERVED = {
     "num_beams": 1,
@@ -75,65 +68,26 @@ class ResolvedSampling:
     @functools.cached_property
     def needs_only_tokens(self) -> bool:
         """Whether nothing reads the logits but the choice of a token."""
-        return not (
-            self.logprobs or self.top_logprobs or self.make_processors or self.stopping_criteria or self.observer
-        )
+        return not (self.logprobs or self.make_processors or self.stopping_criteria or self.observer)
 
     def refusal(self, prompt_length: int) -> str | None:
         """Why a prompt of this length cannot be continued, if it cannot."""
         if self.max_length is None or prompt_length < self.max_length:
             return None
-        return (
-            f"its {prompt_length} tokens leave no room under generation_config.max_length={self.max_length}; "
-            "pass max_new_tokens"
-        )
+        limit = f"generation_config.max_length={self.max_length}"
+        return f"its {prompt_length} tokens leave no room under {limit}; pass max_new_tokens"
 
     @classmethod
-    def stock(
-        cls,
-        *,
-        logits_processor: Iterable[Processor] | None,
-        stopping_criteria: Iterable[Criterion] | None,
-        do_sample: bool,
-        max_new_tokens: int | None,
-        eos_token_id: Any,
-        seed: int | None,
-        observer: Observer | None = None,
-        samples_per_prompt: int = 1,
-    ) -> ResolvedSampling:
-        """Settings that apply the processors and criteria which `model.generate` has prepared for its batch.
+    def stock(cls, logits_processor: Iterable[Processor], samples_per_prompt: int, **fields: Any) -> ResolvedSampling:
+        """Settings that apply the processors which `model.generate` has prepared for its batch.
 
         A generation stands for row `index * samples_per_prompt + sample` of that batch.
         """
-        from transformers import EosTokenCriteria, MaxLengthCriteria
-
-        eos = frozenset(() if eos_token_id is None else checked("eos_token_id", eos_token_id))
-        chain = list(logits_processor or ())
-        filters: dict[str, Any] = {}
-        if do_sample and observer is None:  # an observer is owed the scores that the warpers produce
+        chain, filters = list(logits_processor), dict[str, Any]()
+        if fields["do_sample"] and not fields.get("observer"):  # an observer is owed the scores that warpers produce
             chain, filters = processors.split_filters(chain)
-
-        # These two are in every call, and a generation checks the same without tensors.
-        criteria, lengths = [], []
-        criterion: Any
-        for criterion in stopping_criteria or ():
-            if type(criterion) is MaxLengthCriteria:
-                lengths.append(criterion.max_length)
-            elif type(criterion) is not EosTokenCriteria or not eos.issuperset(
-                criterion.eos_token_id.view(-1).tolist()
-            ):
-                criteria.append(criterion)
-        return cls(
-            max_new_tokens=max_new_tokens,
-            max_length=min(lengths, default=None),
-            eos_token_ids=eos,
-            seed=seed,
-            make_processors=processors.from_batch(chain, samples_per_prompt) if chain else None,
-            do_sample=bool(do_sample),
-            stopping_criteria=tuple(criteria),
-            observer=observer,
-            **filters,
-        )
+        make = processors.from_batch(chain, samples_per_prompt) if chain else None
+        return cls(make_processors=make, **fields, **filters)
 
 
 class SamplingDefaults:

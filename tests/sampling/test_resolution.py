@@ -163,15 +163,18 @@ BATCH = torch.tensor([[0, 0, 0, 7, 9], [3, 4, 5, 6, 7], [0, 0, 0, 0, 11]])
 def run_as_patched(model, observer=None, chooser=choose, **options):
     def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **_):
         settings = ResolvedSampling.stock(
-            logits_processor=logits_processor,
-            stopping_criteria=stopping_criteria,
+            logits_processor,
+            1,
+            stopping_criteria=tuple(stopping_criteria),
             do_sample=generation_config.do_sample,
             max_new_tokens=generation_config.max_new_tokens,
-            eos_token_id=generation_config._eos_token_tensor,
             seed=0,
             observer=observer,
         )
-        rows = [started(settings, row[row != 0].tolist(), index=at, context=row) for at, row in enumerate(input_ids)]
+        rows = [
+            started(settings, row[row != 0].tolist(), index=at, context=row.tolist())
+            for at, row in enumerate(input_ids)
+        ]
         return run(model, rows, chooser)
 
     return model.generate(BATCH, attention_mask=BATCH != 0, pad_token_id=0, custom_generate=loop, **options)

@@ -7,6 +7,7 @@ import itertools
 import operator
 import os
 import sys
+import types
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -18,7 +19,6 @@ from types import (
     MethodType,
     MethodWrapperType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any
 
@@ -38,7 +38,7 @@ ROOT = "model"
 _SCALARS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
 _NUMBERS = (float, complex, slice, np.generic, enum.Enum)  # known by `repr`, since a NaN does not equal itself
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
-_RECORDS = (PreTrainedConfig, SimpleNamespace, collections.UserDict, collections.UserList)
+_RECORDS = (PreTrainedConfig, types.SimpleNamespace, collections.UserDict, collections.UserList)
 _CODE = (FunctionType, MethodType, ModuleType, type, functools.partial, nn.Module)
 _ENTRY_POINTS = ("forward", "__call__", "__getitem__")
 # Hooks are followed as they run, the engine is always in eval mode, and each call reads the generation config.

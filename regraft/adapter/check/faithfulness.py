@@ -72,7 +72,7 @@ def wide_outputs(model: Any, backend: Backend, ids: Tensor) -> Tensor:
 
 
 def check_rewrite(original: Any, rewritten: Any, backend: Backend, vocabulary: int, rounded: bool) -> None:
-    for seed in verify.SEEDS:
+    def check(seed: int) -> None:
         ids = verify.probe_ids(vocabulary, seed, backend.device)
         try:
             expected = wide_outputs(original, backend, ids)
@@ -83,12 +83,10 @@ def check_rewrite(original: Any, rewritten: Any, backend: Backend, vocabulary: i
         try:
             actual = wide_outputs(rewritten, backend, ids)
             verify.require_same_outputs("its output on the engine's linears", actual, expected, rounded)
-            return
-        except UnsupportedModelError:
-            if seed == verify.SEEDS[-1]:
-                raise
         except (RuntimeError, AttributeError, TypeError, KeyError) as error:
             raise UnsupportedModelError(f"it does not run on the engine's linears ({describe(error)})") from error
+
+    verify.on_any_probe(check)
 
 
 class _RefusingWeights(TorchFunctionMode):

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from regraft.adapter import attention, mixers
-from regraft.adapter.attention import ModelStep
 from regraft.adapter.check.comparison import EXACT, ROUNDED, noise, require_close
 from regraft.adapter.check.probe import SeenAttention, SeenFunction
 from regraft.attention_backends.paged import AttentionCall
+from regraft.cache.step import Step
 from regraft.cache.storage import ProbeStorage
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.kernels.batch import Segment
 
 TOKENS = 12
-SEEDS = (0, 1)  # a near tie in a router can fail a right model once, so other tokens get a second try
+SEEDS = (0, 1)
 _QUERIES = 6
 _LONGEST_SPAN = 1 << 13  # a longer window is read from the mask's rule, and not run
 _ROUNDED_MODEL = 0.25  # of the spread of the outputs, when every product rounds its inputs
@@ -34,6 +34,14 @@ def probe_ids(vocabulary: int, seed: int, device: torch.device) -> Tensor:
     return torch.randint(*bounds, (TOKENS,), generator=generator, device="cpu").to(device)
 
 
+def on_any_probe(check: Callable[[int], Any]) -> Any:
+    """Gives a check that fails a second seed, since a near tie in a router can fail a right model once."""
+    try:
+        return check(SEEDS[0])
+    except UnsupportedModelError:
+        return check(SEEDS[1])
+
+
 def fill(storage: ProbeStorage, plan: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns the request and the position of each row."""
     segments, rows = [], list[tuple[int, int]]()
@@ -45,9 +53,9 @@ def fill(storage: ProbeStorage, plan: Sequence[tuple[int, int, int]], device: to
     return requests, positions
 
 
-def _step(backend: Backend, storage: ProbeStorage, position: int, length: int, *calls: AttentionCall) -> ModelStep:
+def _step(backend: Backend, storage: ProbeStorage, position: int, length: int, *calls: AttentionCall) -> Step:
     _, positions = fill(storage, [(0, position, length)], backend.device)
-    return ModelStep(backend, storage, positions, positions, positions, calls=calls)
+    return Step(backend, storage, positions, positions, positions, calls=calls)
 
 
 def check_attention(

@@ -4,11 +4,12 @@ safetensors' own reader maps the file, even with its `pread` backend, so the hea
 """
 
 import functools
+import hashlib
 import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -57,6 +58,15 @@ def open_tensors(paths: Sequence[Path]) -> dict[str, Reader]:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """All tensors of a file, in memory of their own."""
     return {name: values_of(read()).detach() for name, read in open_tensors([path]).items()}
+
+
+def file_digests(paths: Iterable[Path]) -> list[bytes]:
+    def digest(path: Path) -> bytes:
+        with reading(path), path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    with ThreadPoolExecutor(4) as threads:
+        return list(threads.map(digest, paths))
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:

@@ -18,21 +18,15 @@ from regraft.adapter import compat
 from regraft.adapter.check.comparison import EXACT, noise, require_close
 from regraft.adapter.checkpoint.activation_scales import plain_type, round_like
 from regraft.adapter.checkpoint.stored import StoredTensor, leave_files
-from regraft.adapter.rewrite.quantizing import (
-    Packer,
-    count_quantized,
-    matrices_held,
-    quantized_in,
-    rows_held,
-    tolerance_for,
-)
+from regraft.adapter.rewrite import quantizing
+from regraft.adapter.rewrite.quantizing import matrices_held, quantized_in, rows_held, tolerance_for
 from regraft.adapter.rewrite.rebinding import Rebinder, carry_over
 from regraft.adapter.rewrite.twin import is_plain, override, own_code, twin
 from regraft.errors import CheckpointError, describe
 from regraft.kernels.backend import FLOAT_DTYPES, Backend
 from regraft.kernels.operations import Weight
 from regraft.layers.experts import GroupedExperts, weight_names
-from regraft.parallel_linear import ParallelLinear, embedding_class, linear_class
+from regraft.parallel_linear.modules import ParallelLinear, embedding_class, linear_class
 from regraft.parallel_linear.packed_tensor import float_parameter, stand_in
 from regraft.torch_compat import modules_of, parameters_of
 
@@ -69,7 +63,7 @@ class Rewrite:
         self.error = 0.0
         self._backend, self._plan = backend, getattr(model, "tp_plan", None) or {}
         self._checked: set[tuple] = set()
-        self._untrimmed, self._packer = 0, Packer(model, backend, quantization)
+        self._untrimmed, self._packer = 0, quantizing.Packer(model, backend, quantization)
         places: dict[int, list[str]] = collections.defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
             places[id(module)].append(name)
@@ -91,7 +85,7 @@ class Rewrite:
         self._rebind(model)
         for module in itertools.chain(originals.values(), model.modules()):
             leave_files(module)
-        self.replaced.update(count_quantized(model))
+        self.replaced.update(quantizing.count_quantized(model))
         return_freed_memory()
 
     def _apply(self, rewrite: Callable[[Any, str | None], nn.Module | None], model: Any, names: list[str]) -> None:

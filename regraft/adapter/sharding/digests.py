@@ -4,13 +4,12 @@ import functools
 import hashlib
 import socket
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from regraft.adapter.checkpoint.tensor_files import reading
+from regraft.adapter.checkpoint.tensor_files import file_digests, reading
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.rewrite.twin import is_plain
 from regraft.kernels.reference.checksum import checksums
@@ -47,8 +46,7 @@ class CheckpointFiles:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        with ThreadPoolExecutor(4) as threads:
-            return _short(threads.map(_content, self._paths))
+        return _short(file_digests(self._paths))
 
 
 def _short(parts: Iterable[bytes]) -> bytes:
@@ -59,8 +57,3 @@ def _identity(path: Path) -> bytes:
     with reading(path):
         status = path.stat()
     return repr((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)).encode()
-
-
-def _content(path: Path) -> bytes:
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

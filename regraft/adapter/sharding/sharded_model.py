@@ -1,5 +1,6 @@
 """`PreparedModel` for one rank's part. It has no fallback, since the model's own cache knows nothing of ranks."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from regraft.adapter.sharding.lora import slice_adapter
 from regraft.adapter.sharding.ranks import Ranks
 from regraft.adapter.sharding.shard import Shard
 from regraft.errors import RankError, UnsupportedModelError, describe
+from regraft.options import EngineOptions
 from regraft.parallel_linear.shards import Collectives
 
 _ROUNDED_BLOCK = 0.1  # when products round their inputs; a wrong slice gives errors of about 1
@@ -34,11 +36,9 @@ class ShardedModel(PreparedModel):
         ranks: Ranks,
         loaded: Shard | None,
         source: Any,
-        backend: str,
-        strict: bool,
+        options: EngineOptions,
         owned: bool,
         adapters: Mapping[str, LoraFile],
-        quantization: str | None,
         checked: Collection[str],
     ) -> None:
         self.shard = shard = loaded or Shard(ranks, source)
@@ -48,7 +48,7 @@ class ShardedModel(PreparedModel):
             shard.shrink(local, source.device)
         own_adapters = {name: slice_adapter(shard, adapter) for name, adapter in adapters.items()}
         try:
-            super().__init__(local, backend, True, True, own_adapters, quantization, checked, watch)
+            super().__init__(local, dataclasses.replace(options, strict=True), True, own_adapters, checked, watch)
         except UnsupportedModelError as error:
             if isinstance(error.__cause__, RankError):
                 raise error.__cause__ from None

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
-from regraft.kernels.quantized import has_quantized_weight
-from regraft.kernels.reference import attention, checksum, linear, quantized, recurrent
+from regraft.kernels.reference import attention, checksum, linear, recurrent
 
 _KERNELS: dict = {
     ops.Linear: linear.linear,
@@ -32,20 +31,10 @@ class ReferenceBackend(Backend):
         self.device = device
 
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
-        kernels = quantized.KERNELS if has_quantized_weight(operation) else _KERNELS
-        return kernels[type(operation)](operation, *inputs).to(operation.output_dtype(*inputs))
-
-    def pack(self, matrices: Tensor) -> ops.Weight:
-        return ops.Weight.plain(matrices)
+        return _KERNELS[type(operation)](operation, *inputs).to(operation.output_dtype(*inputs))
 
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         return checksum.checksums(tensors)
-
-    def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
-        return page_size * heads * (key_dim + value_dim)
-
-    def state_elements(self, rows: int, width: int) -> int:
-        return rows * width
 
     def plain_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: ops.Scoring, causal: bool

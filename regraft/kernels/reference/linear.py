@@ -1,4 +1,4 @@
-"""Products with plain weights."""
+"""Products with weights. Quantised ones are dequantised for each use, and the inputs are not rounded."""
 
 from collections.abc import Callable
 
@@ -13,20 +13,16 @@ def product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear(op: ops.Linear, x: Tensor) -> Tensor:
-    return product(x, op.weight.data[0], op.bias)
+    return product(x, op.weight.rows(0), op.bias)
 
 
 def grouped_linear(op: ops.GroupedLinear, x: Tensor, ids: Tensor) -> Tensor:
-    return by_group(op, x, ids, op.weight.data.__getitem__)
-
-
-def by_group(op: ops.GroupedLinear, x: Tensor, ids: Tensor, matrix: Callable[[int], Tensor]) -> Tensor:
     x = x.expand(*ids.shape, -1)
     out = x.new_zeros(*ids.shape, op.weight.columns)
     for group in ids.unique().tolist():
         if 0 <= group < op.weight.groups:
             chosen = ids == group
-            out[chosen] = product(x[chosen], matrix(group), None if op.bias is None else op.bias[group])
+            out[chosen] = product(x[chosen], op.weight.rows(group), None if op.bias is None else op.bias[group])
     return out
 
 
@@ -40,7 +36,7 @@ def gated(op: ops.Gated, *inputs: Tensor) -> Tensor:
 
 
 def lookup(op: ops.Lookup, ids: Tensor) -> Tensor:
-    return functional.embedding(ids, op.weight.data[0])
+    return op.weight.rows(0, ids.flatten()).reshape(*ids.shape, op.weight.depth)
 
 
 def take_rows(op: ops.TakeRows, rows: Tensor, x: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from regraft.kernels.triton import (
     paged_attention,
     products,
     providers,
+    quantized,
     rowwise,
     scans,
 )
@@ -31,7 +32,6 @@ from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.common import INTERPRETED
 from regraft.kernels.triton.interpreting import interpreting
 from regraft.kernels.triton.plain_attention import plain_attention
-from regraft.kernels.triton.quantized import KERNELS as _QUANTIZED_KERNELS
 
 Kernel = Callable[..., Tensor]
 
@@ -51,6 +51,10 @@ _KERNELS: dict[type, tuple[str, str, Kernel]] = {
     fused.Products: ("dense products", "Triton", products.products),
     fused.WeightedSum: ("weighted sum", "Triton", rowwise.weighted_sum),
     fused.RotaryCacheWrite: ("rotary with cache write", "Triton", cache_write.rotary_cache_write),
+}
+_QUANTIZED_KERNELS = _KERNELS | {
+    ops.Linear: ("quantised products", "Triton", quantized.linear),
+    ops.GroupedLinear: ("quantised products", "Triton", quantized.grouped_linear),
 }
 _LONG_PROMPTS = "mamba-ssm for long prompts, else Triton"
 
@@ -85,18 +89,9 @@ class TritonBackend(Backend):
         provider, kernel = self._provided(operation, inputs) or (provider, kernel)
         return self._launch(name, provider, kernel, operation, *inputs)
 
-    def pack(self, matrices: Tensor) -> ops.Weight:
-        return ops.Weight.plain(matrices)
-
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         with self._context():
             return checksum.checksums(tensors)
-
-    def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
-        return page_size * heads * (key_dim + value_dim)
-
-    def state_elements(self, rows: int, width: int) -> int:
-        return rows * width
 
     def plain_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: ops.Scoring, causal: bool

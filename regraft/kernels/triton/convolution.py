@@ -5,17 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.triton.common import (
-    FIELDS,
-    Segments,
-    block_for,
-    cdiv,
-    dense_rows,
-    find_tile,
-    load_rows,
-    load_slots,
-    only_if,
-)
+from regraft.kernels.triton import common
+from regraft.kernels.triton.common import FIELDS, block_for, cdiv, find_tile, load_rows, load_slots, only_if
 
 
 @triton.jit
@@ -60,8 +51,8 @@ def _convolve(
 
 
 def convolution(op: ops.Convolution, x: Tensor) -> Tensor:
-    (taps, channels), step = op.weight.shape, Segments.of(op.states.batch, x)
-    x, out, single = dense_rows(x, channels), x.new_empty(x.shape), step.single == step.total
+    (taps, channels), step = op.weight.shape, common.Segments.of(op.states.batch, x)
+    x, out, single = common.dense_rows(x, channels), x.new_empty(x.shape), step.single == step.total
     rows, block = (1, 512) if single else (block_for(taps, 16), 128)
     _convolve[step.total if single else len(x) // rows + step.total, cdiv(channels, block)](
         x, out, op.states.data, step.table, op.weight, op.bias, x.stride(0), op.states.data.stride(0),

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.reference import quantized as reference
 from regraft.kernels.triton.common import cdiv, dense_rows, find_tile, only_if, product
 from regraft.kernels.triton.experts import SORT_BLOCK, sort_by_expert
 
@@ -104,10 +103,3 @@ def grouped_linear(op: ops.GroupedLinear, x: Tensor, ids: Tensor) -> Tensor:
     if len(x) != len(ids):
         raise ValueError(f"a kernel got {len(x)} rows, and ids for {len(ids)}")
     return _product(op, dense_rows(x, 1 if x.shape[1] == 1 else ids.shape[1], op.weight.depth), ids)
-
-
-KERNELS: dict = {
-    ops.Linear: ("quantised products", "Triton", linear),
-    ops.GroupedLinear: ("quantised products", "Triton", grouped_linear),
-    ops.Lookup: ("lookups", "PyTorch", reference.lookup),
-}

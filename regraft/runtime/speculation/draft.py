@@ -12,7 +12,7 @@ from regraft.cache.manager import CachedSequence, CacheManager
 from regraft.cache.sizing import plan_capacity
 from regraft.cache.storage import Layout
 from regraft.errors import UnsupportedModelError
-from regraft.options import Draft
+from regraft.options import Draft, EngineOptions
 from regraft.runtime.executor import Executor
 from regraft.runtime.requests import GenerateRequest
 from regraft.runtime.scheduler import Limits
@@ -27,7 +27,7 @@ def _prepare(choice: Draft, main: PreparedModel) -> tuple[Any, PreparedModel]:
     def adapt(module: Any, owned: bool) -> tuple[Any, PreparedModel]:
         if not (hasattr(module, "can_generate") and module.can_generate()):
             raise TypeError(f"Draft takes a language model, its Hub id or its folder, not a {type(module).__name__}.")
-        return module, PreparedModel(module, main.backend.name, strict=False, owned=owned)
+        return module, PreparedModel(module, EngineOptions(backend=main.backend.name), owned)
 
     if not isinstance(choice.model, str | os.PathLike):
         return adapt(base_of(choice.model), owned=False)
@@ -60,40 +60,37 @@ class DraftProposer(Proposer):
         self._cache, self._rope_length = CacheManager(capacity), model.rope_scaling.original
         limits = Limits(_TOKENS, SPARE_ROWS, SPARE_ROWS)
         self._executor = Executor(model, layout, capacity, limits, self._max_length, prepared.vocabulary)
-        self._sequences: dict[GenerateRequest, CachedSequence] = {}
 
     def reset(self, give_back_memory: bool) -> None:
         self._cache.reset()
-        self._sequences = {}
+        self.state.clear()
         if give_back_memory:
             self._executor.release()
 
-    def keep_only(self, requests: Sequence[object]) -> None:
-        for request in set(self._sequences).difference(requests):
-            self._cache.release(self._sequences.pop(request))
+    def _forget(self, state: CachedSequence) -> None:
+        self._cache.release(state)
 
     def guess(self, asked: Sequence[tuple[GenerateRequest, int]]) -> list[list[int]]:
         counts = {}
         for request, count in asked:
             tokens = request.sequence.tokens
             if request.prompt.embeddings is None and len(tokens) + count <= self._max_length:
-                if request not in self._sequences and len(self._sequences) < SPARE_ROWS:
+                if request not in self.state and len(self.state) < SPARE_ROWS:
                     sequence = CachedSequence(tokens, len(tokens), salt=None)
-                    if self._cache.admit(sequence, list(self._sequences.values())):
-                        self._sequences[request] = sequence
-                if request in self._sequences:
-                    counts[self._sequences[request]] = count
+                    if self._cache.admit(sequence, list(self.state.values())):
+                        self.state[request] = sequence
+                if request in self.state:
+                    counts[self.state[request]] = count
         drafts = {sequence: [token] for sequence, token in self._catch_up(list(counts)).items()}
         room = {sequence: self._cache.reserve(sequence, counts[sequence] - 1, keep_state=True) for sequence in drafts}
         for ahead in range(max(room.values(), default=0)):
             going = [sequence for sequence in drafts if room[sequence] > ahead]
-            for sequence, token in zip(
-                going, self._run([(each, ahead, drafts[each][-1:]) for each in going]), strict=True
-            ):
+            tokens = self._run([(each, ahead, drafts[each][-1:]) for each in going])
+            for sequence, token in zip(going, tokens, strict=True):
                 drafts[sequence].append(token)
         for sequence in drafts:
             self._cache.abandon(sequence)
-        return [drafts.get(self._sequences[request], []) if request in self._sequences else [] for request, _ in asked]
+        return [drafts.get(self.state[request], []) if request in self.state else [] for request, _ in asked]
 
     def _catch_up(self, sequences: list[CachedSequence]) -> dict[CachedSequence, int]:
         """Computes the tokens that are new since the last proposal. Returns the next token of each that found room."""

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -75,22 +74,17 @@ class MedusaProposer(Proposer):
         kind = main.backend.device, main.dtype, width
         self._heads = choice.once(kind, functools.partial(_read_heads, choice.path, main, width))
         self._own_head = (main.connected if isinstance(main, ShardedModel) else main.unpaged).get_output_embeddings()
-        self._hidden: weakref.WeakKeyDictionary[GenerateRequest, Tensor] = weakref.WeakKeyDictionary()
         self.longest = len(self._heads)
         self.cost += min(main.logit_width * width / main.parameters, 0.5)
 
     def observe(self, request: GenerateRequest, hidden: Tensor) -> None:
-        self._hidden[request] = hidden.to(self._dtype, copy=True)
-
-    def keep_only(self, requests: Sequence[object]) -> None:
-        for request in set(self._hidden).difference(requests):
-            del self._hidden[request]
+        self.state[request] = hidden.to(self._dtype, copy=True)
 
     def guess(self, asked: Sequence[tuple[GenerateRequest, int]]) -> list[list[int]]:
-        known = [request for request, _ in asked if request in self._hidden]
+        known = [request for request, _ in asked if request in self.state]
         if not known:
             return [[] for _ in asked]
-        hidden, best = torch.stack([self._hidden[request] for request in known]), []
+        hidden, best = torch.stack([self.state[request] for request in known]), []
         for head in self._heads[: max(count for _, count in asked)]:
             x = hidden
             for block in head.blocks:

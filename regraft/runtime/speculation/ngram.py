@@ -1,6 +1,5 @@
 """Prompt lookup: where the last tokens have occurred before, what followed them then is proposed."""
 
-import weakref
 from collections.abc import Sequence
 
 from regraft.runtime.requests import GenerateRequest
@@ -37,18 +36,10 @@ def _matched(tokens: list[int], distance: int, most: int) -> int:
 class NgramProposer(Proposer):
     longest = 23  # with the token before them, a whole number of the kernels' tiles
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._indices: weakref.WeakKeyDictionary[GenerateRequest, _Index] = weakref.WeakKeyDictionary()
-
     def guess(self, asked: Sequence[tuple[GenerateRequest, int]]) -> list[list[int]]:
         drafts = []
         for request, count in asked:
             # A prompt of embeddings has no ids to look up.
             tokens = request.sequence.tokens if request.prompt.embeddings is None else request.generation.token_ids
-            drafts.append(self._indices.setdefault(request, _Index()).continuation(tokens, count))
+            drafts.append(self.state.setdefault(request, _Index()).continuation(tokens, count))
         return drafts
-
-    def keep_only(self, requests: Sequence[object]) -> None:
-        for request in set(self._indices).difference(requests):
-            del self._indices[request]

@@ -4,6 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -28,6 +29,7 @@ class Proposer(ABC):
 
     def __init__(self) -> None:
         self._paces: weakref.WeakKeyDictionary[GenerateRequest, _Pace] = weakref.WeakKeyDictionary()
+        self.state: weakref.WeakKeyDictionary[GenerateRequest, Any] = weakref.WeakKeyDictionary()  # a subclass's own
 
     def propose(self, requests: Sequence[GenerateRequest], room: Sequence[int]) -> None:
         """Sets the `draft` of requests that are decoding, each to at most its room."""
@@ -56,8 +58,13 @@ class Proposer(ABC):
     def observe(self, request: GenerateRequest, hidden: Tensor) -> None:  # noqa: B027
         """The head's input at the row that gave the request's last token. It is valid until the next step."""
 
-    def keep_only(self, requests: Sequence[object]) -> None:  # noqa: B027
+    def keep_only(self, requests: Sequence[object]) -> None:
         """The others have ended or been preempted."""
+        for request in set(self.state).difference(requests):
+            self._forget(self.state.pop(request))
+
+    def _forget(self, state: Any) -> None:  # noqa: B027
+        """Frees what the state of a request holds."""
 
     def reset(self, give_back_memory: bool) -> None:  # noqa: B027
         """As for the stepper."""
