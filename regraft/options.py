@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 Quantization = Literal["int8", "int4"]
+_FORMATS = get_args(Quantization)
 _T = TypeVar("_T")
 
 _COUNTS = "page_size cache_tokens max_batch_tokens max_requests max_length tensor_parallel pipeline_parallel".split()
@@ -119,10 +120,8 @@ class EngineOptions:
                     raise ValueError(f"{name} can be at most {_LARGEST[name]}, not {value}; lower it")
             elif isinstance(getattr(cls, name), bool) and not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}")
-            elif name == "quantization" and value not in get_args(Quantization):
-                raise ValueError(
-                    f"quantization must be {' or '.join(map(repr, get_args(Quantization)))}, not {value!r}"
-                )
+            elif name == "quantization" and value not in _FORMATS:
+                raise ValueError(f"quantization must be {' or '.join(map(repr, _FORMATS))}, not {value!r}")
             elif name == "speculation" and value != "ngram" and not isinstance(value, Draft | Medusa):
                 raise ValueError(
                     f"speculation must be 'ngram', regraft.Draft(...) or regraft.Medusa(...), not {value!r}"

@@ -44,7 +44,7 @@ def paged_attention(
 
 
 def plan_calls(seen: Sequence[SeenAttention], backend: Backend) -> list[AttentionCall]:
-    """The calls cache float32, as the probe does."""
+    """What each attention call that a probe saw must do on the cache, in float32 as in the probe."""
     calls = []
     for index, call in enumerate(seen):
         same = (number for number, earlier in enumerate(seen[:index]) if _reads_the_same(earlier, call))

@@ -45,6 +45,8 @@ def _holds_past(model: Any, outputs: Any, cache: Any) -> bool:
 
 
 class FallbackModel:
+    """A twin of a model that runs one sequence at a time, on transformers' own cache."""
+
     def __init__(self, model: Any, source: Any, device: torch.device) -> None:
         self.module, self.device = twin(model), device
         self.positions = range(0)  # of the rows in the forward pass that is running

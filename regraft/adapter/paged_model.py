@@ -120,11 +120,8 @@ class PagedModel:
         positions, logit_rows = inputs["positions"], inputs["logit_rows"]
         rope_lengths = inputs.get("rope_lengths", positions)
         step = Step(self.backend, memory, positions, rope_lengths, logit_rows, calls=self._calls)
-        given = (
-            {"inputs_embeds": inputs["embeddings"][None]}
-            if "embeddings" in inputs
-            else {"input_ids": inputs["ids"][None]}
-        )
+        embedded = inputs.get("embeddings")
+        given = {"input_ids": inputs["ids"][None]} if embedded is None else {"inputs_embeds": embedded[None]}
         given["position_ids"] = (positions + self._offset if self._offset else positions)[None]
         with step.running(), selecting(inputs["adapters"][:, None] if "adapters" in inputs else selected.get()):
             out = outputs_of(self.wide_module if wide else self.module, head, **given)

@@ -41,7 +41,7 @@ class CachedSequence:
 
     tokens: list[int]  # the owner appends to it
     prompt_length: int
-    salt: bytes | None = b""  # only leases of the same salt share a prefix; None shares nothing
+    salt: bytes | None = b""  # only sequences of the same salt share a prefix; None shares nothing
     reusable: int | None = None  # at most this many tokens may come from the prefix cache
     computed: int = 0
     tables: list[array] = field(default_factory=list)  # for each group, the pages from position 0 on
@@ -60,14 +60,12 @@ class CacheManager:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all content and all leases. Leases that were open must be cleared, not released."""
+        """Forget all content and all sequences. Those that were open must be cleared, not released."""
         capacity = self.capacity
         self._pools = [(Pool(capacity.pages, capacity.idle_pages), mask_spec) for mask_spec in capacity.groups]
         self._slots = Pool(capacity.slots, capacity.idle_slots)
         self._branches = Branches()
-        self._local_groups = [
-            group for group, mask_spec in enumerate(capacity.groups) if mask_spec.window or mask_spec.chunk
-        ]
+        self._local_groups = [group for group, mask in enumerate(capacity.groups) if mask.window or mask.chunk]
 
     @property
     def pages_in_use(self) -> int:
@@ -96,7 +94,7 @@ class CacheManager:
         return running.keys[page] == waiting.keys[page]
 
     def admit(self, sequence: CachedSequence, others: Sequence[CachedSequence]) -> bool:
-        """Open the lease on the longest cached prefix, if there is room for all its tokens beside those of `others`."""
+        """Start a sequence on the longest cached prefix, if there is room for its tokens beside those of `others`."""
         pages = self._cached_pages(sequence)
         sequence.computed = pages * self.page_size
         for pool, mask_spec in self._pools:
@@ -107,14 +105,10 @@ class CacheManager:
         if pages and self.capacity.slots:
             sequence.slot = self._slots.share(self._find(self._slots, sequence.keys[pages - 1]))
         sequences = sequence, *others
-        at_most = sum([len(each.tokens) for each in sequences]) // self.page_size + len(
-            sequences
-        )  # far quicker to count
+        tokens = sum([len(each.tokens) for each in sequences])
+        at_most = tokens // self.page_size + len(sequences)  # far quicker to count
         for group, (pool, _) in enumerate(self._pools):
-            if (
-                at_most > pool.available
-                and sum(self._missing_pages(each, group) for each in sequences) > pool.available
-            ):
+            if at_most > pool.available and pool.available < sum(self._missing_pages(one, group) for one in sequences):
                 self.release(sequence)
                 return False
         return True
@@ -185,7 +179,7 @@ class CacheManager:
         return copies
 
     def release(self, sequence: CachedSequence) -> None:
-        """The one place where a lease ends, whatever ended its request."""
+        """Takes back all that a sequence holds, whatever ended its request."""
         for table, first, (pool, _) in zip(sequence.tables, sequence.first_held, self._pools, strict=False):
             for page in reversed(table[first:]):  # so that a prefix outlives its continuations
                 pool.give_back(page)
@@ -250,9 +244,8 @@ class CacheManager:
     def _next_snapshot(self, sequence: CachedSequence, count: int) -> int:
         """State can be kept only where a step ends, so steps stop there."""
         if self.capacity.slots and sequence.salt is not None:
-            for pages in range(
-                sequence.computed // self.page_size + 1, (sequence.computed + count) // self.page_size + 1
-            ):
+            full = sequence.computed // self.page_size
+            for pages in range(full + 1, (sequence.computed + count) // self.page_size + 1):
                 if self._is_snapshot(sequence, pages):
                     return pages * self.page_size
         return sequence.computed + count

@@ -9,6 +9,8 @@ from regraft.kernels.operations import MaskSpec
 
 @dataclass(frozen=True)
 class PagedSpec:
+    """What one attention call caches for each token."""
+
     heads: int
     key_dim: int
     value_dim: int

@@ -48,6 +48,8 @@ class Record:
 
 
 class Layout:
+    """Where each cached call's bytes lie in a page or a state slot."""
+
     def __init__(self, specs: CacheSpecs, page_size: int, backend: Backend) -> None:
         self.specs, self.page_size, self.backend = specs, page_size, backend
         self.pages = [

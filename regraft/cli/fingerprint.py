@@ -22,7 +22,7 @@ _Files = dict[Path, tuple[int, ...]]  # the size and dates of each
 
 
 class Fingerprint:
-    """`digest` outlasts a copy or a new download, and not a write that keeps a file's size and date."""
+    """A checkpoint's `digest`, which outlasts a copy or a new download. Any write to its files changes it."""
 
     def __init__(self, model: str, revision: str | None, trust_remote_code: bool) -> None:
         self._source = model, revision, None, trust_remote_code

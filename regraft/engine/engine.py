@@ -99,20 +99,13 @@ class Engine:
 
     @overload
     def generate(
-        self, prompts: kw.OnePrompt, sampling: Sampling | None = None, **keywords: Unpack[kw.GenerateKeywords]
+        self, prompts: kw.OnePrompt, sampling: kw.Samplings = None, **fields: Unpack[kw.GenerateArgs]
     ) -> Completion: ...
     @overload
-    def generate(
-        self, prompts: kw.Arrays, sampling: kw.Samplings = None, **keywords: Unpack[kw.GenerateKeywords]
-    ) -> Any: ...
+    def generate(self, prompts: kw.Arrays, sampling: kw.Samplings = None, **fields: Unpack[kw.GenerateArgs]) -> Any: ...
     @overload
     def generate(
-        self,
-        prompts: kw.Prompts,
-        sampling: kw.Samplings = None,
-        *,
-        num_return_sequences: int | None = None,
-        **keywords: Unpack[kw.GenerateKeywords],
+        self, prompts: kw.Prompts, sampling: kw.Samplings = None, **fields: Unpack[kw.SamplesArgs]
     ) -> list[Completion]: ...
     def generate(self, prompts: Any, sampling: Any = None, *, progress: bool | None = None, **fields: Any) -> Any:
         """A Completion for one prompt; for many, or with `num_return_sequences`, a list in order."""
@@ -120,28 +113,20 @@ class Engine:
 
     @overload
     async def agenerate(
-        self, prompts: kw.OnePrompt, sampling: Sampling | None = None, **keywords: Unpack[kw.GenerateKeywords]
+        self, prompts: kw.OnePrompt, sampling: kw.Samplings = None, **fields: Unpack[kw.GenerateArgs]
     ) -> Completion: ...
     @overload
     async def agenerate(
-        self, prompts: kw.Arrays, sampling: kw.Samplings = None, **keywords: Unpack[kw.GenerateKeywords]
+        self, prompts: kw.Arrays, sampling: kw.Samplings = None, **fields: Unpack[kw.GenerateArgs]
     ) -> Any: ...
     @overload
     async def agenerate(
-        self,
-        prompts: kw.Prompts,
-        sampling: kw.Samplings = None,
-        *,
-        num_return_sequences: int | None = None,
-        **keywords: Unpack[kw.GenerateKeywords],
+        self, prompts: kw.Prompts, sampling: kw.Samplings = None, **fields: Unpack[kw.SamplesArgs]
     ) -> list[Completion]: ...
-    async def agenerate(
-        self, prompts: Any, sampling: Any = None, *, progress: bool | None = None, **fields: Any
-    ) -> Any:
+    async def agenerate(self, prompts: Any, sampling: Any = None, *, progress: Any = False, **fields: Any) -> Any:
         """`generate` for asyncio. Cancelling it frees its requests."""
-        requests, single = await in_background(
-            self._loop, lambda: self.request_builder().generate(prompts, sampling, **fields)
-        )
+        loop, builder = self._loop, self.request_builder
+        requests, single = await in_background(loop, lambda: builder().generate(prompts, sampling, **fields))
         submission = self.submit(progress=bool(progress))
         try:
             submission.add(requests)
@@ -154,29 +139,24 @@ class Engine:
 
     @overload
     def chat(
-        self, messages: kw.Conversation, sampling: Sampling | None = None, **keywords: Unpack[kw.ChatKeywords]
+        self, messages: kw.Conversation, sampling: kw.Samplings = None, **fields: Unpack[kw.ChatArgs]
     ) -> Completion: ...
     @overload
     def chat(
         self,
         messages: kw.Conversation | Sequence[kw.Conversation],
         sampling: kw.Samplings = None,
-        *,
-        num_return_sequences: int | None = None,
-        **keywords: Unpack[kw.ChatKeywords],
+        **fields: Unpack[kw.ChatSamplesArgs],
     ) -> list[Completion]: ...
     def chat(self, messages: Any, sampling: Any = None, *, progress: bool | None = None, **fields: Any) -> Any:
         """`generate` for one conversation or many, through the tokenizer's template. Completions have a `message`."""
         return self._finish(*self.request_builder().chat(messages, sampling, **fields), progress)
 
     def stream(
-        self,
-        prompt: kw.OnePrompt | kw.Arrays | kw.Conversation,
-        sampling: Sampling | None = None,
-        **keywords: Unpack[kw.StreamKeywords],
+        self, prompt: kw.Streamed, sampling: Sampling | None = None, **fields: Unpack[kw.StreamArgs]
     ) -> Iterator[Piece]:
         """The output for one prompt or conversation, piece by piece. It also takes the keywords of `chat`."""
-        request = self.request_builder().stream(prompt, sampling, **keywords)
+        request = self.request_builder().stream(prompt, sampling, **fields)
 
         def pieces() -> Iterator[Piece]:
             with self.submit([request]) as submission:
@@ -186,14 +166,11 @@ class Engine:
         return pieces()
 
     def astream(
-        self,
-        prompt: kw.OnePrompt | kw.Arrays | kw.Conversation,
-        sampling: Sampling | None = None,
-        **keywords: Unpack[kw.StreamKeywords],
+        self, prompt: kw.Streamed, sampling: Sampling | None = None, **fields: Unpack[kw.StreamArgs]
     ) -> AsyncIterator[Piece]:
         """`stream` for asyncio."""
         given = list(prompt) if type(prompt) is list or isinstance(prompt, Iterator) else prompt  # it may be read twice
-        work = before_looking(self._loop, lambda: self.request_builder().stream(given, sampling, **keywords))
+        work = before_looking(self._loop, lambda: self.request_builder().stream(given, sampling, **fields))
 
         async def pieces() -> AsyncIterator[Piece]:
             request = await in_background(self._loop, work)
@@ -204,18 +181,11 @@ class Engine:
         return pieces()
 
     def as_completed(
-        self,
-        prompts: kw.Prompts,
-        sampling: kw.Samplings = None,
-        *,
-        num_return_sequences: int | None = None,
-        **keywords: Unpack[kw.GenerateKeywords],
+        self, prompts: kw.Prompts, sampling: kw.Samplings = None, **fields: Unpack[kw.SamplesArgs]
     ) -> Iterator[Completion]:
         """Completions as they finish; each one's `index` names its prompt."""
-        progress = bool(keywords.pop("progress", False))
-        requests, _ = self.request_builder().generate(
-            prompts, sampling, num_return_sequences=num_return_sequences, **keywords
-        )
+        progress = bool(fields.pop("progress", False))
+        requests, _ = self.request_builder().generate(prompts, sampling, **fields)
 
         def completions() -> Iterator[Completion]:
             with self.submit(requests, progress=progress) as submission:
@@ -226,25 +196,25 @@ class Engine:
 
     @overload
     def score(
-        self, prompts: kw.OnePrompt, continuations: kw.OnePrompt | None = None, **keywords: Unpack[kw.ScoreKeywords]
+        self, prompts: kw.OnePrompt, continuations: kw.OnePrompt | None = None, **fields: Unpack[kw.ScoreArgs]
     ) -> Score: ...
     @overload
     def score(
-        self, prompts: kw.Arrays, continuations: kw.Prompts | None = None, **keywords: Unpack[kw.ScoreKeywords]
+        self, prompts: kw.Arrays, continuations: kw.Prompts | None = None, **fields: Unpack[kw.ScoreArgs]
     ) -> Any: ...
     @overload
     def score(
-        self, prompts: kw.Prompts, continuations: kw.Prompts | None = None, **keywords: Unpack[kw.ScoreKeywords]
+        self, prompts: kw.Prompts, continuations: kw.Prompts | None = None, **fields: Unpack[kw.ScoreArgs]
     ) -> list[Score]: ...
     def score(self, prompts: Any, continuations: Any = None, *, progress: bool | None = None, **keywords: Any) -> Any:
         """A Score for each continuation after its prompt, or with none for each prompt's tokens after the first."""
         return self._finish(*self.request_builder().score(prompts, continuations, **keywords), progress)
 
     @overload
-    def embed(self, prompts: kw.Prompts, pooling: None, **keywords: Unpack[kw.PromptKeywords]) -> list[Tensor]: ...
+    def embed(self, prompts: kw.Prompts, pooling: None, **fields: Unpack[kw.PromptArgs]) -> list[Tensor]: ...
     @overload
     def embed(
-        self, prompts: kw.Prompts, pooling: Literal["mean", "first", "last"], **keywords: Unpack[kw.PromptKeywords]
+        self, prompts: kw.Prompts, pooling: Literal["mean", "first", "last"], **fields: Unpack[kw.PromptArgs]
     ) -> Tensor: ...
     def embed(self, prompts: Any, pooling: str | None, *, progress: bool | None = None, **keywords: Any) -> Any:
         """The last hidden states, float32 and unnormalised: [prompts, hidden], or unpooled a [tokens, hidden] each."""

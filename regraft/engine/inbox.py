@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Sequence
 
-from regraft.runtime.requests import GenerateRequest, Request
+from regraft.runtime.requests import Request
 
 
 def calls_of(requests: Collection[Request]) -> list[list[Request]]:
@@ -17,8 +17,7 @@ def calls_of(requests: Collection[Request]) -> list[list[Request]]:
 
 def forget_fork(request: Request) -> None:
     """Lets a sample start by itself. The prefix cache does what is left of the fork."""
-    if isinstance(request, GenerateRequest):
-        request.followers, request.follows = [], False
+    request.followers, request.follows = (), False
 
 
 class Inbox(deque[Sequence[Request]]):

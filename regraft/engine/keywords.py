@@ -12,10 +12,11 @@ OnePrompt = str | Sequence[int]
 Arrays = Tensor | np.ndarray | Mapping[str, Any]  # one prompt or many, as their shapes say
 Prompts = OnePrompt | Arrays | Iterable[OnePrompt | Arrays]
 Conversation = Sequence[Mapping[str, Any]]
+Streamed = OnePrompt | Arrays | Conversation
 Samplings = Sampling | Sequence[Sampling] | None
 
 
-class SamplingKeywords(TypedDict, total=False):
+class SamplingArgs(TypedDict, total=False):
     """The fields of `Sampling`, but for `num_return_sequences`, which changes the type of a result."""
 
     max_new_tokens: int | None
@@ -41,28 +42,36 @@ class SamplingKeywords(TypedDict, total=False):
     choices: Sequence[str] | None
 
 
-class PromptKeywords(TypedDict, total=False):
+class PromptArgs(TypedDict, total=False):
     progress: bool | None
     add_special_tokens: bool
 
 
-class TemplateKeywords(TypedDict, total=False):
+class TemplateArgs(TypedDict, total=False):
     tools: Sequence[Any] | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-class GenerateKeywords(SamplingKeywords, PromptKeywords, total=False):
-    pass
+class GenerateArgs(SamplingArgs, PromptArgs, total=False):
+    """Of `generate`, with one result for each prompt."""
 
 
-class ScoreKeywords(PromptKeywords, total=False):
+class SamplesArgs(GenerateArgs, total=False):
+    num_return_sequences: int | None
+
+
+class ScoreArgs(PromptArgs, total=False):
     adapter: str | None
 
 
-class ChatKeywords(SamplingKeywords, TemplateKeywords, total=False):
+class ChatArgs(SamplingArgs, TemplateArgs, total=False):
     progress: bool | None
 
 
-class StreamKeywords(SamplingKeywords, TemplateKeywords, total=False):
+class ChatSamplesArgs(ChatArgs, total=False):
+    num_return_sequences: int | None
+
+
+class StreamArgs(SamplingArgs, TemplateArgs, total=False):
     add_special_tokens: bool

@@ -48,11 +48,9 @@ class Lifecycle:
         else:
             self.stepper = FallbackStepper(prepared, prepared.model, options, self.counters)
         return_freed_memory()
-        if prepared.reason and prepared.reason != self._warned_of:
-            self._warned_of = prepared.reason
-            warn(
-                f"regraft runs {type(self.model).__name__} one request at a time, on its own cache: {prepared.reason}."
-            )
+        if (reason := prepared.reason) and reason != self._warned_of:
+            self._warned_of = reason
+            warn(f"regraft runs {type(self.model).__name__} one request at a time, on its own cache: {reason}.")
         return self.stepper
 
     def drop_stepper(self) -> None:

@@ -244,6 +244,8 @@ class Loop:
     def _start(self, request: Request) -> None:
         request.restart()
         if request.done or request.withdrawn:
+            for follower in request.followers:
+                follower.follows = False
             self._end(request)
         else:
             self.stepper.add(request)
@@ -266,6 +268,9 @@ class Loop:
             self._inbox.note_entry()
         if self._withdrawals:
             self._withdrawals = False
+            # Samples whose leader has gone start again by themselves.
+            self._broken = any(not each.withdrawn for one in self._open if one.withdrawn for each in one.followers)
+            self._mend()
             self._open = {request: None for request in self._open if not request.withdrawn}
             self.stepper.drop_withdrawn()
         self.counters.scheduling_seconds += time.perf_counter() - started

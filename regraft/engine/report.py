@@ -17,7 +17,7 @@ def html_table(title: str, lines: list[tuple[str, str]]) -> str:
     return f"<div><b>{escape(title)}</b><table>{rows}</table></div>"
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, unsafe_hash=True)
 class Stats(Counters):
     """A copy of the engine's totals, and the cache's use now."""
 

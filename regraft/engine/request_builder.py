@@ -16,6 +16,7 @@ from regraft.sampling.resolution import ResolvedSampling, SamplingDefaults
 from regraft.text import chat, joins
 from regraft.text.prompts import Prompt, PromptReader, refuse, split_prompts
 
+_Samples = tuple[list[GenerateRequest], bool]
 MAX_SAMPLES_IN_CALL = 1 << 20  # beyond each prompt's first. At about 2 kB each, more would exhaust a small machine
 
 
@@ -35,14 +36,12 @@ class RequestBuilder:
 
     def generate(
         self, prompts: Any, sampling: Any = None, /, add_special_tokens: bool = True, **fields: Any
-    ) -> tuple[list[GenerateRequest], bool]:
+    ) -> _Samples:
         read, single = self.reader.read(prompts, add_special_tokens)
         requests, sampled = self._generating(read, sampling, fields)
         return requests, single and not sampled
 
-    def chat(
-        self, messages: Any, sampling: Any = None, /, tools: Any = None, **fields: Any
-    ) -> tuple[list[GenerateRequest], bool]:
+    def chat(self, messages: Any, sampling: Any = None, /, tools: Any = None, **fields: Any) -> _Samples:
         template = {name: fields.pop(name, None) for name in ("continue_final_message", "chat_template_kwargs")}
         prompts, single = chat.render(self._tokenizer, messages, tools=tools, **template, max_length=self._max_length)
         requests, sampled = self._generating([self.reader.check(prompt) for prompt in prompts], sampling, fields)
@@ -64,9 +63,7 @@ class RequestBuilder:
         requests[0].pieces = []
         return requests[0]
 
-    def _generating(
-        self, prompts: Sequence[Prompt | str], sampling: Any, overrides: Mapping[str, Any]
-    ) -> tuple[list[GenerateRequest], bool]:
+    def _generating(self, prompts: Sequence[Prompt | str], sampling: Any, overrides: Mapping[str, Any]) -> _Samples:
         """The requests, prompt by prompt, and whether `num_return_sequences` is set for any."""
         self.require_head()
         samplings, shared_seed = per_prompt(sampling, overrides, len(prompts))
@@ -165,9 +162,7 @@ class RequestBuilder:
         faults = (self._unscorable(*each) for each in zip(read, targets, strict=True))
         refuse({index: cause for index, cause in enumerate(faults) if cause})
         pairs = zip(self._good(read), self._good(targets), strict=True)
-        return [
-            ScoreRequest(index, prompt, end.token_ids) for index, (prompt, end) in enumerate(pairs)
-        ], single and one_end
+        return [ScoreRequest(at, prompt, end.token_ids) for at, (prompt, end) in enumerate(pairs)], single and one_end
 
     def embed(self, prompts: Any, pooling: str | None, add_special_tokens: bool = True) -> list[EmbedRequest]:
         if pooling not in POOLINGS:
@@ -177,14 +172,11 @@ class RequestBuilder:
         return [EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(self._good(read))]
 
     def adapter(self, name: str | None) -> int | None:
-        if name is not None and name not in self.prepared.adapters:
-            loaded = (
-                f"; the loaded ones are {', '.join(map(repr, self.prepared.adapters))}"
-                if self.prepared.adapters
-                else ""
-            )
+        adapters = self.prepared.adapters
+        if name is not None and name not in adapters:
+            loaded = f"; the loaded ones are {', '.join(map(repr, adapters))}" if adapters else ""
             raise RequestError(f"There is no adapter {name!r}{loaded}. Load it with engine.load_adapter.")
-        return None if name is None else self.prepared.adapters[name]
+        return None if name is None else adapters[name]
 
     def _resolve(self, sampling: Sampling) -> ResolvedSampling:
         self.adapter(sampling.adapter)
@@ -204,9 +196,8 @@ class RequestBuilder:
             return alone
         if isinstance(prompt, str) or len(prompt) > self._max_length:  # it is refused anyway
             return alone
-        tokens = joins.continuation(
-            self._tokenizer, given if isinstance(given, str) else prompt.token_ids, continuation
-        )
+        before = given if isinstance(given, str) else prompt.token_ids
+        tokens = joins.continuation(self._tokenizer, before, continuation)
         if tokens is None:
             return (
                 "it starts inside one of the tokenizer's tokens, and has no tokens of its own; "
@@ -222,10 +213,8 @@ class RequestBuilder:
         scored = prompt if continuation is None else continuation
         if scored.embeddings is not None or (prompt.embeddings is not None and self.prepared.reason):
             return "embeddings cannot be scored; give text or token ids"
-        if (token := max(scored.token_ids[continuation is None :], default=0)) >= self.prepared.logit_width:
-            return (
-                f"the model predicts only ids below {self.prepared.logit_width}, so {token} has no score; leave it out"
-            )
+        if (token := max(scored.token_ids[continuation is None :], default=0)) >= (width := self.prepared.logit_width):
+            return f"the model predicts only ids below {width}, so {token} has no score; leave it out"
         if self._has_encoder and (cause := self.fault(scored, 0)):
             return f"in its continuation, {cause}"
         return self.fault(prompt, 0 if continuation is None or self._has_encoder else len(continuation))

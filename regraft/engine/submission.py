@@ -82,8 +82,12 @@ class Submission:
 
     def add(self, requests: Sequence[Request]) -> None:
         """They join the next step. The samples of one prompt must come together."""
+        if any(request.submitted for request in requests):
+            raise RequestError("A request was submitted before. Make a new one with engine.request_builder().")
+        if {each for one in requests for each in one.followers} != {each for each in requests if each.follows}:
+            raise RequestError("The samples of one prompt were split up. Add them in one call.")
         for request in requests:
-            request.outbox, self._open[request] = self._outbox, None
+            request.outbox, request.submitted, self._open[request] = self._outbox, True, None
             if isinstance(request, GenerateRequest) and request.pieces is not None:
                 self._streams[request] = request.pieces, 0
         if self._progress:
@@ -102,6 +106,8 @@ class Submission:
     def wait(self, until: Callable[[], object]) -> None:
         """Runs steps, or waits for the thread that does, until a condition on the open requests holds."""
         while not until():
+            if len(self._outbox) >= len(self._open) and set(self._outbox.copy()).issuperset(self._open) and not until():
+                raise RuntimeError("All requests of this submission have ended, and the condition does not hold.")
             self._loop.advance(until, self._outbox)
             self._show_progress()
 

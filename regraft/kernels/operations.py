@@ -96,6 +96,8 @@ class Scoring:
 
 
 class Operation:
+    """A kind of kernel call, with all that stays the same from step to step."""
+
     mutates: ClassVar[bool] = False
 
     def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:

@@ -32,7 +32,7 @@ FORMATS = {"int8": Format(8, 64), "int4": Format(4, 32, has_zeros=True)}
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class QuantizedWeight(Weight):
-    """Rows are read out of it, and it is unpacked, in float32."""
+    """A weight that is held as integer codes. Rows are read out of it, and it is unpacked, in float32."""
 
     format: Format
     order: Tensor | None = None  # int32 [groups, depth]: the input that each code multiplies

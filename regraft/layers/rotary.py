@@ -37,7 +37,7 @@ class RopeScaling:
 
 
 def rotate_by_request(forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Call a rotary module's `forward(x, position_ids)` once for each horizon in the step."""
+    """Call a rotary module's `forward(x, position_ids)` once for each rope length in the step."""
     step, like = Step.current(), torch.empty(1, 1, x.shape[-1], dtype=x.dtype, device=x.device)
 
     def tables(positions: Tensor, rope_lengths: Tensor) -> Tensor:
@@ -49,6 +49,5 @@ def rotate_by_request(forward: Callable[..., Any], x: Tensor, *args: Any, **kwar
             parts.append(torch.stack(forward(like, padded[None], *args, **kwargs), 2)[0, :-1])
         return torch.cat(parts)[torch.cat(rows).argsort()]
 
-    return step.backend.run(Callback("rotary frequencies by request", tables), step.positions, step.rope_lengths)[
-        None
-    ].unbind(2)
+    callback = Callback("rotary frequencies by request", tables)
+    return step.backend.run(callback, step.positions, step.rope_lengths)[None].unbind(2)

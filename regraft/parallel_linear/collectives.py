@@ -218,7 +218,7 @@ class Group:
 
 @dataclass
 class PendingMessages:
-    """Messages on their way. All ranks read their mail in the same order."""
+    """Messages on their way. All ranks read theirs in the same order."""
 
     group: Group
     rest: bytes  # of this rank's message

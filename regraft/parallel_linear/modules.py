@@ -20,6 +20,8 @@ class _PackedModule(nn.Module):
 
 
 class ParallelLinear(_PackedModule):
+    """A linear layer that runs on a backend's kernels."""
+
     weight: Tensor
     bias: Tensor | None
 

@@ -30,7 +30,7 @@ class _Slice(Tensor):
 
 
 class PackedTensor(Tensor):
-    """Model code reads `.weight` for its dtype, to multiply by it, or to look tokens up in it.
+    """A packed weight as a tensor, for model code that reads its dtype, multiplies by it or looks tokens up in it.
 
     Shape and dtype cost nothing, a lookup reads the packed form, and any other use unpacks a temporary copy.
     """

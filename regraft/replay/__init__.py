@@ -29,7 +29,7 @@ def record(
     """
     if isinstance(backend, CpuBackend):
         inputs = example(3, 2)
-        return CpuReplay(trace(forward, inputs), inputs, backend, max(largest[0], 8), max(largest[1], 8))
+        return CpuReplay(trace(forward, inputs), inputs, backend, largest)
     if backend.name != "triton":
         raise UnrecordableError(f"the {backend.name} backend has no replay")
     # These import Triton, which is optional.

@@ -34,7 +34,9 @@ class Printer:
         reads = [f"Python has read {self._argument(item)}" for item in tape.host_reads]
         return [*inputs, *self._recipes, *dict.fromkeys(reads), *calls, f"return {tape.output!r}"]
 
-    def kernel(self, operation: ops.Operation) -> str:
+    def kernel(self, operation: ops.Operation | str) -> str:
+        if isinstance(operation, str):  # the code of an operation on rows
+            return operation
         parts = [operation.gate, operation.up] if isinstance(operation, ops.Gated) else [operation]
         weights = [each for each in leaves([vars(part) for part in parts]) if isinstance(each, ops.Weight)]
         details = [operation.name] if isinstance(operation, ops.Callback) else list(map(self._argument, weights))

@@ -7,7 +7,7 @@ derives everything else from that.
 import dataclasses
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,12 +33,14 @@ class Request(ABC):
     """One prompt on its way through the engine, with its progress, and at the end its result or error."""
 
     head = True  # whether it reads logits, or hidden states
+    followers: Sequence["GenerateRequest"] = ()  # other samples of the prompt, which wait for this one to compute it
+    follows = False
 
     def __init__(self, index: int, prompt: Prompt) -> None:
         self.index, self.prompt = index, prompt
         self.outbox: deque[Request] = deque()  # where its call waits for it
         self.error: Exception | None = None
-        self.withdrawn = False
+        self.submitted = self.withdrawn = False
         self.cached_tokens: int | None = None  # known once it has been admitted
         self.rope_length = 0
         self.adapter: int | None = None  # its number among those that are loaded
@@ -73,9 +75,12 @@ class Request(ABC):
 
     def result(self) -> Any:
         """What the request has produced. Raises the error that ended it, if one did."""
-        if self.error is not None:
-            raise self.error
+        self._require_success()
         return self._result()
+
+    def _require_success(self) -> None:
+        if self.error is not None or not self.complete:
+            raise self.error or RuntimeError("This request has not ended, or was cancelled. It has no result.")
 
     @abstractmethod
     def _result(self) -> Any: ...
@@ -88,8 +93,6 @@ class GenerateRequest(Request):
         super().__init__(generation.index, prompt)
         self.generation = generation
         self.pieces: list[Piece] | None = None  # of a stream: all so far, but for the last
-        self.followers: list[GenerateRequest] = []  # other samples of the prompt, which wait for this one to compute it
-        self.follows = False
         self.parse: Callable[[Completion], Completion] | None = None  # adds the message of a chat
 
     def restart(self) -> None:
@@ -123,8 +126,7 @@ class GenerateRequest(Request):
 
     def last_piece(self) -> Piece:
         """The piece that ends a stream, and holds the result."""
-        if self.error is not None:
-            raise self.error
+        self._require_success()
         piece = self._take_piece()
         return dataclasses.replace(piece, completion=self.parse(piece.completion)) if self.parse else piece
 

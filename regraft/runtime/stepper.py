@@ -69,7 +69,7 @@ class Stepper:
         self.reset()
 
     def add(self, request: Request) -> None:
-        if not (isinstance(request, GenerateRequest) and request.follows):
+        if not request.follows:
             self.scheduler.add(request)
 
     def drop_withdrawn(self) -> None:
@@ -178,13 +178,11 @@ class Stepper:
                 ticket.prefills[request] = slice(first, row)
             self.scheduler.cache.commit(request.sequence, count)
         self._counters.scheduling_seconds += time.perf_counter() - started
-        if parts := [(request, ticket.outputs[rows]) for request, rows in ticket.prefills.items()]:
-            room = sum(32 + 16 * len(outputs) for _, outputs in parts)
+        if prefills := ticket.prefills:
+            outputs = self._logits(ticket.outputs) if next(iter(prefills)).head else ticket.outputs
+            room = sum(32 + 16 * (rows.stop - rows.start) for rows in prefills.values())
             ticket.summaries = self._ranks.decide(
-                lambda: [
-                    request.summary(self._logits(outputs) if request.head else outputs) for request, outputs in parts
-                ],
-                room,
+                lambda: [each.summary(outputs[prefills[each]]) for each in prefills], room
             )
         if ticket.samples:
             ticket.choices = self._sample(ticket.outputs, ticket.samples)
@@ -252,7 +250,7 @@ class Stepper:
     def _refuse_first(self) -> list[Request]:
         """A request that cannot move with the cache to itself was accepted before a rebuild made the cache smaller."""
         first = next(iter(self.scheduler.running or self.scheduler.waiting), None)
-        stuck = [] if first is None else [first, *getattr(first, "followers", ())]
+        stuck = [] if first is None else [first, *first.followers]
         for request in stuck:
             request.error = MemoryError(f"The cache now holds only {self.max_length} tokens. Free memory and refresh.")
         self.scheduler.drop_ended(also_waiting=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from regraft.kernels.transfers import download, to_device
 from regraft.sampling import device_draws, host_draws
@@ -20,10 +21,10 @@ class Pending(NamedTuple):
     """Results that a device or another rank is still working on."""
 
     wait: Callable[[], list] = list
-    ids: Callable[[], torch.Tensor] | None = None  # the chosen tokens, on the device, for a step that runs ahead
+    ids: Callable[[], Tensor] | None = None  # the chosen tokens, on the device, for a step that runs ahead
 
 
-def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
+def choose(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
     """The next token for each row of `logits` [rows, vocabulary], or the error that ends that row's request.
 
     Changes neither the logits nor a generation, so an interrupted step can simply run again.
@@ -31,7 +32,7 @@ def choose(logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choi
     return start(logits, generations, on_device=not logits.is_cpu).wait()
 
 
-def start(logits: torch.Tensor, generations: Sequence[Generation], on_device: bool) -> Pending:
+def start(logits: Tensor, generations: Sequence[Generation], on_device: bool) -> Pending:
     """Begins `choose`. Once it returns, the next step may be launched, and may overwrite the logits."""
     if not on_device:
         results = _choose_on_host(logits, generations)
@@ -42,7 +43,7 @@ def start(logits: torch.Tensor, generations: Sequence[Generation], on_device: bo
     return (_tokens_on_device if only_tokens else _choose_on_device)(logits.detach(), generations)
 
 
-def _choose_on_host(logits: torch.Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
+def _choose_on_host(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
     rows = (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True)
     results: list[Choice | Exception] = []
     with np.errstate(all="ignore"):
@@ -82,7 +83,7 @@ def _choose_row(raw: np.ndarray, generation: Generation) -> Choice:
     return _for_stock(choice, generation, logits, scores) if settings.stopping_criteria or settings.observer else choice
 
 
-def _choose_on_device(logits: torch.Tensor, generations: Sequence[Generation]) -> Pending:
+def _choose_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pending:
     """In torch operations, with one copy of a few numbers per row to the host."""
     raw = scores = logits.to(torch.float32, copy=any(each.settings.observer for each in generations))
     failures: dict[int, Exception] = {}
@@ -117,7 +118,7 @@ def _choose_on_device(logits: torch.Tensor, generations: Sequence[Generation]) -
     )
 
 
-def _tokens_on_device(logits: torch.Tensor, generations: Sequence[Generation]) -> Pending:
+def _tokens_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pending:
     """The usual case, in the fewest launches: with a small model, the host's time is what bounds a step."""
     peaks, tokens = _peaks_and_tokens(logits, generations)
     tokens = tokens.where(peaks.isfinite(), -1)[:, 0]
@@ -128,7 +129,7 @@ def _tokens_on_device(logits: torch.Tensor, generations: Sequence[Generation]) -
     )
 
 
-def _peaks_and_tokens(scores: torch.Tensor, generations: Sequence[Generation]) -> tuple[torch.Tensor, torch.Tensor]:
+def _peaks_and_tokens(scores: Tensor, generations: Sequence[Generation]) -> tuple[Tensor, Tensor]:
     """Both [rows, 1]."""
     peaks, tokens = scores.max(1, keepdim=True)
     sampled = [row for row, generation in enumerate(generations) if generation.settings.do_sample]
@@ -140,9 +141,7 @@ def _peaks_and_tokens(scores: torch.Tensor, generations: Sequence[Generation]) -
     return peaks, tokens
 
 
-def _summaries(
-    raw: torch.Tensor, scores: torch.Tensor, generations: Sequence[Generation], top_count: int
-) -> torch.Tensor:
+def _summaries(raw: Tensor, scores: Tensor, generations: Sequence[Generation], top_count: int) -> Tensor:
     """float64 [rows, 4 + 2 * top_count]: token, largest logit, largest score, log-probability, top ids, their own."""
     peaks, tokens = _peaks_and_tokens(scores, generations)
     wants_logprobs = any(generation.settings.logprobs for generation in generations)
@@ -154,15 +153,15 @@ def _summaries(
     return torch.cat([column.double() for column in columns], 1)
 
 
-def _processed(logits: torch.Tensor, generation: Generation) -> torch.Tensor:
+def _processed(logits: Tensor, generation: Generation) -> Tensor:
     """One row [vocabulary] after the request's processors, which get a copy since some work in place."""
     if generation.settings.make_processors is None:
         return logits
     input_ids, scores = generation.input_ids(logits.device), logits[None].clone()
     for processor in generation.processors(logits.device):
         scores = processor(input_ids, scores)
-        if not isinstance(scores, torch.Tensor) or scores.shape != (1, len(logits)):
-            got = f"shape {list(scores.shape)}" if isinstance(scores, torch.Tensor) else type(scores).__name__
+        if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
+            got = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
             name = getattr(processor, "__name__", type(processor).__name__)
             raise TypeError(
                 f"The logits processor {name} returned {got}. It must return a tensor of shape [1, {len(logits)}]."
@@ -170,7 +169,7 @@ def _processed(logits: torch.Tensor, generation: Generation) -> torch.Tensor:
     return scores[0].detach().to(logits)
 
 
-def _for_stock(choice: Choice, generation: Generation, logits: torch.Tensor, scores: torch.Tensor) -> Choice:
+def _for_stock(choice: Choice, generation: Generation, logits: Tensor, scores: Tensor) -> Choice:
     """Adds what a patched `generate` needs: its criteria's verdict, and rows that outlive the step's buffers."""
     settings = generation.settings
     if settings.observer is not None:
@@ -204,7 +203,7 @@ def _check_scores(peak: float) -> None:
         raise FloatingPointError("The logits processors ruled out every token. Loosen them so that one is left.")
 
 
-def token_scores(logits: torch.Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
+def token_scores(logits: Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
     """For each row of `logits` [rows, vocabulary], its target's log-probability and whether greedy would pick it.
 
     Raises FloatingPointError if a row is not finite.
@@ -223,7 +222,7 @@ def token_scores(logits: torch.Tensor, targets: Sequence[int]) -> tuple[list[flo
     return logprobs, is_greedy
 
 
-def token_scores_on_device(logits: torch.Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
+def token_scores_on_device(logits: Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
     """`token_scores` in torch operations."""
     if not targets:
         return [], []

@@ -11,7 +11,7 @@ from regraft.text.detokenizer import BYTE_TOKEN, REPLACEMENT
 
 
 class Vocabulary:
-    """Read from what the tokenizer decodes, so that a constraint and `Completion.text` cannot disagree.
+    """Each token's bytes, as the tokenizer decodes them, so that a constraint and `Completion.text` agree.
 
     Attributes:
         anchor: A token that others are decoded behind, since the first token of a text may lose its space.

@@ -28,6 +28,8 @@ _CUT_TOKENS, _MARGIN = 8, 256  # tokens that the count may be too high by: for e
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """A prompt as the model takes it: token ids, or embeddings."""
+
     token_ids: list[int]  # empty if there are embeddings
     embeddings: torch.Tensor | None = None  # [tokens, hidden], in the caller's dtype and on the caller's device
     turn: Literal["new", "continued"] | None = None  # in a conversation, the message that the output is to be

@@ -156,3 +156,11 @@ def test_bench_gives_both_sides_the_same_work(run, tmp_path, monkeypatch):
     outcome = run("bench", tmp_path, "--prompts", 3, "--prompt-tokens", 40, "--new-tokens", 5)
     assert work[:2] == work[2:]
     assert outcome.out.splitlines()[-1].split() == ["3", "prompts", "10.0", "5.0", "2.0x"]
+
+
+def test_check_shows_the_fused_step_on_request(run, checkpoint):
+    shown = run("check", checkpoint, "--show")
+    assert shown.status == 0
+    assert "stage 1: " in shown.out
+    assert "q_proj.weight" in shown.out
+    assert "no recorded step" in run("check", checkpoint, "--show", "--backend", "torch").out

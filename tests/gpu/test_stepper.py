@@ -215,3 +215,17 @@ def test_a_step_that_does_not_fit_on_the_gpu():
             assert_matches(engine, copy.deepcopy(model).cpu())
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_draft_model_is_replayed_from_graphs():
+    model = reference("llama")
+    engine = on_triton(model, speculation=regraft.Draft(copy.deepcopy(model).to(DEVICE)))
+    assert_matches(engine, model, [ids(3)], new_tokens=6)
+    assert engine.stats.accepted_tokens == engine.stats.proposed_tokens > 0
+    assert engine._loop.stepper._proposer._executor.replay(True).graphs._graphs
+
+
+def test_the_fused_step_is_described_with_the_recipes_of_its_norms():
+    text = shared_engine("llama").describe_step()
+    assert "= norm_weight(model.layers.0.input_layernorm.weight" in text
+    assert "RotaryCacheWrite(" in text

@@ -8,8 +8,7 @@ from torch.nn import functional as F
 
 import regraft
 from regraft.kernels.cpu import CpuBackend, levels
-from regraft.kernels.cpu.encoding import Opcode
-from regraft.kernels.operations import Linear, Lookup, TakeRows, Weight
+from regraft.kernels.operations import Gated, Linear, Lookup, TakeRows, Weight
 from regraft.replay import UnrecordableError, as_tensors, record
 from tests.zoo import tiny_model
 
@@ -145,7 +144,7 @@ def test_a_gate_joins_its_products_only_where_that_changes_nothing(name):
     )
     inputs = named(*[list(range(20))] * 3)
     torch.testing.assert_close(program.run(inputs, 1), forward(inputs))
-    assert bool(program._backend.seconds[Opcode.gated_linear]) == joins
+    assert any(isinstance(stage[0], Gated) for stage in program.stages) == joins
 
 
 COUNTER = torch.zeros(())

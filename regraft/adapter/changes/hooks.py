@@ -99,7 +99,10 @@ class _Caller:
 
 
 class HookBridge:
-    """A hook is handed the user's own module, in eval mode. What it sets on any module is set on the twin too."""
+    """The link by which the user's forward hooks run on the engine's twin.
+
+    A hook is handed the user's own module, in eval mode. What it sets on any module is set on the twin too.
+    """
 
     def __init__(self, source: nn.Module, target: nn.Module | None) -> None:
         """With no `target`, the user's own modules run."""

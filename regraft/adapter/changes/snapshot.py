@@ -93,7 +93,9 @@ class _ContextValue:
 
 
 class Snapshot:
-    """Two snapshots have equal `facts` if the model computes the same from the same tensors and arrays.
+    """All that a model's forward pass can reach, at one moment.
+
+    Two snapshots have equal `facts` if the model computes the same from the same tensors and arrays.
 
     Modules, configs and containers are followed in full. Of classes and other objects, only what a reached function
     mentions is, so that a trainer or a data set behind a wrapper costs nothing.

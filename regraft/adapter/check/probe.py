@@ -36,10 +36,7 @@ class _ClampedIndices(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is Tensor.__getitem__ and isinstance(args[1], tuple) and all(isinstance(x, Tensor) for x in args[1]):
-            args = (
-                args[0],
-                tuple(index.clamp(max=size - 1) for index, size in zip(args[1], args[0].shape, strict=False)),
-            )
+            args = args[0], tuple(index.clamp(max=n - 1) for index, n in zip(args[1], args[0].shape, strict=False))
         return func(*args, **kwargs or {})
 
 
@@ -59,12 +56,8 @@ class MaskRule:
         edges = [0, span, 2 * span, 3 * span + span // 2, 1 << 17]
         positions = torch.tensor(sorted({max(at + by, 0) for at in edges for by in range(-3, 4)}), device=self.device)
         visible = self.visible(positions, positions)
-        local = [
-            MaskSpec(window=span),
-            MaskSpec(chunk=span),
-            MaskSpec(span + 1, causal=False),
-            MaskSpec(span, causal=False),
-        ]
+        both_ways = MaskSpec(span + 1, causal=False), MaskSpec(span, causal=False)
+        local = [MaskSpec(window=span), MaskSpec(chunk=span), *both_ways]
         for mask_spec in (MaskSpec(), MaskSpec(causal=False), *local):
             if torch.equal(mask_spec.mask(positions, positions), visible):
                 return mask_spec
@@ -95,7 +88,7 @@ class SeenFunction:
 
 @dataclass
 class Probe:
-    """`model` is a float32 twin with eager attention."""
+    """A float32 twin with eager attention, and what its attention calls and mixers were seen to do."""
 
     model: Any
     attention: list[SeenAttention] = field(default_factory=list)
@@ -164,12 +157,10 @@ def _attention(
         raise UnsupportedModelError(f"{name} has no `eager_attention_forward` to check against")
     if len(query) != 1 or query.shape[2] != key.shape[2]:
         raise UnsupportedModelError(f"{name} attends to something other than the tokens of its input")
-    rule, mask_spec = made[0] if made else (None, MaskSpec(causal=False))
+    rule, spec = made[0] if made else (None, MaskSpec(causal=False))
     inputs, (expanded_key, expanded_value) = probe.expansion
     latent_inputs = inputs if expanded_key is key and expanded_value is value else None
-    probe.attention.append(
-        SeenAttention(module, name, eager, query, key, value, kwargs, rule, mask_spec, latent_inputs)
-    )
+    probe.attention.append(SeenAttention(module, name, eager, query, key, value, kwargs, rule, spec, latent_inputs))
     return eager(module, query, key, value, attention_mask, **kwargs)
 
 

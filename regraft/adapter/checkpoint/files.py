@@ -42,7 +42,7 @@ class UnknownFileError(CheckpointError):
 
 
 class Checkpoint:
-    """Files are downloaded one at a time, when they are asked for, and all from one commit."""
+    """A folder or a Hub repository. Its files are downloaded when they are asked for, all from one commit."""
 
     def __init__(
         self,

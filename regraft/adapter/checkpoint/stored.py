@@ -42,7 +42,7 @@ class _Content:
 
 
 class StoredTensor(Tensor):
-    """Shape, dtype, `stack` and `cat` cost nothing. Any other use reads the values, and keeps them."""
+    """A tensor that is still in its file. Any use but shape, dtype, `stack` and `cat` reads its values, once."""
 
     content: _Content
     __torch_function__ = torch_compat.disabled_torch_function

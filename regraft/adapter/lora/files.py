@@ -42,6 +42,8 @@ class Part:
 
 @dataclass
 class LoraFile:
+    """A LoRA adapter's settings and tensors."""
+
     source: str
     config: dict[str, Any]
     # By module, and by parameter or else depth of nesting: PEFT wraps a module once for each parameter that it adapts.

@@ -109,9 +109,7 @@ def _choose(number: int, own: Any, other: Any) -> Any:
 
 def _copy_with(module: Any, parameters: dict[str, Tensor], backend: Backend) -> nn.Module:
     copy = twin(module)
-    parameters_of(copy).update(
-        {name: tensor.to(parameters_of(module)[name].dtype) for name, tensor in parameters.items()}
-    )
+    parameters_of(copy).update({name: tensor.to(getattr(module, name).dtype) for name, tensor in parameters.items()})
     if isinstance(module, ParallelLinear):
         matrix = copy.weight.T if module.transposed else copy.weight
         weight = backend.pack(matrix) if "weight" in parameters else module.operation.weight

@@ -197,9 +197,8 @@ class Rewrite:
             return
         if not is_experts(module) or not self._can_replace(module, True, *weight_names(module)):
             return
-        grouped = GroupedExperts.pack(
-            module, self._backend, self._packer.pack, compat.apply_gate, compat.apply_post_expert_norm
-        )
+        finders = compat.apply_gate, compat.apply_post_expert_norm
+        grouped = GroupedExperts.pack(module, self._backend, self._packer.pack, *finders)
         self._untrimmed += grouped.up.weight.data.nbytes + grouped.down.weight.data.nbytes
         kind = type(module), grouped.up.weight.data.shape, grouped.down.weight.kind[0]
         if self._is_new(*kind):
@@ -215,15 +214,10 @@ class Rewrite:
         count = min(up.groups, 2 if up.columns * up.depth < 1 << 24 else 1)
         sample = twin(module)
         for name, weight in zip(weight_names(module), (up, grouped.down.weight), strict=True):
-            parameters_of(sample)[name] = matrices_held(
-                weight, parameters_of(module)[name], module.is_transposed, count
-            )
+            parameters_of(sample)[name] = matrices_held(weight, getattr(module, name), module.is_transposed, count)
         for part in sample.modules():
-            for name, tensor in parameters_of(part).items():
-                if tensor is not None:
-                    parameters_of(part)[name] = (
-                        tensor[:count] if part is sample and tensor.ndim == 3 else tensor
-                    ).float()
+            for name, tensor in part.named_parameters(recurse=False, remove_duplicate=False):
+                parameters_of(part)[name] = (tensor[:count] if part is sample and tensor.ndim == 3 else tensor).float()
         hidden, weights = noise(3, up.depth, device=device), noise(3, count, device=device).abs()
         ids = torch.stack([torch.arange(count, device=device).roll(row) for row in range(3)])
         expected = own_code(module)(sample, hidden, ids, weights)

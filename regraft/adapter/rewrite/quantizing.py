@@ -53,7 +53,7 @@ def _routers(model: Any) -> set[int]:
 
 
 class Packer:
-    """`quantization` is a key of `FORMATS`, or None. A weight that a checkpoint stored as codes keeps them."""
+    """Packs a model's weights for a backend, as floats or as `quantization` says. Stored codes stay codes."""
 
     def __init__(self, model: Any, backend: Backend, quantization: str | None) -> None:
         self._backend, self._format = backend, FORMATS[quantization] if quantization else None

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from regraft.adapter.sharding.plan import Plan, can_cut
+from regraft.adapter.sharding.plan import ShardPlan, can_cut
 from regraft.parallel_linear.shards import dealt, summed
 
 _USUAL = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
@@ -24,7 +24,7 @@ def _is_usual(block: Any) -> bool:
     return all("norm" in name and each.shape == (block.head_dim,) for name, each in others)
 
 
-def split_attention(plan: Plan, name: str, block: Any) -> bool:
+def split_attention(plan: ShardPlan, name: str, block: Any) -> bool:
     """By the model's plan, or for the usual layout without one. Returns whether the block is of this sort."""
     value_dim = _value_dim(block)
     if value_dim is None:

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from regraft.adapter.check.comparison import require_close
 from regraft.adapter.rewrite.twin import twin, widen
-from regraft.adapter.sharding.plan import Plan, put, tensors_of
+from regraft.adapter.sharding.plan import ShardPlan, put, tensors_of
 from regraft.parallel_linear.shards import Collectives
 from regraft.torch_compat import tree_leaves, tree_map_only
 
 
 def check_blocks(
-    plan: Plan, model: Any, run: Callable[[Any], Tensor], collectives: Collectives, tolerance: float
+    plan: ShardPlan, model: Any, run: Callable[[Any], Tensor], collectives: Collectives, tolerance: float
 ) -> float:
     """`model` is connected, and `run` is its forward pass. Only one whole block is in memory at a time."""
     seen: dict[str, tuple[Any, Any]] = {}

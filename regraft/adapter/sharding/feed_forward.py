@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from regraft.adapter import compat
 from regraft.adapter.check.comparison import noise
 from regraft.adapter.rewrite.twin import own_code, twin
-from regraft.adapter.sharding.plan import Plan, can_cut, kind_of, put, tensors_of
+from regraft.adapter.sharding.plan import ShardPlan, can_cut, kind_of, put, tensors_of
 from regraft.layers.experts import weight_names
 from regraft.layers.parallel import dispatched, on_own_tokens
 from regraft.parallel_linear.shards import Cut, Shares, dealt, fused, summed
@@ -61,7 +61,7 @@ def _inner_activations(mlp: nn.Module, down: str, ups: list[str], cut: Cut | Non
 
 
 class MlpSplitter:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ShardPlan) -> None:
         self._plan = plan
         self._found: dict[tuple, tuple[str, Shares] | None] = {}
 
@@ -119,7 +119,7 @@ def _gate_layout(experts: Any, inner: int, ranks: int) -> Shares | None:
     return None
 
 
-def split_experts(plan: Plan, name: str, experts: Any) -> None:
+def split_experts(plan: ShardPlan, name: str, experts: Any) -> None:
     """Every rank gets a slice of each expert. The weighted sum is linear, so one reduction follows it."""
     (up, down), outputs = weight_names(experts), 2 if experts.is_transposed else 1
     inner = getattr(experts, down).shape[3 - outputs]
@@ -136,7 +136,7 @@ def split_experts(plan: Plan, name: str, experts: Any) -> None:
         plan.wraps[name].append(summed)
 
 
-def deal_experts(plan: Plan, name: str, experts: Any, block: str) -> None:
+def deal_experts(plan: ShardPlan, name: str, experts: Any, block: str) -> None:
     """`block` is the module that runs on a rank's own tokens: the experts and their router, or the experts alone."""
     count = len(experts.down_proj)
     if getattr(experts, "has_post_expert_norm", False):

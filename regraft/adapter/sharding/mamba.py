@@ -5,13 +5,13 @@ from typing import Any
 from torch import nn
 
 from regraft.adapter.rewrite.twin import names_used
-from regraft.adapter.sharding.plan import Plan, can_cut
+from regraft.adapter.sharding.plan import ShardPlan, can_cut
 from regraft.layers.parallel import normed_across_ranks
 from regraft.parallel_linear.shards import Shares, dealt, fused, summed
 from regraft.torch_compat import buffers_of
 
 
-def split_mixer(plan: Plan, name: str, mixer: Any) -> bool:
+def split_mixer(plan: ShardPlan, name: str, mixer: Any) -> bool:
     """Returns whether the module is a Mamba mixer."""
     scans = names_used(mixer)
     if "mamba_scan_forward" in scans:
@@ -27,14 +27,14 @@ def split_mixer(plan: Plan, name: str, mixer: Any) -> bool:
     return True
 
 
-def _convolution(plan: Plan, name: str, conv: nn.Conv1d, shares: Shares) -> int:
+def _convolution(plan: ShardPlan, name: str, conv: nn.Conv1d, shares: Shares) -> int:
     for key, _ in conv.named_parameters():
         width = plan.cut(f"{name}.conv1d.{key}", 0, shares).width
     plan.resize(f"{name}.conv1d", conv, "in_channels out_channels groups", conv.groups, width)
     return width
 
 
-def _by_channel(plan: Plan, name: str, mixer: Any) -> None:
+def _by_channel(plan: ShardPlan, name: str, mixer: Any) -> None:
     inner = mixer.out_proj.in_features
     channels = dealt(inner, plan.ranks)
     plan.check_later(name, mixer)
@@ -47,7 +47,7 @@ def _by_channel(plan: Plan, name: str, mixer: Any) -> None:
     plan.by_inputs(f"{name}.out_proj", mixer.out_proj, channels, summed)
 
 
-def _by_head(plan: Plan, name: str, mixer: Any) -> None:
+def _by_head(plan: ShardPlan, name: str, mixer: Any) -> None:
     count, groups, inner, ranks = mixer.num_heads, mixer.n_groups, mixer.out_proj.in_features, plan.ranks
     if not plan.divides(f"{count} Mamba heads in {groups} groups", count, groups):
         return

@@ -40,8 +40,8 @@ def kind_of(module: nn.Module) -> tuple:
     return type(module), *numbers, *((name, tensor.shape) for name, tensor in tensors_of(module).items())
 
 
-class Plan:
-    """It is made from shapes and code alone, so the model may be on the meta device. Keys are names in the model.
+class ShardPlan:
+    """One rank's slices of a model. Keys are names in the model, which may be on the meta device.
 
     Attributes:
         cuts: The slice that this rank holds of each tensor that is not whole.

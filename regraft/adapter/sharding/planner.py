@@ -9,7 +9,7 @@ from regraft.adapter.rewrite.modules import is_experts
 from regraft.adapter.sharding.attention import split_attention
 from regraft.adapter.sharding.feed_forward import MlpSplitter, deal_experts, split_experts, takes_one_input
 from regraft.adapter.sharding.mamba import split_mixer
-from regraft.adapter.sharding.plan import Plan, can_cut
+from regraft.adapter.sharding.plan import ShardPlan, can_cut
 from regraft.errors import UnsupportedModelError
 from regraft.parallel_linear.shards import Shares, by_vocabulary, dealt, fused, gathered, split_and_summed, summed
 
@@ -21,9 +21,9 @@ _WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "local
 _KNOWN = {*_GATHERING, *_SPLITTING, *_COLUMNS, *_ROWS, *_REDUCING, *_WHOLE, "embedding_rowwise", "embedding_colwise"}
 
 
-def plan_slices(model: Any, ranks: int, rank: int, whole_experts: bool, is_held: Callable[[str], bool]) -> Plan:
+def plan_slices(model: Any, ranks: int, rank: int, whole_experts: bool, is_held: Callable[[str], bool]) -> ShardPlan:
     """`is_held` says whether a module is in this rank's stage."""
-    plan, model_name = Plan(model, ranks, rank), type(model).__name__
+    plan, model_name = ShardPlan(model, ranks, rank), type(model).__name__
     if ranks == 1:
         return plan
     for pattern, style in plan.styles.items():
@@ -53,7 +53,7 @@ def _shares(style: str, size: int, ranks: int) -> Shares:
 
 
 class _Planner:
-    def __init__(self, plan: Plan, model: Any, whole_experts: bool, is_held: Callable[[str], bool]) -> None:
+    def __init__(self, plan: ShardPlan, model: Any, whole_experts: bool, is_held: Callable[[str], bool]) -> None:
         self._plan, self._whole_experts, self._is_held = plan, whole_experts, is_held
         self._split_mlp = MlpSplitter(plan)
         text = model.config.get_text_config(decoder=True)

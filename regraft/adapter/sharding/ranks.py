@@ -33,7 +33,7 @@ def _start(count: int, timeout: float) -> None:
 
 
 class Ranks:
-    """Neighbouring ranks share a stage, so that tensor parallelism stays inside a host.
+    """The ranks of one engine. Neighbours share a stage, so that tensor parallelism stays inside a host.
 
     Attributes:
         control: All ranks, on CPUs, for everything that they must agree on.

@@ -32,7 +32,7 @@ def _only_when_connected(original: Callable) -> Callable:
 
 
 class Shard:
-    """`model` is whole, and may be on the meta device. The sizes here are those of the whole."""
+    """One rank's part of `model`, which is whole and may be on the meta device. Sizes here are of the whole."""
 
     def __init__(self, ranks: Ranks, model: Any) -> None:
         if model.config.is_encoder_decoder or model.main_input_name != "input_ids":

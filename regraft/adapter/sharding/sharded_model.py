@@ -29,7 +29,7 @@ _ROUNDED_BLOCK = 0.1  # when products round their inputs; a wrong slice gives er
 
 
 class ShardedModel(PreparedModel):
-    """`loaded` is given if the loader has read `source` as a part. Otherwise the part is taken from a twin of it."""
+    """One rank's shard, prepared. It is `loaded` if the loader has read only that, and else cut from a twin."""
 
     def __init__(
         self,

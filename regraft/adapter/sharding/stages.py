@@ -55,7 +55,7 @@ def _without_hooks(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> A
 
 
 class PipelineStage:
-    """Unless it is `live`, a stage runs by itself: it neither receives nor sends. Activations travel in float32."""
+    """A run of a model's layers. Only while it is `live` does it receive and send activations, in float32."""
 
     collectives: Collectives
 

@@ -31,6 +31,8 @@ def _strided(tensor: Tensor) -> list[int]:
 
 
 class CpuBackend(Backend):
+    """The C++ kernels of one instruction-set level, with weights packed into panels."""
+
     name = "cpu"
     device = torch.device("cpu")
     rounds_for_codes = True
@@ -41,11 +43,9 @@ class CpuBackend(Backend):
         self.description = f"native {level}"
         self._run = module.run
         self._slabs = Slabs()
-        self.seconds = array("d", [0.0] * len(Opcode))  # spent in each kind of instruction
 
     def run_program(self, words: array, tokens: int = 0, logit_rows: int = 0, segments: int = 0) -> None:
-        counts = tokens, logit_rows, segments
-        self._run(*words.buffer_info(), *counts, torch.get_num_threads(), self.seconds.buffer_info()[0])
+        self._run(*words.buffer_info(), tokens, logit_rows, segments, torch.get_num_threads())
 
     def rounds_inputs(self, dtype: torch.dtype) -> bool:
         return dtype == torch.bfloat16 and self.description.endswith(("avx512", "amx"))

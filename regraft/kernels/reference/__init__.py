@@ -24,6 +24,8 @@ _KERNELS: dict = {
 
 
 class ReferenceBackend(Backend):
+    """The kernels in plain PyTorch, on any device."""
+
     name = "torch"
     description = "PyTorch"
 

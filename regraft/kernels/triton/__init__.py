@@ -60,7 +60,7 @@ _LONG_PROMPTS = "mamba-ssm for long prompts, else Triton"
 
 
 class TritonBackend(Backend):
-    """Weights, pages and states have the layout of the PyTorch kernels, so a model's weights are never copied."""
+    """The kernels for CUDA. They read the layouts of the PyTorch kernels, so a model's weights are never copied."""
 
     name = "triton"
 

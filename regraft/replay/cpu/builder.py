@@ -49,6 +49,8 @@ def _filled_in(tokens: np.ndarray, count: int) -> np.ndarray:
 
 
 class Builder:
+    """A graph under construction. Each method adds the nodes for one operation, and returns its result's cells."""
+
     def __init__(self, backend: CpuBackend, tokens: int, logit_rows: int) -> None:
         assert tokens != logit_rows, "the number of rows tells which kind they are"
         self.graph, self._backend = Graph(), backend

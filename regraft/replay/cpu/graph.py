@@ -81,6 +81,8 @@ class KernelNode(Node):
 
 @dataclass
 class Graph:
+    """A step as operations on the row of one token, in order."""
+
     values: list[RowValue] = field(default_factory=lambda: [RowValue(0, 0)])  # number 0 stands for constants
     nodes: list[Node] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)

@@ -4,7 +4,7 @@ import functools
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ class CpuReplay(Replay):
     """A step as one native program, which returns to Python only for the calls that PyTorch must run."""
 
     def __init__(
-        self, tape: Tape, example: Mapping[str, Tensor], backend: CpuBackend, max_tokens: int, max_logit_rows: int
+        self, tape: Tape, example: Mapping[str, Tensor], backend: CpuBackend, largest: tuple[int, int]
     ) -> None:
         fold_constants(tape)
         drop_unused(tape)
@@ -61,7 +61,7 @@ class CpuReplay(Replay):
         graph = lower(tape, example, backend)
         tape.forget_constants()
         self._tape, self._backend, stages = tape, backend, fuse(graph)
-        encoder = _Encoder(graph, stages, {TOKENS: max_tokens, LOGIT_ROWS: max_logit_rows})
+        encoder = _Encoder(graph, stages, {TOKENS: max(largest[0], 8), LOGIT_ROWS: max(largest[1], 8)})
         self._parts: list[array | _Callback] = []
         for stage in stages:
             part = encoder.encode(stage)
@@ -71,18 +71,13 @@ class CpuReplay(Replay):
                 last.extend(part)
             else:
                 self._parts.append(array("q", part))
-        self._inputs = {
-            name: encoder.tensor(graph.whole(value), ()).numpy()
-            for name, value in zip(tape.inputs, graph.inputs, strict=True)
-        }
+        buffers = (encoder.tensor(graph.whole(value), ()).numpy() for value in graph.inputs)
+        self._inputs = dict(zip(tape.inputs, buffers, strict=True))
         output = encoder.tensor(graph.whole(graph.output), (graph.values[graph.output].width,))
         # A step's weights push PyTorch's code out of the caches, so even a slice takes tens of microseconds.
         self._first_rows = functools.lru_cache(1)(lambda count: output[:count])
         self._memory, self._pointed_at = encoder.memory, encoder.pointed_at
-        self.stages: list[list[Any]] = [
-            [node.code if isinstance(node, RowNode) else cast(KernelNode, node).operation for node in stage]
-            for stage in stages
-        ]
+        self.stages = [[vars(node).get("code") or vars(node)["operation"] for node in stage] for stage in stages]
         # PyTorch's own functions give other bits for other shapes.
         self.batch_invariant = not any(isinstance(part, _Callback) for part in self._parts)
 
@@ -99,9 +94,7 @@ class CpuReplay(Replay):
 
     def listing(self, model: nn.Module) -> list[str]:
         printer = Printer(model)
-        stages = (
-            " ".join(each if isinstance(each, str) else printer.kernel(each) for each in stage) for stage in self.stages
-        )
+        stages = (" ".join(map(printer.kernel, stage)) for stage in self.stages)
         return [*printer.tape(self._tape), "", *(f"stage {number}: {stage}" for number, stage in enumerate(stages))]
 
     def release(self) -> None:

@@ -91,7 +91,7 @@ class _Fusion:
         return len(forms) == 1 and form.dtype in FLOAT_DTYPES and len(form.shape) - 1 not in (-1, *form.growing)
 
     def _may_join(self, call: Call, names: frozenset[str]) -> bool:
-        """Noise of one shape cannot show that a result depends on the size of the step."""
+        """Whether a call may be in a fused part. Noise of one shape cannot show a dependence on the step's size."""
         by_size = call.name in _ARITHMETIC and any(isinstance(item, Size) for item in leaves([call.args, call.kwargs]))
         return call.name in names and not by_size and all(self._form(out).dtype in FLOAT_DTYPES for out in call.outs)
 
@@ -175,15 +175,13 @@ class _Fusion:
         order = [*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1]
         moved = None if order == sorted(order) else order
         function = functools.partial(_normalise, self._backend.execute, operation, moved)
-        index = self._made_at.get(x, -1)
+        call, index = functools.partial(Call, function, operation=operation, held=held), self._made_at.get(x, -1)
         source = self._tape.calls[index]
         added = index >= 0 and source.name == "add" and len(source.reads) == 2 and not source.kwargs
         if added and self._alike(x, *source.reads):
-            self._replace(
-                "add with RMSNorm", index, part, Call(function, source.reads, {}, [x, out], operation, held=held)
-            )
+            self._replace("add with RMSNorm", index, part, call(source.reads, {}, [x, out]))
         if out not in self._taken_over:
-            self._replace("RMSNorm", self._made_at[out], part, Call(function, [x], {}, [out], operation, held=held))
+            self._replace("RMSNorm", self._made_at[out], part, call([x], {}, [out]))
 
     def _gated_activation(self, index: int) -> None:
         product = self._tape.calls[index]

@@ -103,6 +103,5 @@ def _instruction(call: Call, last_reads: set[Value]) -> _Instruction:
     ]
     # A fused call may lay its output out differently from the call that it replaced.
     is_reshape = call.name in ("view", "unsafe_view") and isinstance(args[1], list)
-    return _Instruction(
-        torch.reshape if is_reshape else call.function, args, kwargs, plain, nested, call.outs, last_reads
-    )
+    function = torch.reshape if is_reshape else call.function
+    return _Instruction(function, args, kwargs, plain, nested, call.outs, last_reads)

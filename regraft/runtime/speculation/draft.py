@@ -36,7 +36,7 @@ def _prepare(choice: Draft, main: PreparedModel) -> tuple[Any, PreparedModel]:
 
 
 class DraftProposer(Proposer):
-    """Only tokens that the main model has chosen are committed to the cache, so a rejection has nothing to undo."""
+    """Proposals from a smaller model. It commits only tokens that the main one chose, so a rejection undoes nothing."""
 
     def __init__(self, choice: Draft, main: PreparedModel, max_length: int, cache_tokens: int) -> None:
         super().__init__()

@@ -68,6 +68,8 @@ def _read_heads(source: str | os.PathLike, main: PreparedModel, width: int) -> l
 
 
 class MedusaProposer(Proposer):
+    """Proposals from Medusa heads."""
+
     def __init__(self, choice: Medusa, main: PreparedModel, width: int) -> None:
         super().__init__()
         self._backend, self._dtype, self._vocabulary = main.backend, main.dtype, main.vocabulary

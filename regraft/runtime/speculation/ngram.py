@@ -34,6 +34,8 @@ def _matched(tokens: list[int], distance: int, most: int) -> int:
 
 
 class NgramProposer(Proposer):
+    """Proposals from earlier passages of the same request."""
+
     longest = 23  # with the token before them, a whole number of the kernels' tiles
 
     def guess(self, asked: Sequence[tuple[GenerateRequest, int]]) -> list[list[int]]:

@@ -13,29 +13,18 @@ namespace nb = nanobind;
 
 namespace {
 
-bool has_avx2() {
 #if defined(__x86_64__)
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#define CPU_SUPPORTS __builtin_cpu_supports
+#define CPU_IS __builtin_cpu_is
 #else
-  return false;
+#define CPU_SUPPORTS(feature) false
+#define CPU_IS(vendor) false
 #endif
-}
 
-bool has_avx512f() {
-#if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-#else
-  return false;
-#endif
-}
-
-bool has_avx512() {
-#if defined(__x86_64__)
-  return has_avx512f() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
-#else
-  return false;
-#endif
-}
+bool has_avx2() { return CPU_SUPPORTS("avx2") && CPU_SUPPORTS("fma"); }
+bool has_avx512f() { return CPU_SUPPORTS("avx512bw") && CPU_SUPPORTS("avx512vl") && CPU_SUPPORTS("avx512dq"); }
+bool has_avx512() { return has_avx512f() && CPU_SUPPORTS("avx512bf16") && CPU_SUPPORTS("avx512vnni"); }
+bool is_intel() { return CPU_IS("intel"); }
 
 // Linux lets a process use the matrix registers only once it has asked.
 bool has_amx() {
@@ -49,18 +38,8 @@ bool has_amx() {
 #endif
 }
 
-bool is_intel() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
-}
-
-void run(uintptr_t words, int64_t length, int64_t tokens, int64_t logit_rows, int64_t segments, int threads,
-         uintptr_t seconds) {
-  regraft::run_program(reinterpret_cast<const int64_t*>(words), length, {tokens, logit_rows, segments}, threads,
-                       reinterpret_cast<double*>(seconds));
+void run(uintptr_t words, int64_t length, int64_t tokens, int64_t logit_rows, int64_t segments, int threads) {
+  regraft::run_program(reinterpret_cast<const int64_t*>(words), length, {tokens, logit_rows, segments}, threads);
 }
 
 }  // namespace

@@ -1,8 +1,6 @@
 // A whole program runs in one parallel region, on torch's own OpenMP threads.
 #include "program.h"
 
-#include <chrono>
-
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -45,30 +43,26 @@ constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
                                                                run_as<Touch>,
                                                                run_as<Checksum>};
 
-void run_instructions(const i64* words, i64 length, const Worker& worker, double* seconds) {
-  using Clock = std::chrono::steady_clock;
+void run_instructions(const i64* words, i64 length, const Worker& worker) {
   AmxShapes shapes;
-  bool timed = seconds && worker.index == 0;
   for (const i64* at = words; at < words + length; at += at[1]) {
-    auto start = timed ? Clock::now() : Clock::time_point();
     INSTRUCTIONS[at[0]](at + 2, worker);
     worker.wait_for_all();
-    if (timed) seconds[at[0]] += std::chrono::duration<double>(Clock::now() - start).count();
   }
 }
 
 }  // namespace
 
-void run_program(const i64* words, i64 length, Counts counts, int threads, double* seconds) {
+void run_program(const i64* words, i64 length, Counts counts, int threads) {
   std::vector<Seat> seats(threads);
+  auto work = [&](int index, int count) {
+    run_instructions(words, length, {index, count, counts.tokens, counts.logit_rows, counts.segments, seats.data()});
+  };
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
-  run_instructions(
-      words, length,
-      {omp_get_thread_num(), omp_get_num_threads(), counts.tokens, counts.logit_rows, counts.segments, seats.data()},
-      seconds);
+  work(omp_get_thread_num(), omp_get_num_threads());
 #else
-  run_instructions(words, length, {0, 1, counts.tokens, counts.logit_rows, counts.segments, seats.data()}, seconds);
+  work(0, 1);
 #endif
 }
 

@@ -9,8 +9,7 @@ struct Counts {
   int64_t tokens, logit_rows, segments;
 };
 
-// Runs instructions of the form [opcode, length in words, arguments...]. If `seconds` is not null, the time that each
-// instruction takes is added to seconds[opcode].
-void run_program(const int64_t* words, int64_t length, Counts counts, int threads, double* seconds);
+// Runs instructions of the form [opcode, length in words, arguments...].
+void run_program(const int64_t* words, int64_t length, Counts counts, int threads);
 
 }  // namespace regraft
