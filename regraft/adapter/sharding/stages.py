@@ -17,6 +17,7 @@ from regraft.adapter.rewrite.twin import override, twin, widen
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.parallel_linear.shards import Collectives, dealt
+from regraft.torch_compat import buffers_of, modules_of, parameters_of
 
 _ROWS = 61  # of the table that stands in for the embedding
 
@@ -87,7 +88,7 @@ class PipelineStage:
             if name == self._embedding:
                 model.set_submodule(name, _AbsentEmbedding(module.weight, device))
             elif name in self._layers:
-                vars(module).update(_modules={}, _parameters={}, _buffers={})
+                vars(module).update({table.name: {} for table in (modules_of, parameters_of, buffers_of)})
                 override(module, "forward", _passing_on)
             else:
                 model.set_submodule(name, nn.Identity())
