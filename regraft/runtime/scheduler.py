@@ -54,10 +54,6 @@ def _is_decoding(request: Request) -> bool:
     return isinstance(request, GenerateRequest) and sequence.prompt_length <= sequence.computed == request.first_wanted
 
 
-def _tokens_left(request: GenerateRequest) -> int:
-    return request.generation.limit - len(request.generation.token_ids)
-
-
 class Scheduler:
     """The queue of requests, and all policy: who is admitted, who advances, who is preempted and when to run ahead."""
 
@@ -101,7 +97,8 @@ class Scheduler:
         rope, room = self._rope_scaling, {}
         for request in filter(_is_decoding, self.running):
             assert isinstance(request, GenerateRequest)
-            length, most = len(request.sequence.tokens), _tokens_left(request) - 1
+            length, generation = len(request.sequence.tokens), request.generation
+            most = generation.limit - len(generation.token_ids) - 1
             # Past the original length, such a model changes the frequencies of all its tokens.
             crosses = not rope.dynamic and length <= rope.original
             room[request] = min(most, rope.original - length) if crosses else most
@@ -131,7 +128,7 @@ class Scheduler:
         if in_flight:
             if not in_flight >= set(going_on):
                 return []
-            going_on = [request for request in going_on if _tokens_left(request) > 1]
+            going_on = [each for each in going_on if len(each.generation.token_ids) + 1 < each.generation.limit]
         elif len(going_on) > self.limits.tokens or not all(map(_is_decoding, going_on)):
             return []
         if self._admission_is_due(len(going_on)):

@@ -149,7 +149,8 @@ class Stepper:
         self._counters.scheduling_seconds += time.perf_counter() - started
         # A recording is made before activations pass, since its rehearsals must not reach the next stage.
         replay = None if self.prepared.hooks.active else executor.replay_for(inputs)
-        executor.storage.prepare(self.scheduler.cache.extents)
+        if not plan.decoding:  # which is only on a GPU, whose memory is all taken at the start
+            executor.storage.prepare(self.scheduler.cache.extents)
         self._in_model = plan.chunks
         with self._ranks.passing_activations():
             outputs = executor.run(inputs, replay)

@@ -1,6 +1,7 @@
 """Chooses each request's next token from a step's logits."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ def start(logits: Tensor, generations: Sequence[Generation], on_device: bool) ->
         return Pending(lambda: results)
     if not generations:
         return Pending()
-    only_tokens = all(generation.settings.needs_only_tokens for generation in generations)
+    only_tokens = all(map(operator.attrgetter("settings.needs_only_tokens"), generations))
     return (_tokens_on_device if only_tokens else _choose_on_device)(logits.detach(), generations)
 
 

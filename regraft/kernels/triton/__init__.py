@@ -52,7 +52,7 @@ _KERNELS: dict[type, tuple[str, str, Kernel]] = {
     fused.WeightedSum: ("weighted sum", "Triton", rowwise.weighted_sum),
     fused.RotaryCacheWrite: ("rotary with cache write", "Triton", cache_write.rotary_cache_write),
 }
-_QUANTIZED_KERNELS = _KERNELS | {
+_QUANTIZED_KERNELS: dict[type, tuple[str, str, Kernel]] = _KERNELS | {
     ops.Linear: ("quantised products", "Triton", quantized.linear),
     ops.GroupedLinear: ("quantised products", "Triton", quantized.grouped_linear),
 }
