@@ -40,8 +40,6 @@ class Inbox(deque[Sequence[Request]]):
         self._suspects = min(self._suspects + len(calls), len(self))
 
     def next_may_enter(self) -> bool:
-        if not self:
-            return False
         trial = self._on_trial.items()
         return not trial or any(each.done or each.withdrawn or each.first_wanted > start for each, start in trial)
 

@@ -208,7 +208,7 @@ class Loop:
             torch.cuda.empty_cache()
 
     def _refuse_nesting(self) -> None:
-        if self.is_nested:
+        if _is_held(self._lock):
             raise RuntimeError("An engine cannot be called from its own hooks or processors. Use a second engine.")
 
     def _exclusively(self, work: Callable[[], Any], timeout: float = -1) -> None:
@@ -260,7 +260,7 @@ class Loop:
     def _take_up_news(self) -> None:
         started = time.perf_counter()
         self._mend()
-        while self._inbox.next_may_enter():
+        while self._inbox and self._inbox.next_may_enter():
             arrivals = dict.fromkeys(request for request in self._inbox[0] if request not in self._open)
             self._open.update(arrivals)  # all at once, or mending would leave followers waiting for no leader
             for request in arrivals:
@@ -284,7 +284,8 @@ class Loop:
         except Exception as error:
             self._broken = True
             self._blame(error, outbox)
-        self._take_up_news()
+        if self._broken or self._inbox or self._withdrawals:
+            self._take_up_news()
         self.counters.seconds += time.perf_counter() - started
 
     def _blame(self, error: Exception, outbox: deque[Request] | None) -> None:

@@ -17,6 +17,8 @@ from regraft.sampling import sampler
 from regraft.sampling.generation import Choice, Generation
 from regraft.sampling.sampler import Pending
 
+_NOTHING = contextlib.nullcontext()
+
 
 class SingleRank:
     """A process that runs the whole model, and so agrees with nobody."""
@@ -37,7 +39,7 @@ class SingleRank:
 
     def passing_activations(self) -> contextlib.AbstractContextManager:
         """A context in which a pipeline's stage receives from the one before it, and sends to the next."""
-        return contextlib.nullcontext()
+        return _NOTHING
 
     def sample(self, logits: Tensor, generations: Sequence[Generation], on_device: bool) -> Pending:
         return sampler.start(logits, generations, on_device)
@@ -80,7 +82,7 @@ class ManyRanks(SingleRank):
             raise RankError("Only some of the ranks could record a step. Check that all have the same packages.")
 
     def passing_activations(self) -> contextlib.AbstractContextManager:
-        return self._stage.live() if self._stage else contextlib.nullcontext()
+        return self._stage.live() if self._stage else _NOTHING
 
     def sample(self, logits: Tensor, generations: Sequence[Generation], on_device: bool) -> Pending:
         room = sum(40 + 16 * each.settings.top_logprobs for each in generations)

@@ -109,6 +109,10 @@ class GenerateRequest(Request):
         return self.generation.finish_reason is not None
 
     @property
+    def done(self) -> bool:  # without a second call, as every step asks this of every request
+        return self.error is not None or self.generation.finish_reason is not None
+
+    @property
     def first_wanted(self) -> int:
         return len(self.sequence.tokens) - 1
 

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from regraft.adapter.paged_model import PagedModel
@@ -18,6 +19,7 @@ from regraft.runtime.ranks import SingleRank
 from regraft.runtime.requests import GenerateRequest, PrefillRequest, Request, Row
 from regraft.runtime.scheduler import Chunk, Plan, Scheduler
 from regraft.runtime.sizing import advice_on_memory, plan_sizes
+from regraft.runtime.speculation.proposer import Proposer
 from regraft.runtime.speculation.setup import make_proposer
 from regraft.runtime.step_inputs import step_inputs
 from regraft.sampling.sampler import Pending
@@ -82,7 +84,10 @@ class Stepper:
         self.resets += 1
         self.tickets: deque[Ticket] = deque()  # oldest first
         self._in_model: list[Chunk] = []
-        self.scheduler.reset(self._prefix_cache and not self.prepared.hooks.active)
+        self._hooked = self.prepared.hooks.active  # the loop resets the stepper whenever hooks come or go
+        # A step can run ahead if it needs nothing from the one before but the sampled ids, and nobody watches it.
+        self._needs_only_ids = not (self._proposer or self._hooked or self.model.positions_depend_on_tokens)
+        self.scheduler.reset(self._prefix_cache and not self._hooked)
         if self._proposer:
             self._proposer.reset(give_back_memory)
         if give_back_memory:
@@ -103,8 +108,8 @@ class Stepper:
 
     def step(self) -> list[Request]:
         """Advances some requests, and returns those that have ended."""
-        with advice_on_memory(self.scheduler.limits.tokens, self.max_requests):
-            proposed = self._propose()
+        try:
+            proposed = self._propose(self._proposer) if self._proposer and not self._hooked else []
             plan, tickets, ended = self._plan(), self.tickets, []
             if plan.chunks:
                 tickets.append(self._launch(plan))
@@ -112,31 +117,31 @@ class Stepper:
                 return self._refuse_first()
             for _ in range(len(tickets) - plan.depth if plan.chunks else 1):
                 ended += self._collect(tickets.popleft())
-            if tickets:
+            if tickets and not tickets[-1].started:
                 # Not before the older ones are collected: processors and page names need the tokens that those gave.
                 self._start_results(tickets[-1])
             for request in proposed:
                 request.draft = []
             return ended
+        except torch.OutOfMemoryError:
+            with advice_on_memory(self.scheduler.limits.tokens, self.max_requests):
+                raise
 
-    def _propose(self) -> list[GenerateRequest]:
-        """Gives drafts to the requests that decode, and returns those. A hook must see no discarded token."""
-        if self._proposer is None or self.prepared.hooks.active or not (room := self.scheduler.room_for_drafts()):
+    def _propose(self, proposer: Proposer) -> list[GenerateRequest]:
+        """Gives drafts to the requests that decode, and returns those. Not with hooks, which would see wrong tokens."""
+        if not (room := self.scheduler.room_for_drafts()):
             return []
-        self._proposer.propose(list(room), list(room.values()))
+        proposer.propose(list(room), list(room.values()))
         drafts = self._ranks.decide(lambda: [request.draft for request in room], 48 * len(room)).wait()
         for request, draft in zip(room, drafts, strict=True):
             request.draft = draft
         return list(room)
 
     def _plan(self) -> Plan:
-        # A step can run ahead if it needs nothing from the one before but the sampled ids, and nobody watches it.
-        model, can_run_ahead = self.model, False
-        if not (self._proposer or self.prepared.hooks.active or model.positions_depend_on_tokens):
-            can_run_ahead = (replay := self.executor.replay(model.has_head)) is not None and replay.has_graphs
+        replay = self.executor.replay(self.model.has_head) if self._needs_only_ids else None
         started, preemptions = time.perf_counter(), self.scheduler.preemptions
         in_flight = {request for ticket in self.tickets for request in (*ticket.prefills, *ticket.samples)}
-        plan = self.scheduler.plan(in_flight, can_run_ahead)
+        plan = self.scheduler.plan(in_flight, can_run_ahead=replay is not None and replay.has_graphs)
         self._counters.preemptions += self.scheduler.preemptions - preemptions
         self._counters.scheduling_seconds += time.perf_counter() - started
         return plan
@@ -148,7 +153,7 @@ class Stepper:
             inputs.named["ids"] = self.tickets[-1].last_tokens(plan.chunks)
         self._counters.scheduling_seconds += time.perf_counter() - started
         # A recording is made before activations pass, since its rehearsals must not reach the next stage.
-        replay = None if self.prepared.hooks.active else executor.replay_for(inputs)
+        replay = None if self._hooked else executor.replay_for(inputs)
         if not plan.decoding:  # which is only on a GPU, whose memory is all taken at the start
             executor.storage.prepare(self.scheduler.cache.extents)
         self._in_model = plan.chunks
@@ -160,8 +165,6 @@ class Stepper:
 
     def _start_results(self, ticket: Ticket) -> None:
         """Commits what the step writes to the cache, and starts to turn its outputs into results. It does not wait."""
-        if ticket.started:
-            return
         started, row, ticket.started = time.perf_counter(), 0, True
         for request, count, wanted in ticket.chunks:
             first, row = row, row + wanted
@@ -203,13 +206,14 @@ class Stepper:
 
     def _collect(self, ticket: Ticket) -> list[Request]:
         """Waits for a step's results, and gives them to its requests. Returns those that have ended."""
-        self._start_results(ticket)
+        if not ticket.started:
+            self._start_results(ticket)
         for prefill, summary in zip(ticket.prefills, ticket.summaries.wait(), strict=True):
             prefill.take(summary)
         self._accept_tokens(ticket)
         started = time.perf_counter()
-        for leader in [request for request in ticket.samples if request.followers]:
-            followers, leader.followers = leader.followers, []
+        for leader in ticket.samples:
+            followers, leader.followers = leader.followers, ()
             for follower in followers:
                 follower.cached_tokens, follower.follows = leader.cached_tokens, False
                 if not (follower.done or follower.withdrawn):

@@ -86,7 +86,7 @@ def _choose_row(raw: np.ndarray, generation: Generation) -> Choice:
 
 def _choose_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pending:
     """In torch operations, with one copy of a few numbers per row to the host."""
-    raw = scores = logits.to(torch.float32, copy=any(each.settings.observer for each in generations))
+    raw = scores = logits.to(torch.float32, copy=any(map(operator.attrgetter("settings.observer"), generations)))
     failures: dict[int, Exception] = {}
     if processed := [row for row, generation in enumerate(generations) if generation.settings.make_processors]:
         scores = raw.clone()
@@ -95,7 +95,7 @@ def _choose_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pend
                 scores[row] = _processed(raw[row], generations[row])
             except Exception as error:
                 failures[row] = error
-    top_count = min(max(generation.settings.top_logprobs for generation in generations), raw.shape[1])
+    top_count = min(max(map(operator.attrgetter("settings.top_logprobs"), generations)), raw.shape[1])
     parts = [slice(first, first + _DEVICE_ROWS) for first in range(0, len(generations), _DEVICE_ROWS)]
     summaries = torch.cat([_summaries(raw[part], scores[part], generations[part], top_count) for part in parts])
     arrival = download(summaries)
@@ -145,7 +145,7 @@ def _peaks_and_tokens(scores: Tensor, generations: Sequence[Generation]) -> tupl
 def _summaries(raw: Tensor, scores: Tensor, generations: Sequence[Generation], top_count: int) -> Tensor:
     """float64 [rows, 4 + 2 * top_count]: token, largest logit, largest score, log-probability, top ids, their own."""
     peaks, tokens = _peaks_and_tokens(scores, generations)
-    wants_logprobs = any(generation.settings.logprobs for generation in generations)
+    wants_logprobs = any(map(operator.attrgetter("settings.logprobs"), generations))
     totals = device_draws.log_totals(raw) if wants_logprobs else 0.0
     columns = [tokens, raw.amax(1, keepdim=True), peaks, raw.gather(1, tokens) - totals]
     if top_count:
