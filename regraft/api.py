@@ -45,22 +45,20 @@ def load(
     # PyTorch emulates bfloat16 slowly on a CPU without the instructions; the native kernels do not.
     backend = choose_backend(settings.backend, place).name
     emulated = backend == "torch" and place.type == "cpu" and not torch_compat.has_avx512_bf16()
-    access: dict[str, Any] = {"revision": revision, "token": token, "trust_remote_code": trust_remote_code}
     with torch.inference_mode(False), choosing_shard(settings, place) as choose_shard:
+        checkpoint = Checkpoint(model, revision, token, trust_remote_code)
         module = load_model(
-            model,
+            checkpoint,
             dtype=dtype,
             device=place,
             config_overrides=config_overrides,
             auto_float32=emulated,
             choose_shard=choose_shard,
             for_packing=backend == "cpu",
-            **access,
         )
-    tokenizer, adapters = load_tokenizer(model, **access), getattr(module, "peft_config", {}).values()
+    tokenizer, adapters = load_tokenizer(checkpoint), getattr(module, "peft_config", {}).values()
     if tokenizer is None and adapters:  # an adapter that brings none has its base's
-        base, _ = base_and_adapter(Checkpoint(model, **access))
-        tokenizer = load_tokenizer(base.name, **access | base.hub_options)
+        tokenizer = load_tokenizer(base_and_adapter(checkpoint)[0])
     # PEFT's other methods may do anything with a module, so the original stays, and the rewrite is checked against it.
     return Engine(module, tokenizer, settings, owned=all(each.peft_type == "LORA" for each in adapters))
 

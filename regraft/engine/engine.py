@@ -5,7 +5,7 @@
 
 import dataclasses
 import os
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, Unpack, overload
 
 import torch
@@ -19,7 +19,7 @@ from regraft.engine.lifecycle import Lifecycle
 from regraft.engine.loop import Loop
 from regraft.engine.ranks_lifecycle import RanksLifecycle
 from regraft.engine.ranks_loop import RanksLoop
-from regraft.engine.report import Report, Stats, html_table, replay_of, report_on
+from regraft.engine.report import Report, Stats, html_table, report_on
 from regraft.engine.request_builder import RequestBuilder
 from regraft.engine.submission import Submission, before_looking, in_background
 from regraft.errors import UnsupportedModelError
@@ -236,7 +236,7 @@ class Engine:
             known = self._defaults = config, self.tokenizer, defaults
         return RequestBuilder(stepper, self.model, self.tokenizer, known[2])
 
-    def submit(self, requests: Sequence[Request] = (), *, progress: bool = False) -> Submission:
+    def submit(self, requests: Iterable[Request] = (), *, progress: bool = False) -> Submission:
         """Hands requests from `request_builder` to the engine. Every other method, and every client, goes this way."""
         submission = Submission(self._loop, progress)
         if requests:
@@ -245,11 +245,11 @@ class Engine:
 
     def describe_step(self) -> str:
         """The recorded, fused step as text. Raises UnsupportedModelError, with the reason, if there is none."""
-        stepper = self._loop.prepare()
-        if isinstance(replay := replay_of(stepper), str):
-            raise UnsupportedModelError(f"There is no recorded step to show: {replay}.")
-        assert isinstance(stepper, Stepper)
-        return "\n".join(replay.listing(stepper.executor.traced_module))
+        stepper, lines = self._loop.prepare(), list[str]()
+        if (reason := report_on(stepper).replay_reason) or not isinstance(stepper, Stepper):
+            raise UnsupportedModelError(f"There is no recorded step to show: {reason}.")
+        self._loop.exclusively(lambda: lines.extend(stepper.executor.listing()))  # it may have to record again
+        return "\n".join(lines)
 
     def load_adapter(self, path: str | os.PathLike, adapter_name: str) -> None:
         """Read a LoRA adapter from a PEFT folder or the Hub. `Sampling(adapter=adapter_name)` then picks it."""

@@ -65,7 +65,7 @@ class Loop:
         self._checks_begun = self._checks_passed = 0  # the number of the last
         self._make_locks()
         _loops.add(self)
-        self._exclusively(lifecycle.build)
+        self.exclusively(lifecycle.build)
 
     def _make_locks(self) -> None:
         self._lock: Any = threading.RLock()  # not re-entered; unlike a Lock, it knows its owner
@@ -83,7 +83,7 @@ class Loop:
     @property
     def stepper(self) -> AnyStepper:
         while (stepper := self.lifecycle.stepper) is None:
-            self._exclusively(self._mend)
+            self.exclusively(self._mend)
         return stepper
 
     @property
@@ -127,7 +127,7 @@ class Loop:
             self._mend()
 
         if stale or hooks_differ:
-            self._exclusively(update)
+            self.exclusively(update)
 
     def load_adapter(self, name: str, adapter: LoraFile) -> None:
         def rebuild() -> None:
@@ -135,7 +135,7 @@ class Loop:
             self.lifecycle.add_adapter(name, adapter)  # before mending attaches hooks, which must not be recorded
             self._mend()
 
-        self._exclusively(rebuild)
+        self.exclusively(rebuild)
 
     def rows(self) -> list[Row]:
         """Empty for any thread but the one that runs the step."""
@@ -153,14 +153,14 @@ class Loop:
 
     def tidy(self) -> None:
         if (self._withdrawals or self._broken) and self.lifecycle.stepper is not None and not self.is_nested:
-            self._exclusively(self._take_up_news, timeout=0)
+            self.exclusively(self._take_up_news, timeout=0)
 
     def advance(self, ready: Callable[[], Any], outbox: deque[Request] | None = None) -> None:
         """Runs one step, unless there is no need or another caller is running one.
 
         If the call with this `outbox` makes the step fail, the error is raised. Any other gets it in its requests.
         """
-        self._exclusively(lambda: None if ready() else self._step(outbox), timeout=POLL)
+        self.exclusively(lambda: None if ready() else self._step(outbox), timeout=POLL)
 
     def advance_in_background(self) -> Future:
         """One step on the worker thread. Coroutines that ask while it runs all wait for the same one."""
@@ -188,7 +188,7 @@ class Loop:
 
         self._refuse_nesting()
         if self.lifecycle.model is not None and self.lifecycle.stepper is not None:
-            self._exclusively(give_back)
+            self.exclusively(give_back)
 
     def close(self) -> None:
         def drop() -> None:
@@ -198,7 +198,7 @@ class Loop:
 
         self._refuse_nesting()
         self.lifecycle.model = None  # other callers stop at their next step
-        self._exclusively(drop)
+        self.exclusively(drop)
         with self._background_lock:
             if self._worker:
                 self._worker.shutdown(wait=False)
@@ -211,7 +211,8 @@ class Loop:
         if _is_held(self._lock):
             raise RuntimeError("An engine cannot be called from its own hooks or processors. Use a second engine.")
 
-    def _exclusively(self, work: Callable[[], Any], timeout: float = -1) -> None:
+    def exclusively(self, work: Callable[[], Any], timeout: float = -1) -> None:
+        """Does the work between steps, unless the timeout passes first."""
         self._refuse_nesting()
         try:
             if self._lock.acquire(timeout=timeout):
@@ -263,7 +264,7 @@ class Loop:
         while self._inbox and self._inbox.next_may_enter():
             arrivals = dict.fromkeys(request for request in self._inbox[0] if request not in self._open)
             self._open.update(arrivals)  # all at once, or mending would leave followers waiting for no leader
-            for request in arrivals:
+            for request in sorted(arrivals, key=lambda each: each.follows):  # a leader that has gone frees the others
                 self._start(request)
             self._inbox.note_entry()
         if self._withdrawals:

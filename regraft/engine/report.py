@@ -6,8 +6,8 @@ from typing import Literal
 
 from regraft.adapter.paged_model import PagedModel
 from regraft.engine.lifecycle import AnyStepper
-from regraft.replay import Replay
 from regraft.runtime.counters import Counters
+from regraft.runtime.executor import ReplayStatus
 from regraft.runtime.stepper import Stepper
 
 
@@ -78,14 +78,10 @@ class Report:
         return html_table("regraft report", self.lines())
 
 
-def replay_of(stepper: AnyStepper) -> Replay | str:
-    """The recording that the model's usual step runs from, or why there is none."""
+def _replay_status(stepper: AnyStepper) -> ReplayStatus:
     if not isinstance(stepper, Stepper):
-        return "the model is in fallback mode"
-    if stepper.prepared.hooks.active:
-        return "a module has a forward hook"
-    head = stepper.model.has_head
-    return stepper.executor.replay(head) or stepper.executor.why_not_replayed[head, False]
+        return ReplayStatus("the model is in fallback mode")
+    return ReplayStatus("a module has a forward hook") if stepper.prepared.hooks.active else stepper.executor.status()
 
 
 def report_on(stepper: AnyStepper) -> Report:
@@ -93,17 +89,14 @@ def report_on(stepper: AnyStepper) -> Report:
     replaced, error = (dict(rewrite.replaced), rewrite.error) if rewrite else ({}, 0.0)
     if isinstance(model, PagedModel):
         replaced, error = replaced | model.replaced, max(error, model.error)
-    replay, kernels = replay_of(stepper), prepared.backend.description
-    why_not, invariant = (replay, False) if isinstance(replay, str) else (None, replay.batch_invariant)
-    if isinstance(replay, Replay) and replay.decode_steps:
-        kernels += f"; decode steps: {replay.decode_steps}"
+    why_not, invariant, decode_steps = _replay_status(stepper)
     return Report(
         mode="fallback" if prepared.reason else "paged",
         reason=prepared.reason,
         replayed=why_not is None,
         replay_reason=why_not,
         batch_invariant=invariant,
-        kernels=kernels,
+        kernels=prepared.backend.description + (f"; decode steps: {decode_steps}" if decode_steps else ""),
         replaced=replaced,
         left=dict(rewrite.left) if rewrite else {},
         error=error,

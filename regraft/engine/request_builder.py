@@ -34,14 +34,12 @@ class RequestBuilder:
         sizes = self.prepared.vocabulary, self.prepared.embedding_width, self._max_length
         self.reader = PromptReader(tokenizer, *sizes, functools.partial(zeros_change_nothing, model))
 
-    def generate(
-        self, prompts: Any, sampling: Any = None, /, add_special_tokens: bool = True, **fields: Any
-    ) -> _Samples:
+    def generate(self, prompts: Any, sampling: Any = None, add_special_tokens: bool = True, **fields: Any) -> _Samples:
         read, single = self.reader.read(prompts, add_special_tokens)
         requests, sampled = self._generating(read, sampling, fields)
         return requests, single and not sampled
 
-    def chat(self, messages: Any, sampling: Any = None, /, tools: Any = None, **fields: Any) -> _Samples:
+    def chat(self, messages: Any, sampling: Any = None, tools: Any = None, **fields: Any) -> _Samples:
         template = {name: fields.pop(name, None) for name in ("continue_final_message", "chat_template_kwargs")}
         prompts, single = chat.render(self._tokenizer, messages, tools=tools, **template, max_length=self._max_length)
         requests, sampled = self._generating([self.reader.check(prompt) for prompt in prompts], sampling, fields)
@@ -49,7 +47,7 @@ class RequestBuilder:
             request.parse = functools.partial(chat.with_message, self._tokenizer, tools=tools)
         return requests, single and not sampled
 
-    def stream(self, prompt: Any, sampling: Any = None, /, **fields: Any) -> GenerateRequest:
+    def stream(self, prompt: Any, sampling: Any = None, **fields: Any) -> GenerateRequest:
         """The one request of a prompt or a conversation, with its output cut into pieces."""
         if chat.is_conversation(prompt):
             fields.pop("add_special_tokens", None)  # the template writes them

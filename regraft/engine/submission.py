@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import NamedTuple, Self, TypeVar
 
 from tqdm.auto import tqdm
@@ -80,8 +80,9 @@ class Submission:
         self._streams: dict[Request, tuple[list[Piece], int]] = {}  # each one's pieces, and how many were given out
         self._ended = 0
 
-    def add(self, requests: Sequence[Request]) -> None:
+    def add(self, requests: Iterable[Request]) -> None:
         """They join the next step. The samples of one prompt must come together."""
+        requests = list(requests)
         if any(request.submitted for request in requests):
             raise RequestError("A request was submitted before. Make a new one with engine.request_builder().")
         if {each for one in requests for each in one.followers} != {each for each in requests if each.follows}:
@@ -98,7 +99,10 @@ class Submission:
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Frees what these hold, without waiting. No update comes for them any more."""
-        self._loop.withdraw(requests := list(requests))
+        requests = list(requests)
+        if any(request.outbox is not self._outbox for request in requests):
+            raise RequestError("A request is not in this submission. Cancel it in the one that it was added to.")
+        self._loop.withdraw(requests)
         for request in requests:
             self._open.pop(request, None)
             self._streams.pop(request, None)

@@ -80,3 +80,13 @@ class Backend(ABC):
 
         The mask is 4-D, and boolean or additive. With `causal`, query i sees keys 0 to i.
         """
+
+
+def dense_operands(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> list[Tensor]:
+    """The tensors of `plain_attention` for a kernel that reads by strides: broadcast, and with contiguous rows."""
+    (batch, heads, tokens, key_dim), (_, key_heads, length, _) = queries.shape, values.shape
+    if heads % key_heads or keys.shape[1:] != (key_heads, length, key_dim):
+        raise ValueError(f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit")
+    sized = [(tensor, (batch, -1, -1, -1)) for tensor in (queries, keys, values)]
+    sized += [] if mask is None else [(mask.expand(-1, -1, -1, length), (batch, heads, tokens, length))]
+    return [(tensor if tensor.stride(-1) == 1 else tensor.contiguous()).expand(shape) for tensor, shape in sized]

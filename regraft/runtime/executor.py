@@ -2,6 +2,7 @@
 
 import functools
 import random
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ class CacheOutOfMemoryError(torch.OutOfMemoryError):
     """The cache itself does not fit, as opposed to a step."""
 
 
+class ReplayStatus(NamedTuple):
+    """What the report says of the recording that a model's usual step runs from."""
+
+    why_not: str | None  # there is none
+    batch_invariant: bool = False
+    decode_steps: str | None = None
+
+
 class Executor:
     """Owns the cache's memory and the recordings of one paged model, on any backend.
 
@@ -35,10 +44,9 @@ class Executor:
         self._allocate = functools.partial(Storage, layout, capacity.pages, capacity.slots, limits.requests, max_length)
         # The native kernels keep activations in float32, except in a float16 model, whose overflows must show.
         self._wide = model.backend.name == "cpu" and model.dtype != torch.float16
-        self.traced_module = model.wide_module if self._wide else model.module
         self._storage: Storage | None = None
         self._replays: dict[tuple[bool, bool], Replay | None] = {}
-        self.why_not_replayed: dict[tuple[bool, bool], str] = {}
+        self._why_not: dict[tuple[bool, bool], str] = {}
         self.replay(model.has_head)
 
     @property
@@ -58,9 +66,22 @@ class Executor:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the model's own code is still right
-                self.why_not_replayed[kind] = str(error) if isinstance(error, UnrecordableError) else describe(error)
+                self._why_not[kind] = str(error) if isinstance(error, UnrecordableError) else describe(error)
                 self._replays[kind] = None
         return self._replays[kind]
+
+    def status(self) -> ReplayStatus:
+        """It records nothing, so any thread may ask. While the memory is given back, it is the last that was known."""
+        if replay := self._replays.get(kind := (self._model.has_head, False)):
+            self._status = ReplayStatus(None, replay.batch_invariant, replay.decode_steps)
+        elif kind in self._why_not:
+            self._status = ReplayStatus(self._why_not[kind])
+        return self._status
+
+    def listing(self) -> list[str]:
+        """The usual step as lines of text."""
+        model, replay = self._model, self.replay(self._model.has_head)
+        return replay.listing(model.wide_module if self._wide else model.module) if replay else []
 
     def replay_for(self, inputs: StepInputs) -> Replay | None:
         return None if "embeddings" in inputs.named else self.replay(inputs.head, "adapters" in inputs.named)
@@ -96,7 +117,7 @@ class Executor:
             for replay in filter(None, self._replays.values()):
                 replay.release()
         else:
-            self._replays, self._storage = {}, None
+            self._status, self._replays, self._storage = self.status(), {}, None
             if self._model.backend.device.type != "cpu":
                 torch.accelerator.empty_cache()
 
@@ -108,7 +129,8 @@ class Executor:
         """A step on the scratch pages and slot, with the batch filled for it."""
         storage, choices = self.storage, random.Random(tokens)
         ids = [choices.randrange(self._vocabulary // 8, self._vocabulary // 2 + 1) for _ in range(tokens)]
-        named = {"ids": ids, "positions": list(range(tokens)), "logit_rows": logit_rows}
+        # The largest trace may be longer than a table of positions. On a GPU, a read past it ends the CUDA context.
+        named = {"ids": ids, "positions": [token % 8 for token in range(tokens)], "logit_rows": logit_rows}
         if original := self._model.rope_scaling.original:
             named["rope_lengths"] = [original] * tokens
         if adapters:

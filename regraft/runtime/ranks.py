@@ -45,9 +45,12 @@ class SingleRank:
         return sampler.start(logits, generations, on_device)
 
     def decide(self, compute: Callable[[], list], room: int) -> Pending:
-        """What `compute` gives on the rank that has the model's outputs. `room` is its usual size as a pickle."""
-        results = compute()
-        return Pending(lambda: results)
+        """What `compute` gives on the one rank that chooses tokens. `room` is its usual size as a pickle."""
+        return Pending.of(compute())
+
+    def on_outputs(self, compute: Callable[[], list], room: int) -> Pending:
+        """As `decide`, for what steers no later step. With one stage, each rank has the outputs and asks nobody."""
+        return self.decide(compute, room) if self.stages > 1 else Pending.of(compute())
 
 
 class ManyRanks(SingleRank):

@@ -147,7 +147,7 @@ class PrefillRequest(Request):
 
     @abstractmethod
     def summary(self, outputs: Tensor) -> Any:
-        """What to keep of [rows, width], from `first_wanted` on, or an exception. Only one rank computes it."""
+        """What to keep of [rows, width], from `first_wanted` on, or an exception. Only the last stage computes it."""
 
     def take(self, summary: Any) -> None:
         if isinstance(summary, Exception):

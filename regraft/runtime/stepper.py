@@ -75,9 +75,7 @@ class Stepper:
             self.scheduler.add(request)
 
     def drop_withdrawn(self) -> None:
-        self.scheduler.drop_ended(also_waiting=True)
-        if self._proposer:
-            self._proposer.keep_only(self.scheduler.running)
+        self._drop_ended(also_waiting=True)
 
     def reset(self, give_back_memory: bool = False) -> None:
         """Forgets every request and all that is cached, whatever state an interrupted step has left."""
@@ -129,6 +127,7 @@ class Stepper:
 
     def _propose(self, proposer: Proposer) -> list[GenerateRequest]:
         """Gives drafts to the requests that decode, and returns those. Not with hooks, which would see wrong tokens."""
+        proposer.keep_only(self.scheduler.running)  # some may have been preempted
         if not (room := self.scheduler.room_for_drafts()):
             return []
         proposer.propose(list(room), list(room.values()))
@@ -185,9 +184,7 @@ class Stepper:
         if prefills := ticket.prefills:
             outputs = self._logits(ticket.outputs) if next(iter(prefills)).head else ticket.outputs
             room = sum(32 + 16 * (rows.stop - rows.start) for rows in prefills.values())
-            ticket.summaries = self._ranks.decide(
-                lambda: [each.summary(outputs[prefills[each]]) for each in prefills], room
-            )
+            ticket.summaries = self._ranks.on_outputs(lambda: [x.summary(outputs[prefills[x]]) for x in prefills], room)
         if ticket.samples:
             ticket.choices = self._sample(ticket.outputs, ticket.samples)
 
@@ -219,9 +216,7 @@ class Stepper:
                 if not (follower.done or follower.withdrawn):
                     self.executor.copy_pages(self.scheduler.fork(leader, follower))
         if ended := [request for request in (*ticket.prefills, *ticket.samples) if request.done]:
-            self.scheduler.drop_ended()
-        if self._proposer:
-            self._proposer.keep_only(self.scheduler.running)
+            self._drop_ended()
         self._counters.scheduling_seconds += time.perf_counter() - started
         return ended
 
@@ -252,11 +247,18 @@ class Stepper:
             if samples:
                 choices = self._sample(ticket.outputs, samples)
 
+    def _drop_ended(self, also_waiting: bool = False) -> None:
+        self.scheduler.drop_ended(also_waiting)
+        if self._proposer:
+            self._proposer.keep_only(self.scheduler.running)
+        if not self.scheduler.running and self._ranks.stages == 1:
+            self.tickets.clear()  # a step that ran ahead would keep its requests alive until the next call
+
     def _refuse_first(self) -> list[Request]:
         """A request that cannot move with the cache to itself was accepted before a rebuild made the cache smaller."""
         first = next(iter(self.scheduler.running or self.scheduler.waiting), None)
         stuck = [] if first is None else [first, *first.followers]
         for request in stuck:
             request.error = MemoryError(f"The cache now holds only {self.max_length} tokens. Free memory and refresh.")
-        self.scheduler.drop_ended(also_waiting=True)
+        self._drop_ended(also_waiting=True)
         return stuck

@@ -24,6 +24,10 @@ class Pending(NamedTuple):
     wait: Callable[[], list] = list
     ids: Callable[[], Tensor] | None = None  # the chosen tokens, on the device, for a step that runs ahead
 
+    @classmethod
+    def of(cls, results: list) -> "Pending":
+        return cls(lambda: results)
+
 
 def choose(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
     """The next token for each row of `logits` [rows, vocabulary], or the error that ends that row's request.
@@ -36,8 +40,7 @@ def choose(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | E
 def start(logits: Tensor, generations: Sequence[Generation], on_device: bool) -> Pending:
     """Begins `choose`. Once it returns, the next step may be launched, and may overwrite the logits."""
     if not on_device:
-        results = _choose_on_host(logits, generations)
-        return Pending(lambda: results)
+        return Pending.of(_choose_on_host(logits, generations))
     if not generations:
         return Pending()
     only_tokens = all(map(operator.attrgetter("settings.needs_only_tokens"), generations))

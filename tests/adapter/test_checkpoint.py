@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import hub
 
 import regraft
+from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model
 from regraft.adapter.checkpoint.tokenizer import load_tokenizer
 from regraft.errors import CheckpointError, UnsupportedModelError
@@ -25,8 +26,8 @@ IDS = torch.arange(3, 23)[None]
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
-def load(folder, **options):
-    return load_model(folder, device=torch.device("cpu"), **options)
+def load(folder, revision=None, token=None, trust_remote_code=False, **options):
+    return load_model(Checkpoint(folder, revision, token, trust_remote_code), device=torch.device("cpu"), **options)
 
 
 def edit_config(folder, **fields):
@@ -312,24 +313,24 @@ def tokenizer_folder(folder):
 
 
 def test_a_tokenizer_is_optional(folder):
-    assert load_tokenizer(folder) is None
+    assert load_tokenizer(Checkpoint(folder)) is None
 
 
 def test_a_tokenizer_loads(tokenizer_folder):
-    assert load_tokenizer(tokenizer_folder).encode("abb") == [3, 2]
+    assert load_tokenizer(Checkpoint(tokenizer_folder)).encode("abb") == [3, 2]
 
 
 def test_a_damaged_tokenizer_is_named(tokenizer_folder):
     (tokenizer_folder / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(CheckpointError, match=r"Cannot read .*tokenizer\.json"):
-        load_tokenizer(tokenizer_folder)
+        load_tokenizer(Checkpoint(tokenizer_folder))
 
 
 def test_a_tokenizer_needs_its_vocabulary(tokenizer_folder):
     (tokenizer_folder / "vocab.json").unlink()
     (tokenizer_folder / "merges.txt").unlink()
     with pytest.raises(CheckpointError, match=r"vocab\.json"):
-        load_tokenizer(tokenizer_folder)
+        load_tokenizer(Checkpoint(tokenizer_folder))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

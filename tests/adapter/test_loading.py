@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.tokenizer import load_tokenizer
 from regraft.errors import CheckpointError, UnsupportedModelError
 from tests.adapter.test_checkpoint import IDS, edit_config, edit_tensors, load
@@ -282,7 +283,7 @@ def test_published_checkpoints_equal_from_pretrained(name, class_name):
         loaded = load(name)
     stock = getattr(transformers, class_name).from_pretrained(name)
     assert type(loaded) is type(stock)
-    inputs = dict(load_tokenizer(name)("A café in 東京", return_tensors="pt"))
+    inputs = dict(load_tokenizer(Checkpoint(name))("A café in 東京", return_tensors="pt"))
     assert inputs["input_ids"].tolist() == [transformers.AutoTokenizer.from_pretrained(name).encode("A café in 東京")]
     if stock.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = IDS
@@ -296,13 +297,15 @@ def test_published_checkpoints_equal_from_pretrained(name, class_name):
 def test_loading_granite_peaks_near_its_weights():
     script = """
 import pathlib, re, torch
+from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model
 
 def resident(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
 idle = resident("VmRSS")
-model = load_model("ibm-granite/granite-3.1-1b-a400m-instruct", dtype="bfloat16", device=torch.device("cpu"))
+granite = Checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
+model = load_model(granite, dtype="bfloat16", device=torch.device("cpu"))
 print((resident("VmHWM") - idle) / sum(each.nbytes for each in model.parameters()))
 """
     ratio = float(subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE).stdout)

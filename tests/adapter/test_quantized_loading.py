@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import regraft
+from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model
 from regraft.adapter.rewrite.quantizing import quantized_in
 from regraft.errors import CheckpointError, UnsupportedModelError
@@ -28,7 +29,7 @@ def small(model_type):
 def load(folder):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        return load_model(folder, device=torch.device("cpu"))
+        return load_model(Checkpoint(folder), device=torch.device("cpu"))
 
 
 def packed_as(bits, **weights):

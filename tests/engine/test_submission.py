@@ -108,3 +108,33 @@ def test_the_other_samples_of_a_prompt_outlive_the_first(steps):
         submission.cancel(requests[:1])
         actual = [request.result().token_ids for request, _ in submission]
     assert sorted(actual) == sorted(each.token_ids for each in engine.generate(ids(60, seed=7 + steps), **options)[1:])
+
+
+def test_a_submission_keeps_its_own_list_of_any_iterable():
+    engine = shared_engine("llama")
+    listed, _ = engine.request_builder().generate([ids(3), ids(4)], sampling=regraft.Sampling(max_new_tokens=2))
+    lazy, _ = engine.request_builder().generate(prompts=[ids(5)], max_new_tokens=2)
+    with engine.submit(request for request in lazy) as submission:
+        submission.add(listed)
+        listed.clear()
+        assert len(list(submission)) == 3
+
+
+def test_only_its_own_submission_cancels_a_request():
+    engine = shared_engine("llama")
+    requests, _ = engine.request_builder().generate(ids(3), max_new_tokens=2, ignore_eos=True)
+    with engine.submit() as own, engine.submit() as other:
+        with pytest.raises(regraft.RequestError, match="not in this submission"):
+            own.cancel(requests)
+        own.add(requests)
+        with pytest.raises(regraft.RequestError, match="not in this submission"):
+            other.cancel(requests)
+        assert [len(request.result().token_ids) for request, _ in own] == [2]
+
+
+def test_samples_in_any_order_outlive_a_first_that_never_started():
+    engine = shared_engine("llama")
+    requests, _ = engine.request_builder().generate(ids(3), num_return_sequences=3, temperature=1, max_new_tokens=2)
+    with engine.submit(requests[::-1]) as submission:
+        submission.cancel(requests[:1])
+        assert {request for request, _ in submission} == set(requests[1:])

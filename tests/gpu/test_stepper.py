@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -229,3 +231,30 @@ def test_the_fused_step_is_described_with_the_recipes_of_its_norms():
     text = shared_engine("llama").describe_step()
     assert "= norm_weight(model.layers.0.input_layernorm.weight" in text
     assert "RotaryCacheWrite(" in text
+
+
+def test_a_model_is_recorded_for_steps_longer_than_its_table_of_positions():
+    model = tiny_model("opt", max_position_embeddings=32, num_hidden_layers=1)
+    assert on_triton(model, max_batch_tokens=64).report.replay_reason is None
+
+
+def test_a_step_that_ran_ahead_does_not_outlive_its_call():
+    class Idle:
+        def __call__(self, input_ids, scores):
+            return scores
+
+    engine, processor = shared_engine("llama"), Idle()
+    tokens, alive = engine.generate([5, 6], max_new_tokens=3).token_ids, weakref.ref(processor)
+    assert engine.generate([5, 6], eos_token_id=tokens[2], logits_processor=processor).finish_reason == "eos"
+    del processor
+    gc.collect()
+    assert alive() is None
+
+
+def test_the_report_takes_no_memory_back_after_a_release():
+    engine = on_triton(reference("llama"))
+    before = engine.report
+    engine.release()
+    assert (engine.report.replayed, engine.report.kernels) == (True, before.kernels)
+    assert executor_of(engine)._storage is None
+    assert "RMSNorm" in engine.describe_step()

@@ -1,4 +1,5 @@
 import copy
+import gc
 import random
 
 import pytest
@@ -168,3 +169,19 @@ def test_what_cannot_be_met_raises(tmp_path):
     save_heads(tmp_path, width=32)
     with pytest.raises(regraft.CheckpointError, match=r"0\.0\.linear"):
         regraft.wrap(model, speculation=regraft.Medusa(tmp_path))
+
+
+def test_a_call_that_leaves_during_anothers_step_frees_the_draft_models_cache():
+    model = tiny_model("jamba")
+    engine = regraft.wrap(model, speculation=regraft.Draft(copy.deepcopy(model)))
+    streams = [engine.stream([5] * 20, max_new_tokens=50, ignore_eos=True)]
+    next(streams[0]), next(streams[0])
+
+    def leave(input_ids, scores):
+        streams.clear()
+        gc.collect()
+        return scores
+
+    engine.generate([7], max_new_tokens=3, ignore_eos=True, logits_processor=leave)
+    cache = engine._loop.stepper._proposer._cache
+    assert (cache.pages_in_use, cache.states_in_use) == (0, 0)

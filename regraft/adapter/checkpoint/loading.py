@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -31,13 +30,10 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def load_model(
-    source: str | os.PathLike,
+    given: Checkpoint,
     *,
     dtype: str | torch.dtype = "auto",
     device: torch.device,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
     config_overrides: Mapping[str, Any] | None = None,
     auto_float32: bool = False,
     choose_shard: Callable[[Any], Any] | None = None,
@@ -52,7 +48,6 @@ def load_model(
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype != "auto" and dtype not in _DTYPES.values():
         raise ValueError(f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {dtype!r}")
-    given = Checkpoint(source, revision, token, trust_remote_code)
     checkpoint, has_adapter = base_and_adapter(given)
     adapter = SavedAdapter(given, on_ranks=choose_shard is not None) if has_adapter else None
     config = checkpoint.read_config()

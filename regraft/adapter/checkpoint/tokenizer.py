@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -76,15 +75,8 @@ def chat_token_ids(tokenizer: Any, messages: list[Any], text: str, arguments: Ma
     return [*sample["input_ids"][: own[0]], *ids, *sample["input_ids"][own[-1] + 1 :]]
 
 
-def load_tokenizer(
-    source: str | os.PathLike,
-    *,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
-) -> PreTrainedTokenizerBase | None:
+def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase | None:
     """None if the checkpoint has no tokenizer."""
-    checkpoint = Checkpoint(source, revision, token, trust_remote_code)
     if not any(map(checkpoint.find, ("tokenizer_config.json", *_VOCABULARY_FILES))):
         return None
     config = checkpoint.read_config() if checkpoint.find("config.json") else PreTrainedConfig()
@@ -93,14 +85,14 @@ def load_tokenizer(
             checkpoint.name, config=config, trust_remote_code=checkpoint.trust_remote_code, **checkpoint.hub_options
         )
     except Exception as error:
-        if "trust_remote_code" in str(error) and not trust_remote_code:
+        if "trust_remote_code" in str(error) and not checkpoint.trust_remote_code:
             raise checkpoint.untrusted("its tokenizer") from error
         paths = list(filter(None, map(checkpoint.find, (*_TOKENIZER_SETTINGS, *_VOCABULARY_FILES))))
         for path in paths:
             if path.suffix == ".json":
                 read_json(path)  # names the file, if this is the damaged one
-        names = ", ".join(path.name for path in paths)
-        raise CheckpointError(f"Cannot build the tokenizer of {source!r} from {names}. {describe(error)}") from error
+        origin = f"{checkpoint.name!r} from {', '.join(path.name for path in paths)}"
+        raise CheckpointError(f"Cannot build the tokenizer of {origin}. {describe(error)}") from error
     # Without a vocabulary, transformers builds a tokenizer that knows only its special tokens.
     expected = list(tokenizer.vocab_files_names.values())
     if expected:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.backend import Backend
+from regraft.kernels.backend import Backend, dense_operands
 from regraft.kernels.cpu import encoding, levels
 from regraft.kernels.cpu.encoding import DTYPE_CODES, Opcode, Rows
 from regraft.kernels.cpu.panels import PANEL, CodePanels
@@ -20,10 +20,6 @@ _CHECKSUM_TASK = 1 << 18  # bytes
 
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
-
-
-def _dense_last_dimension(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def _strided(tensor: Tensor) -> list[int]:
@@ -109,20 +105,13 @@ class CpuBackend(Backend):
     def plain_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: ops.Scoring, causal: bool
     ) -> Tensor:
-        batch, heads, tokens, key_dim = queries.shape
-        _, key_heads, length, value_dim = values.shape
-        if heads % key_heads or keys.shape[1:] != (key_heads, length, key_dim):
-            raise ValueError(f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit")
-        inputs = [queries.float(), keys.expand(batch, -1, -1, -1), values.to(keys.dtype).expand(batch, -1, -1, -1)]
-        inputs = [_dense_last_dimension(tensor) for tensor in inputs]
-        out = inputs[0].new_empty(batch, tokens, heads, value_dim)
-        masking = [0] * 5
-        if mask is not None:
-            mask = mask if mask.dtype == torch.bool else mask.float()
-            mask = _dense_last_dimension(mask.expand(-1, -1, -1, length)).expand(batch, heads, tokens, length)
-            masking = [*_strided(mask), mask.dtype == torch.bool]
+        mask = mask if mask is None or mask.dtype == torch.bool else mask.float()
+        operands = dense_operands(queries.float(), keys, values.to(keys.dtype), mask)
+        (batch, heads, tokens, key_dim), (_, key_heads, length, value_dim) = queries.shape, values.shape
+        out = operands[0].new_empty(batch, tokens, heads, value_dim)
+        masking = [0] * 5 if mask is None else [*_strided(operands[3]), mask.dtype == torch.bool]
         sizes = [DTYPE_CODES[keys.dtype], heads, key_heads, key_dim, value_dim, batch, tokens, length]
-        tensors = [word for tensor in (*inputs, out.transpose(1, 2)) for word in _strided(tensor)]
+        tensors = [word for tensor in (*operands[:3], out.transpose(1, 2)) for word in _strided(tensor)]
         words = [*sizes, *tensors, *masking, *encoding.scoring(scoring), causal]
         self.run_program(array("q", encoding.instruction(Opcode.plain_attention, *words)))
         return out.to(queries.dtype)

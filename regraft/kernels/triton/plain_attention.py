@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from regraft.kernels.backend import dense_operands
 from regraft.kernels.operations import Scoring
 from regraft.kernels.triton.common import cdiv
 from regraft.kernels.triton.softmax import absorb, finish, load_part, score, start, store_rows, tiles
@@ -53,23 +54,15 @@ def _attend(
     store_rows(out + places * VALUE_DIM, present, finish(weight, total), VALUE_DIM)
 
 
-def _dense_last_dimension(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
 def plain_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring, causal: bool
 ) -> Tensor:
     """See `Backend.plain_attention`."""
-    batch, heads, tokens, key_dim = queries.shape
-    _, key_heads, length, value_dim = values.shape
-    if heads % key_heads or keys.shape[1:] != (key_heads, length, key_dim):
-        raise ValueError(f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit")
-    inputs = [_dense_last_dimension(tensor).expand(batch, -1, -1, -1) for tensor in (queries, keys, values)]
-    strides = [stride for tensor in inputs for stride in tensor.stride()[:3]]
+    operands = dense_operands(queries, keys, values, mask)
+    (batch, heads, tokens, key_dim), (_, key_heads, length, value_dim) = queries.shape, values.shape
+    inputs, strides = operands[:3], [stride for tensor in operands[:3] for stride in tensor.stride()[:3]]
     if mask is not None:
-        mask = _dense_last_dimension(mask.expand(-1, -1, -1, length)).expand(batch, heads, tokens, length)
-        mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+        mask = operands[3].view(torch.uint8) if mask.dtype == torch.bool else operands[3]
     group, out = heads // key_heads, queries.new_empty(batch, tokens, heads, value_dim)
     config = tiles(key_dim, value_dim, max(tensor.itemsize for tensor in inputs), group if tokens == 1 else None)
     if mask is not None:  # its tiles need room too

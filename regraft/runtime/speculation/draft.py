@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model
 from regraft.adapter.lora.modules import base_of
 from regraft.adapter.paged_model import PagedModel
@@ -31,8 +32,8 @@ def _prepare(choice: Draft, main: PreparedModel) -> tuple[Any, PreparedModel]:
 
     if not isinstance(choice.model, str | os.PathLike):
         return adapt(base_of(choice.model), owned=False)
-    device = main.backend.device
-    return choice.once(device, lambda: adapt(load_model(choice.model, dtype=main.dtype, device=device), owned=True))
+    place: dict[str, Any] = {"dtype": main.dtype, "device": main.backend.device}
+    return choice.once(place["device"], lambda: adapt(load_model(Checkpoint(choice.model), **place), owned=True))
 
 
 class DraftProposer(Proposer):
@@ -63,7 +64,7 @@ class DraftProposer(Proposer):
 
     def reset(self, give_back_memory: bool) -> None:
         self._cache.reset()
-        self.state.clear()
+        super().reset(give_back_memory)
         if give_back_memory:
             self._executor.release()
 

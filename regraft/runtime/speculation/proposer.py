@@ -29,7 +29,7 @@ class Proposer(ABC):
 
     def __init__(self) -> None:
         self._paces: weakref.WeakKeyDictionary[GenerateRequest, _Pace] = weakref.WeakKeyDictionary()
-        self.state: weakref.WeakKeyDictionary[GenerateRequest, Any] = weakref.WeakKeyDictionary()  # a subclass's own
+        self.state: dict[GenerateRequest, Any] = {}  # a subclass's own. Not weak: an entry must go through `_forget`
 
     def propose(self, requests: Sequence[GenerateRequest], room: Sequence[int]) -> None:
         """Sets the `draft` of requests that are decoding, each to at most its room."""
@@ -66,5 +66,6 @@ class Proposer(ABC):
     def _forget(self, state: Any) -> None:  # noqa: B027
         """Frees what the state of a request holds."""
 
-    def reset(self, give_back_memory: bool) -> None:  # noqa: B027
+    def reset(self, give_back_memory: bool) -> None:
         """As for the stepper."""
+        self.state.clear()
