@@ -6,9 +6,12 @@ from regraft.adapter import switch as _switch
 from regraft.api import load, wrap
 from regraft.engine.engine import Engine
 from regraft.engine.report import Report, Stats
+from regraft.engine.request_builder import RequestBuilder
+from regraft.engine.submission import Submission
 from regraft.errors import CheckpointError, RankError, RequestError, UnsupportedModelError
 from regraft.options import Draft, Medusa
 from regraft.patching import patch, unpatch
+from regraft.runtime.requests import Request
 from regraft.sampling.parameters import Sampling
 from regraft.text.results import Completion, Piece, Score
 
@@ -21,10 +24,13 @@ __all__ = [
     "Piece",
     "RankError",
     "Report",
+    "Request",
+    "RequestBuilder",
     "RequestError",
     "Sampling",
     "Score",
     "Stats",
+    "Submission",
     "UnsupportedModelError",
     "load",
     "patch",

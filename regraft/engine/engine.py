@@ -4,6 +4,7 @@
 # mypy: disable-error-code="overload-overlap"
 
 import dataclasses
+import functools
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, Unpack, overload
@@ -127,7 +128,7 @@ class Engine:
         """`generate` for asyncio. Cancelling it frees its requests."""
         loop, builder = self._loop, self.request_builder
         requests, single = await in_background(loop, lambda: builder().generate(prompts, sampling, **fields))
-        submission = self.submit(progress=bool(progress))
+        submission = self._submit(progress=bool(progress))
         try:
             submission.add(requests)
             results = {request: request.result() async for request, _ in submission}
@@ -159,7 +160,7 @@ class Engine:
         request = self.request_builder().stream(prompt, sampling, **fields)
 
         def pieces() -> Iterator[Piece]:
-            with self.submit([request]) as submission:
+            with self._submit([request]) as submission:
                 for _, piece in submission:
                     yield piece or request.last_piece()
 
@@ -174,7 +175,7 @@ class Engine:
 
         async def pieces() -> AsyncIterator[Piece]:
             request = await in_background(self._loop, work)
-            with self.submit([request]) as submission:
+            with self._submit([request]) as submission:
                 async for _, piece in submission:
                     yield piece or request.last_piece()
 
@@ -188,7 +189,7 @@ class Engine:
         requests, _ = self.request_builder().generate(prompts, sampling, **fields)
 
         def completions() -> Iterator[Completion]:
-            with self.submit(requests, progress=progress) as submission:
+            with self._submit(requests, progress=progress) as submission:
                 for request, _ in submission:
                     yield request.result()
 
@@ -234,14 +235,23 @@ class Engine:
         if known is None or known[0] is not config or known[1] is not self.tokenizer:
             defaults = SamplingDefaults(config, self.tokenizer, stepper.prepared.logit_width)
             known = self._defaults = config, self.tokenizer, defaults
-        return RequestBuilder(stepper, self.model, self.tokenizer, known[2])
+        return RequestBuilder(stepper, self.model, self.tokenizer, known[2], self._loop.key)
 
-    def submit(self, requests: Iterable[Request] = (), *, progress: bool = False) -> Submission:
-        """Hands requests from `request_builder` to the engine. Every other method, and every client, goes this way."""
+    def submit(
+        self, requests: Iterable[Request] = (), *, progress: bool = False, look_for_changes: bool = True
+    ) -> Submission:
+        """Hands requests from `request_builder` to the engine. Every other method, and every client, goes this way.
+
+        A caller that has only just made its builder, and not touched the model since, can spare the look for changes.
+        """
+        if look_for_changes:
+            self._loop.prepare()
         submission = Submission(self._loop, progress)
         if requests:
             submission.add(requests)
         return submission
+
+    _submit = functools.partialmethod(submit, look_for_changes=False)
 
     def describe_step(self) -> str:
         """The recorded, fused step as text. Raises UnsupportedModelError, with the reason, if there is none."""
@@ -290,7 +300,7 @@ class Engine:
         return html_table(f"regraft engine: {self._name}", lines + self.report.lines())
 
     def _finish(self, requests: Sequence[Request], single: bool, progress: bool | None) -> Any:
-        submission = self.submit(progress=len(requests) > 1 if progress is None else progress)
+        submission = self._submit(progress=len(requests) > 1 if progress is None else progress)
         try:  # not `with`, whose way out Ctrl-C could cut short
             submission.add(requests)
             results = {request: request.result() for request, _ in submission}

@@ -59,7 +59,7 @@ class Loop:
 
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.lifecycle, self.counters = lifecycle, lifecycle.counters
-        self._inbox = Inbox()
+        self._inbox, self.key = Inbox(), object()  # requests carry the key, which keeps nothing alive
         self._open: dict[Request, None] = {}  # in order of arrival
         self._withdrawals, self._broken = False, True  # broken: the stepper's state is not to be trusted
         self._checks_begun = self._checks_passed = 0  # the number of the last

@@ -3,12 +3,12 @@
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from regraft.adapter.token_types import zeros_change_nothing
 from regraft.engine.lifecycle import AnyStepper
 from regraft.errors import RequestError, UnsupportedModelError
-from regraft.runtime.requests import POOLINGS, EmbedRequest, GenerateRequest, ScoreRequest
+from regraft.runtime.requests import POOLINGS, EmbedRequest, GenerateRequest, Request, ScoreRequest
 from regraft.sampling import replies
 from regraft.sampling.generation import Generation
 from regraft.sampling.parameters import Sampling, given_fields, per_prompt
@@ -18,6 +18,7 @@ from regraft.text.prompts import Prompt, PromptReader, refuse, split_prompts
 
 _Samples = tuple[list[GenerateRequest], bool]
 MAX_SAMPLES_IN_CALL = 1 << 20  # beyond each prompt's first. At about 2 kB each, more would exhaust a small machine
+_Request = TypeVar("_Request", bound=Request)
 
 
 class RequestBuilder:
@@ -27,8 +28,10 @@ class RequestBuilder:
     also say whether the call has a single result, and not a list. `fields` are those of `Sampling`.
     """
 
-    def __init__(self, stepper: AnyStepper, model: Any, tokenizer: Any, defaults: SamplingDefaults) -> None:
-        self._model, self._tokenizer, self._defaults = model, tokenizer, defaults
+    def __init__(
+        self, stepper: AnyStepper, model: Any, tokenizer: Any, defaults: SamplingDefaults, key: object
+    ) -> None:
+        self._model, self._tokenizer, self._defaults, self._key = model, tokenizer, defaults, key
         self.prepared, self._max_length = stepper.prepared, stepper.max_length
         self._has_encoder = bool(model.config.is_encoder_decoder)
         sizes = self.prepared.vocabulary, self.prepared.embedding_width, self._max_length
@@ -122,19 +125,15 @@ class RequestBuilder:
         )
         leader, *followers = (GenerateRequest(prompt, generation) for generation in generations)
         leader.followers = followers
-        for request in (leader, *followers):
-            request.adapter = self.adapter(settings.adapter)
         for follower in followers:
             follower.follows = True
-        return [leader, *followers]
+        return self.adopt([leader, *followers], settings.adapter)
 
     def score(
         self, prompts: Any, continuations: Any = None, add_special_tokens: bool = True, adapter: str | None = None
     ) -> tuple[list[ScoreRequest], bool]:
         requests, single = self._scoring(prompts, continuations, add_special_tokens)
-        for request in requests:
-            request.adapter = self.adapter(adapter)
-        return requests, single
+        return self.adopt(requests, adapter), single
 
     def _scoring(self, prompts: Any, continuations: Any, add_special_tokens: bool) -> tuple[list[ScoreRequest], bool]:
         self.require_head()
@@ -167,9 +166,15 @@ class RequestBuilder:
             raise RequestError(f"pooling must be 'mean', 'first', 'last' or None, not {pooling!r}.")
         read, _ = self.reader.read(prompts, add_special_tokens)
         refuse({index: cause for index, prompt in enumerate(read) if (cause := self.fault(prompt, 0))})
-        return [EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(self._good(read))]
+        return self.adopt([EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(self._good(read))])
 
-    def adapter(self, name: str | None) -> int | None:
+    def adopt(self, requests: list[_Request], adapter: str | None = None) -> list[_Request]:
+        """Marks requests that have been checked against this engine's model as its own, and gives them the adapter."""
+        for request in requests:
+            request.engine_key, request.adapter = self._key, self._adapter_number(adapter)
+        return requests
+
+    def _adapter_number(self, name: str | None) -> int | None:
         adapters = self.prepared.adapters
         if name is not None and name not in adapters:
             loaded = f"; the loaded ones are {', '.join(map(repr, adapters))}" if adapters else ""
@@ -177,7 +182,7 @@ class RequestBuilder:
         return None if name is None else adapters[name]
 
     def _resolve(self, sampling: Sampling) -> ResolvedSampling:
-        self.adapter(sampling.adapter)
+        self._adapter_number(sampling.adapter)
         return self._defaults.resolve(sampling)
 
     def fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:

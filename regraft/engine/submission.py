@@ -83,6 +83,8 @@ class Submission:
     def add(self, requests: Iterable[Request]) -> None:
         """They join the next step. The samples of one prompt must come together."""
         requests = list(requests)
+        if any(getattr(request, "engine_key", None) is not self._loop.key for request in requests):
+            raise RequestError("Only requests from this engine's request_builder() can be submitted to it.")
         if any(request.submitted for request in requests):
             raise RequestError("A request was submitted before. Make a new one with engine.request_builder().")
         if {each for one in requests for each in one.followers} != {each for each in requests if each.follows}:

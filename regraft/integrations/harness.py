@@ -178,8 +178,7 @@ class RegraftLM(TemplateLM):
                 if isinstance(cause := builder.reader.check(Prompt(context + continuation)), str) or not context:
                     refuse({index: cause if context else "its context has no tokens"})  # type: ignore[dict-item]
                 scorings.append(_HarnessScoring(index, Prompt(context), continuation))
-                scorings[-1].adapter = builder.adapter(self._adapter)
-            with self.engine.submit(scorings) as submission:
+            with self.engine.submit(builder.adopt(scorings, self._adapter), look_for_changes=False) as submission:
                 for scoring, _ in submission:
                     score = scoring.result()
                     answers[scoring.index] = answer = (sum(score.logprobs), score.is_greedy)

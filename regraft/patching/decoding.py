@@ -130,7 +130,7 @@ class DecodingCall:
         )
 
     def run(self) -> Any:
-        with self._engine.submit() as submission:
+        with self._engine.submit(look_for_changes=False) as submission:
             submission.add(self._requests)
             return self._assemble(submission)
 

@@ -38,6 +38,7 @@ class Request(ABC):
 
     def __init__(self, index: int, prompt: Prompt) -> None:
         self.index, self.prompt = index, prompt
+        self.engine_key: object = None  # of the engine that it was built for
         self.outbox: deque[Request] = deque()  # where its call waits for it
         self.error: Exception | None = None
         self.submitted = self.withdrawn = False

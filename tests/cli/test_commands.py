@@ -161,6 +161,6 @@ def test_bench_gives_both_sides_the_same_work(run, tmp_path, monkeypatch):
 def test_check_shows_the_fused_step_on_request(run, checkpoint):
     shown = run("check", checkpoint, "--show")
     assert shown.status == 0
-    assert "stage 1: " in shown.out
+    assert "The fused instructions:\n0: " in shown.out
     assert "q_proj.weight" in shown.out
     assert "no recorded step" in run("check", checkpoint, "--show", "--backend", "torch").out

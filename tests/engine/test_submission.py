@@ -3,9 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import regraft
 from tests.engine.harness import assert_idle, ids, shared_engine
+from tests.zoo import tiny_model
 
 
 def test_requests_of_all_kinds_share_a_submission_and_more_may_join():
@@ -138,3 +140,22 @@ def test_samples_in_any_order_outlive_a_first_that_never_started():
     with engine.submit(requests[::-1]) as submission:
         submission.cancel(requests[:1])
         assert {request for request, _ in submission} == set(requests[1:])
+
+
+def test_only_the_engines_own_requests_are_taken():
+    engine = shared_engine("llama")
+    built = shared_engine("jamba").request_builder().generate(ids(3))
+    for wrong in (built[0], built, ["a prompt"]):
+        with pytest.raises(regraft.RequestError, match="this engine's request_builder"):
+            engine.submit(wrong)
+
+
+def test_a_submission_takes_up_an_edit_made_after_its_requests():
+    model = tiny_model("llama", num_hidden_layers=1)
+    engine = regraft.wrap(model)
+    (request,), _ = engine.request_builder().score(ids(4))
+    model.lm_head.weight.data *= 3
+    with engine.submit([request]) as submission:
+        list(submission)
+    expected = model(torch.tensor([ids(4)])).logits[0].log_softmax(-1)[range(3), ids(4)[1:]]
+    assert request.result().logprobs == pytest.approx(expected.tolist(), abs=1e-4)

@@ -144,7 +144,7 @@ def test_a_gate_joins_its_products_only_where_that_changes_nothing(name):
     )
     inputs = named(*[list(range(20))] * 3)
     torch.testing.assert_close(program.run(inputs, 1), forward(inputs))
-    assert any(isinstance(stage[0], Gated) for stage in program.stages) == joins
+    assert any(isinstance(bundle[0], Gated) for bundle in program.bundles) == joins
 
 
 COUNTER = torch.zeros(())
@@ -171,10 +171,10 @@ def test_what_a_recording_cannot_repeat_is_named(function, cause):
         recorded(function)
 
 
-def test_a_layer_is_nine_stages():
+def test_a_layer_is_nine_instructions():
     """Norm, Q/K/V, rotary, cache write, attention, output, norm, gate/up with the activation, down."""
     engines = [regraft.wrap(tiny_model("llama", num_hidden_layers=layers)) for layers in (2, 3)]
-    fewer, more = (len(engine._loop.stepper.executor.replay(True).stages) for engine in engines)
+    fewer, more = (len(engine._loop.stepper.executor.replay(True).bundles) for engine in engines)
     assert more - fewer == 9
 
 

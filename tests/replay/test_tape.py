@@ -74,7 +74,7 @@ def test_a_step_is_described_with_the_names_of_its_weights():
     assert "= input positions" in text
     assert "model.layers.0.mamba.A_log" in text  # in the recipe of the scan's rate
     assert any("rate=c" in line for line in text.splitlines() if "SelectiveScan(" in line)
-    assert any(line.startswith("stage") and "q_proj" in line and "v_proj" in line for line in text.splitlines())
+    assert any("q_proj" in line and "v_proj" in line for line in text.partition("\n\n")[0].splitlines())
 
 
 def test_a_model_with_no_recording_says_why():

@@ -1,4 +1,4 @@
-"""Turns a graph into stages. The threads meet only between stages, and values inside one stay in the cache."""
+"""Bundles a graph's nodes into instructions. Threads meet only between those, and values inside one stay cached."""
 
 import dataclasses
 
@@ -9,26 +9,26 @@ from regraft.kernels.cpu.encoding import LOGIT_ROWS, TOKENS
 from regraft.replay.cpu.gating import with_gated_products
 from regraft.replay.cpu.graph import VALUE_SHIFT, Cells, Graph, KernelNode, Node, RowNode
 
-Stage = list[Node]  # a chain of row nodes, linears with one input, or any one other kernel
+Bundle = list[Node]  # a chain of row nodes, linears with one input, or any one other kernel
 
 
-def fuse(graph: Graph) -> list[Stage]:
+def fuse(graph: Graph) -> list[Bundle]:
     nodes = _needed(graph, _only_for_logit_rows(graph, _needed(graph, graph.nodes)))
     nodes = _needed(graph, with_gated_products(graph, nodes))
-    stages: list[Stage] = []
-    siblings: dict[tuple, Stage] = {}
+    bundles: list[Bundle] = []
+    siblings: dict[tuple, Bundle] = {}
     for node in nodes:
         if isinstance(node, KernelNode) and isinstance(node.operation, ops.Linear):
             # A sibling's input is ready when the first one's is, so it may run that early.
             key = int(node.operands[0][0]), node.operation.weight.depth, node.operation.weight.kind
             if key not in siblings:
-                stages.append(siblings.setdefault(key, []))
+                bundles.append(siblings.setdefault(key, []))
             siblings[key].append(node)
-        elif isinstance(node, RowNode) and stages and _continues(graph, stages[-1][-1], node):
-            stages[-1].append(node)
+        elif isinstance(node, RowNode) and bundles and _continues(graph, bundles[-1][-1], node):
+            bundles[-1].append(node)
         else:
-            stages.append([node])
-    return stages
+            bundles.append([node])
+    return bundles
 
 
 def _continues(graph: Graph, last: Node, node: RowNode) -> bool:

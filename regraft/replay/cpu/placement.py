@@ -4,7 +4,7 @@ import collections
 from typing import NamedTuple
 
 from regraft.kernels.cpu.row_program import OVERRUN
-from regraft.replay.cpu.fusion import Stage
+from regraft.replay.cpu.fusion import Bundle
 from regraft.replay.cpu.graph import Graph, RowNode
 
 
@@ -41,22 +41,22 @@ def _stride(width: int, overruns: bool) -> int:
 
 
 class Placement:
-    def __init__(self, graph: Graph, stages: list[Stage], max_rows: dict[int, int]) -> None:
-        last_stage = {value: index for index, stage in enumerate(stages) for node in stage for value in node.reads}
-        last_stage[graph.output] = len(stages)
+    def __init__(self, graph: Graph, bundles: list[Bundle], max_rows: dict[int, int]) -> None:
+        last_bundle = {value: index for index, bundle in enumerate(bundles) for node in bundle for value in node.reads}
+        last_bundle[graph.output] = len(bundles)
         arena, ending = _Arena(), collections.defaultdict(list)
         self.places = {value: Place(arena.take(max_rows[graph.values[value].rows]), 1) for value in graph.inputs}
         self.scratch_floats = 0
-        for index, stage in enumerate(stages):
-            scratch, last_node = _Arena(), {value: node for node in stage for value in node.reads}
-            for node in stage:
+        for index, bundle in enumerate(bundles):
+            scratch, last_node = _Arena(), {value: node for node in bundle for value in node.reads}
+            for node in bundle:
                 value = graph.values[node.out]
-                if isinstance(node, RowNode) and last_stage.get(node.out, index) == index:
+                if isinstance(node, RowNode) and last_bundle.get(node.out, index) == index:
                     self.places[node.out] = Place(scratch.take(value.width), None)
                 else:
                     stride = _stride(value.width, isinstance(node, RowNode) and node.length % OVERRUN != 0)
                     self.places[node.out] = Place(arena.take(stride * max_rows[value.rows]), stride)
-                    ending[last_stage.get(node.out, index)].append(self.places[node.out].offset)
+                    ending[last_bundle.get(node.out, index)].append(self.places[node.out].offset)
                 for read in node.reads:
                     if self.places[read].stride is None and last_node[read] is node:
                         scratch.give_back(self.places[read].offset)

@@ -15,7 +15,7 @@ from regraft.kernels.cpu import CpuBackend, encoding
 from regraft.kernels.cpu.encoding import LOGIT_ROWS, TOKENS, Rows, Words
 from regraft.kernels.cpu.row_program import IN_SCRATCH, OVERRUN, Operand, RowStep, row_program
 from regraft.kernels.memory import Reservation
-from regraft.replay.cpu.fusion import Stage, fuse
+from regraft.replay.cpu.fusion import Bundle, fuse
 from regraft.replay.cpu.graph import OFFSET, VALUE_SHIFT, Cells, Graph, KernelNode, RowNode, numbers_in
 from regraft.replay.cpu.lowering import lower
 from regraft.replay.cpu.placement import Placement
@@ -60,11 +60,11 @@ class CpuReplay(Replay):
         tape.verify()
         graph = lower(tape, example, backend)
         tape.forget_constants()
-        self._tape, self._backend, stages = tape, backend, fuse(graph)
-        encoder = _Encoder(graph, stages, {TOKENS: max(largest[0], 8), LOGIT_ROWS: max(largest[1], 8)})
+        self._tape, self._backend, bundles = tape, backend, fuse(graph)
+        encoder = _Encoder(graph, bundles, {TOKENS: max(largest[0], 8), LOGIT_ROWS: max(largest[1], 8)})
         self._parts: list[array | _Callback] = []
-        for stage in stages:
-            part = encoder.encode(stage)
+        for bundle in bundles:
+            part = encoder.encode(bundle)
             if isinstance(part, _Callback):
                 self._parts.append(part)
             elif self._parts and isinstance(last := self._parts[-1], array):
@@ -77,7 +77,7 @@ class CpuReplay(Replay):
         # A step's weights push PyTorch's code out of the caches, so even a slice takes tens of microseconds.
         self._first_rows = functools.lru_cache(1)(lambda count: output[:count])
         self._memory, self._pointed_at = encoder.memory, encoder.pointed_at
-        self.stages = [[vars(node).get("code") or vars(node)["operation"] for node in stage] for stage in stages]
+        self.bundles = [[vars(node).get("code") or vars(node)["operation"] for node in bundle] for bundle in bundles]
         # PyTorch's own functions give other bits for other shapes.
         self.batch_invariant = not any(isinstance(part, _Callback) for part in self._parts)
 
@@ -94,17 +94,17 @@ class CpuReplay(Replay):
 
     def listing(self, model: nn.Module) -> list[str]:
         printer = Printer(model)
-        stages = (" ".join(map(printer.kernel, stage)) for stage in self.stages)
-        return [*printer.tape(self._tape), "", *(f"stage {number}: {stage}" for number, stage in enumerate(stages))]
+        fused = [f"{number}: {' '.join(map(printer.kernel, bundle))}" for number, bundle in enumerate(self.bundles)]
+        return ["The fused instructions:", *fused, "", "The tape that they were made from:", *printer.tape(self._tape)]
 
     def release(self) -> None:
         self._memory.discard()
 
 
 class _Encoder:
-    def __init__(self, graph: Graph, stages: list[Stage], max_rows: dict[int, int]) -> None:
+    def __init__(self, graph: Graph, bundles: list[Bundle], max_rows: dict[int, int]) -> None:
         self._graph, self._max_rows = graph, max_rows
-        placement = Placement(graph, stages, max_rows)
+        placement = Placement(graph, bundles, max_rows)
         self._places, self._scratch_floats = placement.places, placement.scratch_floats
         self.memory = Reservation(4 * placement.arena_floats)
         self.pointed_at: list[Any] = []  # whatever the instructions hold an address of
@@ -121,10 +121,10 @@ class _Encoder:
         start = int(self._arena.storage_offset()) + offset + (int(row[0]) & OFFSET)
         return self._arena.as_strided((count, len(row)), (stride or 0, 1), start).view(count, *shape)
 
-    def encode(self, stage: Stage) -> Words | _Callback:
-        first, rows = stage[0], self._graph.values[stage[0].out].rows
+    def encode(self, bundle: Bundle) -> Words | _Callback:
+        first, rows = bundle[0], self._graph.values[bundle[0].out].rows
         if not isinstance(first, KernelNode):
-            steps = [self._step(node) for node in stage if isinstance(node, RowNode)]
+            steps = [self._step(node) for node in bundle if isinstance(node, RowNode)]
             return row_program(rows, self._scratch_floats, steps)
         given = list(zip(first.operands, first.shapes, strict=True))
         if isinstance(first.operation, ops.Callback):
@@ -135,11 +135,11 @@ class _Encoder:
             return _Callback(
                 first.operation.function, rows, tensors, first.dtypes, self.tensor(out, out.shape), takes_out
             )
-        operations: list[Any] = [node.operation for node in stage if isinstance(node, KernelNode)]
+        operations: list[Any] = [node.operation for node in bundle if isinstance(node, KernelNode)]
         self.pointed_at += operations
         inputs = [self._rows(int(row[0]), shape) for row, shape in given]
-        outs = [self._rows(node.out << VALUE_SHIFT, (self._graph.values[node.out].width,)) for node in stage]
-        if len(stage) > 1:
+        outs = [self._rows(node.out << VALUE_SHIFT, (self._graph.values[node.out].width,)) for node in bundle]
+        if len(bundle) > 1:
             return encoding.linears(operations, outs, *inputs)
         return encoding.encode(first.operation, outs[0], *inputs)
 

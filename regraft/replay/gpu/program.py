@@ -65,7 +65,8 @@ class GpuReplay(Replay):
         return self._launch(as_tensors(inputs, self._device))[:logit_rows]
 
     def listing(self, model: nn.Module) -> list[str]:
-        return Printer(model).tape(self._tape)
+        fused = ", ".join(f"{count} {kind}" for kind, count in self.fused.items()) or "nothing"
+        return [f"The tape, with {fused} fused:", *Printer(model).tape(self._tape)]
 
     def _launch(self, inputs: Mapping[str, Tensor]) -> Tensor:
         values: list[Any] = [None] * len(self._tape.forms)
