@@ -78,7 +78,7 @@ CHANGES = {
     "a write in place": write_in_place,
     "a setting": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
     "rotary frequencies": lambda model: model.model.rotary_emb.inv_freq.mul_(0.25),
-    "the config": lambda model: setattr(model.config, "num_hidden_layers", 3),
+    "the config": lambda model: setattr(model.config, "num_hidden_layers", 1),
     "a larger vocabulary": lambda model: model.resize_token_embeddings(600),
 }
 

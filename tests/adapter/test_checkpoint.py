@@ -61,7 +61,7 @@ def assert_loads_as(folder, model):
 
 
 def test_shards(model, tmp_path):
-    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    model.save_pretrained(tmp_path, max_shard_size="150KB")
     shards = sorted(tmp_path.glob("*.safetensors"))
     assert len(shards) > 2
     assert_loads_as(tmp_path, model)
@@ -150,8 +150,8 @@ def test_a_missing_expert_is_named(tmp_path, expert, parts):
 
 
 def test_tensors_that_the_config_leaves_out_get_a_warning(folder):
-    with pytest.warns(UserWarning, match=r"model\.layers\.3\."):
-        load(folder, config_overrides={"num_hidden_layers": 3})
+    with pytest.warns(UserWarning, match=r"model\.layers\.1\."):
+        load(folder, config_overrides={"num_hidden_layers": 1})
 
 
 def test_an_index_cannot_point_outside_the_checkpoint(folder):

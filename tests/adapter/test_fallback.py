@@ -18,11 +18,11 @@ from tests.zoo import VOCAB, _randomise, tiny_model
 def with_invented_keyword():
     model = tiny_model("llama")
 
-    class Inventive(type(model.model.layers[2])):
+    class Inventive(type(model.model.layers[1])):
         def forward(self, *args, **kwargs):
             return super().forward(*args, **kwargs, moon_phase=0.5)
 
-    model.model.layers[2].__class__ = Inventive
+    model.model.layers[1].__class__ = Inventive
     return model
 
 
@@ -51,7 +51,7 @@ def test_one_warning_gives_the_reason():
         assert_scores_match(engine, model, ids(20))
     assert [("moon_phase" in str(each.message), each.filename) for each in caught] == [(True, __file__)]
     assert (engine.report.mode, engine.report.batch_invariant) == ("fallback", False)
-    assert "layers.2.self_attn passes `moon_phase`" in engine.report.reason
+    assert "layers.1.self_attn passes `moon_phase`" in engine.report.reason
 
 
 def test_strict_raises_instead():

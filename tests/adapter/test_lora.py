@@ -108,7 +108,7 @@ def test_a_bad_adapter_is_named_and_loses_nothing(tmp_path):
     good, engine = trained(model, tmp_path / "good"), regraft.wrap(model)
     engine.load_adapter(tmp_path / "good", "good")
     trained(tiny_model("llama", hidden_size=32), tmp_path / "narrow")
-    trained(tiny_model("llama", num_hidden_layers=5), tmp_path / "deep")
+    trained(tiny_model("llama", num_hidden_layers=3), tmp_path / "deep")
     for name in ("variant", "halved"):
         trained(model, tmp_path / name)
     config, weights = tmp_path / "variant/adapter_config.json", tmp_path / "halved/adapter_model.safetensors"
@@ -116,7 +116,7 @@ def test_a_bad_adapter_is_named_and_loses_nothing(tmp_path):
     save_file({key: value.clone() for key, value in load_file(weights).items() if "lora_B" not in key}, weights)
     for folder, error, cause in [
         ("narrow", regraft.CheckpointError, r"self_attn\.k_proj\.lora_A\.weight has the shape"),
-        ("deep", regraft.CheckpointError, r"layers\.4\.self_attn"),
+        ("deep", regraft.CheckpointError, r"layers\.2\.self_attn"),
         ("variant", regraft.UnsupportedModelError, "pissa"),
         ("halved", regraft.CheckpointError, "lora_A.weight is missing"),
         ("absent", regraft.CheckpointError, "absent"),

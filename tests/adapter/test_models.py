@@ -75,11 +75,11 @@ def test_subclasses_keep_their_behaviour():
 
 
 def test_edits_to_a_live_model_are_kept():
-    model = tiny_model("llama")
+    model, unedited = (tiny_model("llama", num_hidden_layers=4) for _ in range(2))
     model.model.layers[0].self_attn.scaling = 0.9
     model.model.layers[1].mlp.act_fn = nn.Tanh()
     model.model.layers[3] = model.model.layers[2]
-    assert_feature_matters(model, shared_model("llama"))
+    assert_feature_matters(model, unedited)
     assert_matches(paged(model), model)
 
 
@@ -89,7 +89,7 @@ def test_models_with_no_plan_or_an_invented_style():
     model = tiny_model("llama")
     model._tp_plan = model._tp_plan | {"model.layers.*.mlp.up_proj": "invented"}
     assert_matches(engine := paged(model), model)
-    assert engine.report.replaced["ReplicatedLinear"] == 4
+    assert engine.report.replaced["ReplicatedLinear"] == len(model.model.layers)
 
 
 @pytest.mark.parametrize("chunk", [3, 8, 64])

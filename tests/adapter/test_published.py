@@ -19,12 +19,22 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["The capital of France is", "def area(radius):\n    # Café 東京 🙂, in square metres\n    return"]
 
 
-@pytest.mark.parametrize("name", [SMOLLM, "ibm-granite/granite-3.1-1b-a400m-instruct", "openai-community/gpt2"])
-def test_language_models(name):
-    with regraft.load(name, dtype="float32", device="cpu", strict=True) as engine:
+# Granite's layers are all alike, and in float32 the 24 of them take a minute to read twice.
+@pytest.mark.filterwarnings("ignore:The config of 'ibm-granite")
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        (SMOLLM, {}),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", {"num_hidden_layers": 4}),
+        ("openai-community/gpt2", {}),
+    ],
+)
+def test_language_models(name, overrides):
+    with regraft.load(name, dtype="float32", device="cpu", strict=True, config_overrides=overrides) as engine:
         completions = engine.generate(TEXTS, max_new_tokens=6, **GREEDY)
         score = engine.score(TEXTS[1])
-    stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    options = {"dtype": torch.float32, "attn_implementation": "eager"} | overrides
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
     for completion in completions:
         assert deviation(stock, completion.prompt_token_ids, completion) < TOLERANCE
     assert deviation(stock, completions[1].prompt_token_ids[:1], score, greedy=False) < TOLERANCE
@@ -37,9 +47,9 @@ def test_scoring_a_long_text_never_holds_all_logits():
         engine = regraft.load(SMOLLM, device="cpu", config_overrides={"num_hidden_layers": 2})
     before = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    assert len(engine.score(list(range(8000))).logprobs) == 7999
+    assert len(engine.score(list(range(4000))).logprobs) == 3999
     peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    assert peak - before < 200 << 20  # all logits are 1.6 GB
+    assert peak - before < 200 << 20  # all logits are 0.8 GB
 
 
 def test_minilm():

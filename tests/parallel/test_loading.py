@@ -95,7 +95,7 @@ def failure(folder, **options):
 
 
 def test_a_misshapen_tensor_is_named_although_its_slices_would_fit(two, tmp_path):
-    tiny_model("llama").save_pretrained(tmp_path)
+    tiny_model("llama", num_hidden_layers=4).save_pretrained(tmp_path)
     tensors, name = load_file(tmp_path / "model.safetensors"), "model.layers.3.mlp.up_proj.weight"
     save_file(tensors | {name: torch.zeros(100, 64)}, tmp_path / "model.safetensors")
     assert all(name in message and "[100, 64]" in message for message in two(failure, tmp_path, **TENSOR))

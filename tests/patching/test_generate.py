@@ -200,8 +200,8 @@ def test_streamers_and_criteria_see_the_same(pair, eos, scores):
 
 
 def test_a_stopped_row_costs_nothing_more(pair):
-    before = pair.engine.stats.generated_tokens
-    pair.run(**BATCH, stopping_criteria=[Recorder([2, 7, 5])], eos_token_id=0, max_new_tokens=50)
+    before, unused = pair.engine.stats.generated_tokens, min(set(range(len(TOKENIZER))).difference(*pair.greedy))
+    pair.run(**BATCH, stopping_criteria=[Recorder([2, 7, 5])], eos_token_id=unused, max_new_tokens=50)
     assert pair.engine.stats.generated_tokens - before == 2 + 7 + 5
 
 
