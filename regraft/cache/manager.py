@@ -60,7 +60,7 @@ class CacheManager:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all content and all sequences. Those that were open must be cleared, not released."""
+        """Forget all content and all sequences. Those that were open must be made anew, not released."""
         capacity = self.capacity
         self._pools = [(Pool(capacity.pages, capacity.idle_pages), mask_spec) for mask_spec in capacity.groups]
         self._slots = Pool(capacity.slots, capacity.idle_slots)
@@ -185,10 +185,6 @@ class CacheManager:
                 pool.give_back(page)
         for slot in {sequence.slot, sequence.next_slot} - {-1}:
             self._slots.give_back(slot)
-        self.clear(sequence)
-
-    @staticmethod
-    def clear(sequence: CachedSequence) -> None:
         sequence.computed, sequence.tables, sequence.first_held, sequence.slot, sequence.next_slot = 0, [], [], -1, -1
 
     def _take_pages(self, sequence: CachedSequence, count: int) -> int:

@@ -19,7 +19,7 @@ def feed(
     source, most_requests, tokens = iter(groups), 2 * engine.max_requests, 0
     group_of: dict[Request, tuple[Key, list[GenerateRequest]]] = {}
     unfinished: Counter[Request] = Counter()  # by a group's first request
-    with engine.submit() as submission:
+    with engine.submit(look_for_changes=False) as submission:  # the builder of the requests has just looked
         updates = iter(submission)
         while True:
             while len(group_of) < most_requests and tokens < OPEN_TOKENS and (group := next(source, None)):

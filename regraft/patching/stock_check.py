@@ -21,17 +21,15 @@ _NEW_TOKENS = 2
 def disagreement(prepared: PreparedModel, rows: int) -> str | None:
     paged = prepared.model
     assert isinstance(paged, PagedModel)
-    model, reason = wide_twin(prepared.unpaged, prepared.backend), None
+    model = wide_twin(prepared.unpaged, prepared.backend)
     model.generation_config = GenerationConfig()
-    for seed in verify.SEEDS:
-        try:
-            with torch.no_grad(), torch.autocast(prepared.backend.device.type, enabled=False), quiet_about_kernels():
-                return _compare(model, paged, prepared.probe_ids(seed), rows)
-        except UnsupportedModelError:
-            reason = "the model's generate gives other logits than its forward pass on one prompt"
-        except Exception as error:  # transformers then reports it in its own way
-            return f"the model's generate failed on a trial ({describe(error)})"
-    return reason
+    try:
+        with torch.no_grad(), torch.autocast(prepared.backend.device.type, enabled=False), quiet_about_kernels():
+            return verify.on_any_probe(lambda seed: _compare(model, paged, prepared.probe_ids(seed), rows))
+    except UnsupportedModelError:
+        return "the model's generate gives other logits than its forward pass on one prompt"
+    except Exception as error:  # transformers then reports it in its own way
+        return f"the model's generate failed on a trial ({describe(error)})"
 
 
 def _compare(model: Any, paged: PagedModel, ids: torch.Tensor, count: int) -> str | None:
