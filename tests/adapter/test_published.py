@@ -47,9 +47,9 @@ def test_scoring_a_long_text_never_holds_all_logits():
         engine = regraft.load(SMOLLM, device="cpu", config_overrides={"num_hidden_layers": 2})
     before = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    assert len(engine.score(list(range(4000))).logprobs) == 3999
+    assert len(engine.score(list(range(8000))).logprobs) == 7999
     peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    assert peak - before < 200 << 20  # all logits are 0.8 GB
+    assert peak - before < 200 << 20  # all logits are 1.6 GB
 
 
 def test_minilm():
