@@ -7,6 +7,8 @@ from regraft.private_names import Attribute, find
 _MODULE = "torch.nn:Module"
 
 tree_leaves = find("torch.utils._pytree", "tree_leaves")
+tree_flatten = find("torch.utils._pytree", "tree_flatten")
+tree_unflatten = find("torch.utils._pytree", "tree_unflatten")
 tree_map = find("torch.utils._pytree", "tree_map")
 tree_map_only = find("torch.utils._pytree", "tree_map_only")
 has_avx512_bf16 = find("torch.cpu", "_is_avx512_bf16_supported")

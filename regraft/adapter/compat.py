@@ -40,10 +40,11 @@ prefix_function = Attribute("transformers:PrefixConstrainedLogitsProcessor", "_p
 prefix_beams = Attribute("transformers:PrefixConstrainedLogitsProcessor", "_num_beams")
 
 # What the libraries leave on a module, and which changes no result.
+captures_outputs = Attribute("transformers.utils.output_capturing", "_output_capturing_hooks_installed")
 accelerate_hook = Attribute("accelerate.hooks", "_hf_hook")
 BOOKKEEPING = [
     accelerate_hook.name,
-    Attribute("transformers.utils.output_capturing", "_output_capturing_hooks_installed").name,
+    captures_outputs.name,
     Attribute(_MODEL, "_require_grads_hook").name,
     Attribute(_MODEL, "_require_grads_hooks").name,
 ]

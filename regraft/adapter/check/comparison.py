@@ -10,6 +10,10 @@ ROUNDED = 2e-2  # one side rounds the inputs of its products to bfloat16
 INTEGERS = 5e-2  # or to as few as 8 bits
 
 
+class MismatchError(UnsupportedModelError):
+    """A check found other numbers than it expected. With other weights, the same model may pass."""
+
+
 def noise(*shape: int, device: torch.device, seed: int = 0) -> Tensor:
     """float32 values that bfloat16 holds exactly, drawn without touching the global generator."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
@@ -22,5 +26,5 @@ def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float 
         raise UnsupportedModelError(f"{what} gives the shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
     error = ((actual - expected).abs().max() / expected.abs().max().clamp_min(1e-30)).item()
     if not error <= tolerance:
-        raise UnsupportedModelError(f"{what} differs from the model's own by {error:.2g} of its size")
+        raise MismatchError(f"{what} differs from the model's own by {error:.2g} of its size")
     return error

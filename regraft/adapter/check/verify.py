@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.adapter import attention, mixers
-from regraft.adapter.check.comparison import EXACT, ROUNDED, noise, require_close
+from regraft.adapter.check.comparison import EXACT, ROUNDED, MismatchError, noise, require_close
 from regraft.adapter.check.probe import SeenAttention, SeenFunction
 from regraft.attention_backends.paged import AttentionCall
 from regraft.cache.step import Step
@@ -139,5 +139,5 @@ def require_same_outputs(what: str, actual: Tensor, expected: Tensor, rounded: b
     errors = (actual - expected).square().mean(1).sqrt() / expected.std(1).clamp_min(1e-30)
     error = (errors.mean() if rounded else errors.max()).item()
     if not error <= (_ROUNDED_MODEL if rounded else EXACT):
-        raise UnsupportedModelError(f"{what} differs from the model's own by {error:.2g} of the outputs' spread")
+        raise MismatchError(f"{what} differs from the model's own by {error:.2g} of the outputs' spread")
     return error
