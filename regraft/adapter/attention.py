@@ -64,8 +64,7 @@ def _latent(call: SeenAttention, backend: Backend) -> Latent | None:
     if is_adapted(projection):  # its matrices differ from row to row
         return None
     _, heads, _, value_dim = call.values.shape
-    matrices = backend.unpack(projection.operation.weight)[0].unflatten(0, (heads, -1))
-    return Latent(backend, matrices[:, :-value_dim], matrices[:, -value_dim:])
+    return Latent(backend, projection.operation.weight, heads, value_dim)
 
 
 def unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from regraft.adapter import attention, lengths
 from regraft.adapter.changes.hooks import noting_calls
+from regraft.adapter.changes.updates import widened_copies
 from regraft.adapter.check import verify
-from regraft.adapter.check.comparison import EXACT, INTEGERS
+from regraft.adapter.check.comparison import EXACT, INTEGERS, MismatchError
 from regraft.adapter.check.probe import Probe
 from regraft.adapter.check.row_check import require_independent_rows
 from regraft.adapter.mixers import adapt_mixers
@@ -81,6 +82,7 @@ class PagedModel:
         ids = verify.probe_ids(vocabulary, 0, backend.device)
         with noting_calls(probe.model) as stock_calls:
             expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
+        self.saw_nan = bool(expected.isnan().any())  # then the check of the whole shows little
         self.mask_specs = {seen.mask_spec for seen in probe.attention}
         self.causal = all(mask_spec.causal for mask_spec in self.mask_specs)
         if self.has_head and not self.causal:
@@ -97,6 +99,8 @@ class PagedModel:
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
             wrap_outside(head, _on_logit_rows)
         self.wide_module = widen(twin(self.module), backend)
+        self.derived = [each for call in calls if call.latent for each in call.latent.derived]
+        self.derived += widened_copies(self.module, self.wide_module)
 
         errors = list(verify.check_attention(probe.attention, calls, backend, self.rounded))
         errors += [verify.check_function(seen, backend) for seen in probe.functions.values()]
@@ -184,7 +188,7 @@ class PagedModel:
             storage = ProbeStorage(self.backend, 3, verify.TOKENS)
             actual = verify.run_packed(forward, self.wide_module.get_input_embeddings(), ids, storage, self.causal)
             if actual.isnan().any() and not expected.isnan().any():
-                raise UnsupportedModelError("one request's values leak into another's when they share a step")
+                raise MismatchError("one request's values leak into another's when they share a step")
             try:
                 errors.append(verify.require_same_outputs("its packed output", actual, expected, self.rounded))
                 return storage.specs

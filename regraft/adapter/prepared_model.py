@@ -1,28 +1,32 @@
 """Takes a transformers model as far as it can go: rewritten, then paged if it passes the self-check."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from regraft.adapter import compat, lengths
 from regraft.adapter.changes.hooks import HookBridge, is_hooked
-from regraft.adapter.changes.watch import ModelWatch, has_memory, holds_its_elements
+from regraft.adapter.changes.updates import Updates, followed_tensors
+from regraft.adapter.changes.watch import Changes, ModelWatch, has_memory, holds_its_elements
 from regraft.adapter.check import faithfulness, own_model, verify
+from regraft.adapter.check.comparison import MismatchError
 from regraft.adapter.check.row_check import rows_to_check
 from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.lora.modules import add_adapters, with_saved_weights
 from regraft.adapter.paged_model import PagedModel, rounds_inputs
 from regraft.adapter.rewrite.modules import Rewrite
-from regraft.adapter.rewrite.peft_layers import settle_peft_layers
+from regraft.adapter.rewrite.peft_layers import expert_layers, keep_low_rank, settle_peft_layers
 from regraft.adapter.rewrite.quantizing import require_quantized
 from regraft.adapter.rewrite.twin import twin
 from regraft.errors import UnsupportedModelError, describe
 from regraft.kernels import choose_backend
 from regraft.kernels.backend import FLOAT_DTYPES
+from regraft.kernels.derived import Derived
 from regraft.layers.lora import selecting
 from regraft.options import EngineOptions
 
@@ -55,8 +59,7 @@ class PreparedModel:
 
     With `owned`, nobody else needs the original weights, so the model is rewritten in place and they are freed.
 
-    `checked` names the adapters that have passed their check on this very model. `watch` is given if `source` is a
-    twin of the model that the user holds.
+    `watch` is given if `source` is a twin of the model that the user holds.
     """
 
     def __init__(
@@ -81,10 +84,13 @@ class PreparedModel:
         del embedding, head  # so that packing frees their weights
 
         self.reason: str | None = None
-        self._strict, quantization, self._absorbed = options.strict, options.quantization, dict[str, torch.nn.Module]()
-        self.parameters = sum(parameter.numel() for parameter in source.parameters())
-        self.adapters = {name: number for number, name in enumerate(adapters or ())}
+        self._strict, quantization = options.strict, options.quantization
+        self._absorbed: dict[str, torch.nn.Module] = {}
         self._hooked_before: list[str] = []
+        self.parameters = sum(parameter.numel() for parameter in source.parameters())
+        self.adapters: dict[str, int] = {}
+        self._source, self._owned, self._updates = source, owned, None
+        self._followed: set[int] = set()  # the tensors whose new values need no rebuild
         watch = watch or (None if owned else ModelWatch(source))  # before any weight is read
         if watch and not owned and watch.has_users_code:
             differs = own_model.twin_differs(source, self.backend, self.probe_ids())
@@ -93,28 +99,62 @@ class PreparedModel:
                 self._use_own_modules(source, bool(adapters or quantization))
                 return
         model = source if owned else twin(source)
-        settle_peft_layers(model)
+        if watch and not owned:
+            self._followed = followed_tensors(model, watch)
         original = None if owned or quantization or devices != {device} else twin(model)
-        self.rewrite = Rewrite(model, self.backend, quantization) if devices == {device} else None
+        self._derived = self._rewrite(model, quantization, devices == {device})
         self.watch = watch or ModelWatch(source)
         # Recordings on a GPU read some tensors where they are, and the user may replace those during a stream.
         self._borrowed = [] if device.type == "cpu" else [tensor.detach() for tensor in self.watch.tensors]
         if quantization:
             require_quantized(model, self.rewrite.left if self.rewrite else None)
-        if (quantization or adapters) and not owned:
-            faithfulness.require_no_way_back(source, model, self.probe_ids())
         if original is not None and not self._is_faithful(original, model):
             model, self.rewrite = faithfulness.keep_weights_private(original, self.backend), None
-        if adapters:
-            add_adapters(model := twin(model), list(adapters.values()), self.backend, self.dtype)
+        self._rewritten = model, self.reason
+        self._finish(adapters or {}, checked, bool(quantization))
+        if watch:
+            watch.settle(functools.partial(self._try_out, self.unpaged))
+
+    def _rewrite(self, model: Any, quantization: str | None, on_one_device: bool) -> list[Derived]:
+        """Returns what it has made of a live model's tensors."""
+        live = not self._owned
+        on_experts = expert_layers(model) if live else {}
+        derived = settle_peft_layers(model, on_experts)
+        derived = derived if live else []  # it would keep the original weights from being freed
+        self.rewrite = Rewrite(model, self.backend, quantization, live) if on_one_device else None
+        derived += (self.rewrite.derived if self.rewrite else []) + keep_low_rank(on_experts, self.backend)
+        self._unmerged_experts = bool(on_experts)
+        if settle_peft_layers(model):  # experts that keep their own code, merged from an adapter that is packed by now
+            self._followed = set()
+        return derived
+
+    def _finish(self, adapters: Mapping[str, LoraFile], checked: Collection[str], quantized: bool = False) -> None:
+        """All that follows the rewrite. `checked` names the adapters that have passed their check on this model."""
+        (model, self.reason), source = self._rewritten, self._source
+        self.adapters, self._absorbed = {name: number for number, name in enumerate(adapters)}, {}
+        if (quantized or adapters) and not self._owned:
+            faithfulness.require_no_way_back(source, model, self.probe_ids())
+        reads_weights = bool(adapters) and add_adapters(
+            model := twin(model), [*adapters.values()], self.backend, self.dtype
+        )
         paged = None if self.reason else self._paged_if_possible(source, model)
-        self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, device)
+        self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, self.backend.device)
         self.unpaged = model  # an ordinary transformers model, on the same kernels
         for name in (name for name in self.adapters if name not in checked and self.rewrite):
             self._check_adapter(model, name)
         self.hooks, self._hooked_before = HookBridge(source, self.model.module), self._hooked()
-        if watch:
-            watch.settle(functools.partial(self._try_out, model))
+        self._updates = None
+        if self._followed and self.rewrite and not reads_weights and not (paged and paged.saw_nan):
+            stages = [self._derived, paged.derived] if paged else [self._derived]
+            running = [self.model.module, *([paged.wide_module] if paged else [])]
+            self._updates = Updates(self._followed, stages, running, self.watch, self.backend)
+
+    def with_adapters(self, adapters: Mapping[str, LoraFile], checked: Collection[str]) -> Self | None:
+        """The same rewritten model, on the same weights, with other adapters. None if that takes a whole build."""
+        if self.rewrite is None or self.watch.excused or self.hooks.have_written:
+            return None
+        (other := copy.copy(self))._finish(adapters, checked)  # noqa: SLF001
+        return other
 
     def length_limit(self, max_length: int | None) -> int:
         """The most tokens in a request, given the engine's option."""
@@ -122,13 +162,23 @@ class PreparedModel:
             raise ValueError(f"max_length={max_length} is past the model's {self.trained_length} positions; lower it")
         return max_length or self.trained_length
 
-    def is_stale(self, frozen: bool = False) -> bool:
-        """With `frozen`, only hooks are looked at."""
+    def changes(self, frozen: bool = False) -> Changes | bool:
+        """New values for `update`, or else whether the model must be prepared again. `frozen` looks only at hooks."""
         if self._hooked() != self._hooked_before or self.hooks.left_traces():
             return True
-        if not frozen and self.watch.changed(self.hooks.live_paths()):
+        changes = None if frozen else self.watch.changes(self.hooks.live_paths())
+        if self.watch.excused and self.hooks.differ():
             return True
-        return bool(self.watch.excused) and self.hooks.differ()
+        if changes and self._updates and not self.hooks.have_written and self._updates.suffice_for(changes):
+            return changes
+        return bool(changes)
+
+    def update(self, changes: Changes) -> set[int]:
+        """Takes up new values in place. Returns the ids of all tensors and weights that have them."""
+        assert self._updates is not None
+        changed = self._updates.take(changes)
+        self.watch.accept(changes)
+        return changed
 
     def _use_own_modules(self, source: Any, needs_twin: bool) -> None:
         reason = "its code tells its modules from copies of them, or gives another result each time"
@@ -152,6 +202,8 @@ class PreparedModel:
 
     def _give_up_paging(self, model: Any, error: Exception) -> None:
         self.reason = describe(error)
+        if isinstance(error, MismatchError):  # new weights, as after NaN, deserve a new check
+            self._followed = set()
         if self._strict:
             raise UnsupportedModelError(
                 f"{type(model).__name__} cannot use the paged engine: {self.reason}. "
@@ -159,12 +211,16 @@ class PreparedModel:
             ) from error
 
     def _is_faithful(self, original: Any, model: Any) -> bool:
+        settle_peft_layers(original)
         try:
-            rounded = rounds_inputs(model, self.backend, self.dtype)
+            # PEFT adds an adapter to experts in their own dtype, which rounds where we do not.
+            rounded = rounds_inputs(model, self.backend, self.dtype) or (
+                self._unmerged_experts and self.dtype.itemsize < 4
+            )
             faithfulness.check_rewrite(original, model, self.backend, self.vocabulary, rounded)
         except UnsupportedModelError as error:
             self.watch.settle(functools.partial(self._try_out, model))
-            if not self.watch.changed():  # else another thread's write may be the cause, and the next call rebuilds
+            if not self.watch.changes():  # else another thread's write may be the cause, and the next call rebuilds
                 self._give_up_paging(model, error)
         return self.reason is None
 

@@ -8,15 +8,23 @@ import torch
 from torch import Tensor
 
 from regraft.kernels.backend import Backend
-from regraft.kernels.operations import GroupedLinear
+from regraft.kernels.derived import Derived
+from regraft.kernels.operations import GroupedLinear, Weight
 
 
 class Latent:
-    def __init__(self, backend: Backend, key_matrices: Tensor, value_matrices: Tensor) -> None:
-        """Both are [heads, dim, latent]."""
-        self.heads, self.plain_dim, self.width = key_matrices.shape
-        self._absorb = GroupedLinear(backend.pack(key_matrices.mT))
-        self._expand = GroupedLinear(backend.pack(value_matrices))
+    """The two matrices of each head, cut from the weight [heads * (plain_dim + value_dim), latent] that expands."""
+
+    def __init__(self, backend: Backend, weight: Weight, heads: int, value_dim: int) -> None:
+        self.heads, self.plain_dim = heads, weight.columns // heads - value_dim
+
+        def by_head() -> Tensor:
+            return backend.unpack(weight)[0].unflatten(0, (heads, -1))
+
+        recipes = (lambda: by_head()[:, :-value_dim].mT), (lambda: by_head()[:, -value_dim:])
+        weights = [backend.pack(recipe()) for recipe in recipes]
+        self._absorb, self._expand = map(GroupedLinear, weights)
+        self.derived = [Derived(each, (id(weight),), recipe) for each, recipe in zip(weights, recipes, strict=True)]
 
     def absorb(self, backend: Backend, queries: Tensor) -> Tensor:
         absorbed = backend.run(self._absorb, queries[..., : self.plain_dim], self._head_ids(queries))

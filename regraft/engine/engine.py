@@ -65,6 +65,11 @@ class Engine:
         return self._loop.lifecycle.options
 
     @property
+    def adapters(self) -> list[str]:
+        """The names of the adapters that `load_adapter` has loaded."""
+        return list(self._loop.lifecycle.adapters)
+
+    @property
     def max_length(self) -> int:
         """The most tokens of prompt and output together."""
         return self._loop.stepper.max_length
@@ -265,7 +270,13 @@ class Engine:
         """Read a LoRA adapter from a PEFT folder or the Hub. `Sampling(adapter=adapter_name)` then picks it."""
         if not isinstance(adapter_name, str) or not adapter_name:
             raise ValueError(f"adapter_name must be a string that is not empty, not {adapter_name!r}")
-        self._loop.load_adapter(adapter_name, read_lora(path))
+        self._loop.set_adapter(adapter_name, read_lora(path))
+
+    def unload_adapter(self, adapter_name: str) -> None:
+        """Free an adapter from `load_adapter`. Requests that still need it end with a RequestError."""
+        if adapter_name not in self.adapters:
+            raise ValueError(f"There is no adapter {adapter_name!r} to unload; engine.adapters is {self.adapters}")
+        self._loop.set_adapter(adapter_name, None)
 
     def refresh(self) -> None:
         """Take up the model as it is now. Calls do that by themselves, unless the engine is `frozen`."""

@@ -1,4 +1,4 @@
-"""What an engine builds from its model, and builds again when the model or its adapters change."""
+"""What an engine builds from its model, and keeps up to date as the model or its adapters change."""
 
 import dataclasses
 import gc
@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
+from regraft.adapter.changes.watch import Changes
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
@@ -30,19 +31,20 @@ class Lifecycle:
         self.model, self.options, self.counters = model, options, Counters()  # the model is None once closed
         self.stepper: AnyStepper | None = None
         self.builds = 0
-        self._owned, self._adapters = owned, dict[str, LoraFile]()
+        self._owned, self.adapters = owned, dict[str, LoraFile]()
         self._warned_of: str | None = None
 
     def require_open(self) -> None:
         if self.model is None:
             raise RuntimeError("This engine is closed. Make a new one with regraft.load or regraft.wrap.")
 
-    def build(self, checked: Collection[str] = ()) -> AnyStepper:
-        """`checked` names the adapters that have passed their check on this very model."""
+    def build(self, checked: Collection[str] = (), prepared: PreparedModel | None = None) -> AnyStepper:
+        """`checked` names the adapters that have passed their check on this very model, which may be `prepared`."""
         self.require_open()
-        options, owned = self.options, self._owned and not self.builds
+        options, owned, ranks = self.options, self._owned and not self.builds, SingleRank()
         self.builds += 1
-        prepared, ranks = self._prepare(options, owned, self._adapters, checked)
+        if prepared is None:
+            prepared, ranks = self._prepare(options, owned, self.adapters, checked)
         if isinstance(prepared.model, PagedModel):
             self.stepper = Stepper(prepared, prepared.model, options, self.counters, ranks)
         else:
@@ -60,16 +62,28 @@ class Lifecycle:
         if model and model():
             gc.collect()
 
-    def add_adapter(self, name: str, adapter: LoraFile) -> None:
-        """Builds with one more adapter. If that fails, the next build has the earlier ones."""
-        before = self._adapters
+    def update(self, changes: Changes) -> None:
+        """Takes up new values in the model's old tensors. If that is cut short, the next call builds afresh."""
+        stepper, self.stepper = self.stepper, None
+        assert stepper is not None
+        changed = stepper.prepared.update(changes)
+        if isinstance(stepper, Stepper):
+            stepper.executor.renew(changed)
+        self.stepper = stepper
+
+    def set_adapters(self, adapters: dict[str, LoraFile]) -> None:
+        """Builds with these adapters, on the weights that are packed. If that fails, the earlier adapters stay."""
+        before, stepper = self.adapters, self.stepper
+        checked = [name for name, adapter in adapters.items() if before.get(name) is adapter]
+        prepared = stepper and stepper.prepared.with_adapters(adapters, checked)
+        del stepper
         self.drop_stepper()
         try:
-            self._adapters = before | {name: adapter}
-            if isinstance(stepper := self.build(checked=before.keys() - {name}), Stepper):
-                stepper.executor.try_adapters()
+            self.adapters = adapters
+            if isinstance(built := self.build(checked, prepared), Stepper) and adapters:
+                built.executor.try_adapters()
         except BaseException:
-            self._adapters, self.stepper = before, None
+            self.adapters, self.stepper = before, None
             raise
 
     def close(self) -> None:

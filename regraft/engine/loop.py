@@ -19,11 +19,12 @@ from typing import Any
 import torch
 
 from regraft import torch_compat
+from regraft.adapter.changes.watch import Changes
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.rewrite.modules import return_freed_memory
 from regraft.engine.inbox import Inbox, calls_of, forget_fork
 from regraft.engine.lifecycle import AnyStepper, Lifecycle
-from regraft.errors import describe
+from regraft.errors import RequestError, describe
 from regraft.runtime.requests import Request, Row
 
 POLL = 0.005  # seconds between a waiting caller's looks at its results, while another runs the steps
@@ -117,24 +118,31 @@ class Loop:
 
     def _follow_changes(self, force: bool) -> None:
         prepared = self.stepper.prepared
-        stale, hooks_differ = force or prepared.is_stale(self.lifecycle.options.frozen), prepared.hooks.differ()
+        changes, hooks_differ = force or prepared.changes(self.lifecycle.options.frozen), prepared.hooks.differ()
+        seen = weakref.ref(prepared)
         del prepared  # its packed weights must be gone before new ones are made
 
         def update() -> None:
             self._broken = True
-            if stale:
+            if isinstance(changes, Changes) and self.lifecycle.stepper and self.stepper.prepared is seen():
+                self.lifecycle.update(changes)
+            elif changes:
                 self.lifecycle.drop_stepper()
             self._mend()
 
-        if stale or hooks_differ:
+        if changes or hooks_differ:
             self.exclusively(update)
 
-    def load_adapter(self, name: str, adapter: LoraFile) -> None:
+    def set_adapter(self, name: str, adapter: LoraFile | None) -> None:
+        """Loads an adapter, or with None unloads it."""
+
         def rebuild() -> None:
-            self._broken = True
-            self.lifecycle.add_adapter(name, adapter)  # before mending attaches hooks, which must not be recorded
+            self._broken, adapters = True, self.lifecycle.adapters | {name: adapter}
+            # Before mending attaches hooks, which must not be recorded.
+            self.lifecycle.set_adapters({key: each for key, each in adapters.items() if each})
             self._mend()
 
+        self.prepare()
         self.exclusively(rebuild)
 
     def rows(self) -> list[Row]:
@@ -244,6 +252,8 @@ class Loop:
 
     def _start(self, request: Request) -> None:
         request.restart()
+        if not (request.adapter is None or request.adapter in self.lifecycle.adapters or request.done):
+            request.error = RequestError(f"The adapter {request.adapter!r} has been unloaded.", [request.index])
         if request.done or request.withdrawn:
             for follower in request.followers:
                 follower.follows = False

@@ -93,7 +93,7 @@ class RanksLifecycle(Lifecycle):
         facts = {
             "options": (None, repr(settings)),
             "checkpoints": (None, None if share_files else loaded and loaded.checkpoint.digest),
-            "adapters": (None, [(name, adapter_digest(each)) for name, each in self._adapters.items()]),
+            "adapters": (None, [(name, adapter_digest(each)) for name, each in self.adapters.items()]),
             "dtypes": (None, str(self.model.dtype)),
             "kernels": (ranks.stage, kernels),
             "weights": (loaded and ranks.stage, weights_digest(self.model, loaded.plan.cuts if loaded else ())),

@@ -171,18 +171,18 @@ class RequestBuilder:
     def adopt(self, requests: list[_Request], adapter: str | None = None) -> list[_Request]:
         """Marks requests that have been checked against this engine's model as its own, and gives them the adapter."""
         for request in requests:
-            request.engine_key, request.adapter = self._key, self._adapter_number(adapter)
+            request.engine_key, request.adapter = self._key, self._known_adapter(adapter)
         return requests
 
-    def _adapter_number(self, name: str | None) -> int | None:
+    def _known_adapter(self, name: str | None) -> str | None:
         adapters = self.prepared.adapters
         if name is not None and name not in adapters:
             loaded = f"; the loaded ones are {', '.join(map(repr, adapters))}" if adapters else ""
             raise RequestError(f"There is no adapter {name!r}{loaded}. Load it with engine.load_adapter.")
-        return None if name is None else adapters[name]
+        return name
 
     def _resolve(self, sampling: Sampling) -> ResolvedSampling:
-        self._adapter_number(sampling.adapter)
+        self._known_adapter(sampling.adapter)
         return self._defaults.resolve(sampling)
 
     def fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:

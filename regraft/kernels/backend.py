@@ -55,6 +55,14 @@ class Backend(ABC):
     def pack_codes(self, codes: Codes) -> QuantizedWeight:
         return codes
 
+    def repack(self, weights: Sequence[tuple[Weight, Tensor]]) -> None:
+        """Writes new matrices over weights from `pack` or `quantize`. One that only views them is left as it is."""
+        for weight, matrices in weights:
+            new = self.quantize(matrices, weight.format) if isinstance(weight, QuantizedWeight) else self.pack(matrices)
+            for name, tensor in vars(new).items():
+                if isinstance(tensor, Tensor) and tensor.data_ptr() != vars(weight)[name].data_ptr():
+                    vars(weight)[name].copy_(tensor)
+
     def unpack(self, weight: Weight) -> Tensor:
         """[groups, columns, depth]"""
         return weight.dequantized() if isinstance(weight, QuantizedWeight) else weight.data

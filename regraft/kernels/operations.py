@@ -7,7 +7,7 @@ it says otherwise, and it changes nothing but the `Pages` or `States` it holds.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -106,6 +106,11 @@ class Operation:
 
     def output_dtype(self, *inputs: Tensor) -> torch.dtype:
         return inputs[0].dtype
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its fields by name, with those of its scoring."""
+        return vars(self) | (vars(scoring) if (scoring := getattr(self, "scoring", None)) else {})
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import GroupedLinear, Weight
-from regraft.layers.lora import LowRank
 from regraft.parallel_linear.packed_tensor import float_parameter, stand_in
 from regraft.torch_compat import parameters_of
+
+Adapt = Callable[[Tensor, Tensor, Tensor], Tensor]  # a product's output, input and experts -> that output with LoRA
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -26,8 +27,8 @@ class GroupedExperts:
     down: GroupedLinear
     gate_of: Callable[[Any], Callable]  # these find two private methods of the module
     post_norm_of: Callable[[Any], Callable]
-    adapt_up: LowRank | None = None
-    adapt_down: LowRank | None = None
+    adapt_up: Adapt | None = None
+    adapt_down: Adapt | None = None
 
     @classmethod
     def pack(
@@ -47,7 +48,7 @@ class GroupedExperts:
             parameter = parameters_of(module)[name]
             parameters_of(module)[name] = stand_in(operation.weight, self.backend, parameter, module.is_transposed)
 
-    def _product(self, operation: GroupedLinear, low_rank: LowRank | None, x: Tensor, ids: Tensor) -> Tensor:
+    def _product(self, operation: GroupedLinear, low_rank: Adapt | None, x: Tensor, ids: Tensor) -> Tensor:
         out = self.backend.run(operation, x, ids)
         return out if low_rank is None else low_rank(out, x, ids)
 

@@ -47,6 +47,17 @@ class Factors(NamedTuple):
     shift: Tensor | None = None  # [columns]
 
 
+class ExpertLowRank(NamedTuple):
+    """The factors of an adapter that applies to every row, for one weight of some experts."""
+
+    backend: Backend
+    down: GroupedLinear
+    up: GroupedLinear
+
+    def __call__(self, out: Tensor, x: Tensor, experts: Tensor) -> Tensor:
+        return out + self.backend.run(self.up, self.backend.run(self.down, x, experts), experts)
+
+
 class LowRank:
     """The factors of every adapter for one weight, padded to one rank."""
 

@@ -39,6 +39,7 @@ class PackedTensor(Tensor):
     backend: Backend
     transposed: bool
     writable = False  # a write then replaces this tensor's `weight`, and leaves whatever shared the old one alone
+    was_written = False
 
     @staticmethod
     def __new__(cls, weight: Weight, backend: Backend, like: Tensor, transposed: bool = False) -> "PackedTensor":
@@ -89,6 +90,7 @@ class PackedTensor(Tensor):
             raise RuntimeError(READ_ONLY)
         changed = func(args[0].clone(), *args[1:], **kwargs)
         target.weight = target.backend.pack(changed.mT if target.transposed else changed)
+        target.was_written = True
         return target
 
 

@@ -50,8 +50,10 @@ class Transcript:
 def filled_on_first_use(cache: Any, model: Any, watch: ModelWatch, transcript: Transcript) -> Any:
     """Most callers never look at the cache in a returned dictionary, and to fill it takes a forward pass."""
 
+    updates = watch.updates
+
     def fill() -> Any:
-        if watch.changed():
+        if watch.updates != updates or watch.changes():
             raise RuntimeError(
                 "The model has changed since the patched generate that returned this cache, which is computed on "
                 "first use. Use it before the change, as with `len(cache)`."

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regraft.kernels.backend import Backend
 from regraft.kernels.transfers import to_device
+from regraft.replay.tape import Tape
 
 
 class Replay(ABC):
@@ -16,6 +18,13 @@ class Replay(ABC):
     batch_invariant = False  # whether a row's result has the same bits whatever else is in the step
     has_graphs = False  # whether a decode step is one launch, which the host need not wait for
     decode_steps: str | None = None  # how they run, for the report, where there is a choice
+
+    def __init__(self, tape: Tape, backend: Backend) -> None:
+        self._tape, self._backend = tape, backend
+
+    def renew(self, changed: set[int]) -> bool:
+        """See `Tape.renew`."""
+        return self._tape.renew(changed, self._backend)
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Any], segments: int) -> Tensor:

@@ -31,7 +31,13 @@ def fold_constants(tape: Tape) -> None:
             known.update((value, tape.add_constant(call, index)) for index, value in enumerate(call.outs))
         else:
             kept.append(call)
+        for name, item in call.held.items():
+            if type(item) is Value:
+                tape.assume([item])
+            elif call.operation:
+                tape.keep(call.operation.settings[name], item)
     tape.calls, tape.host_reads = kept, mapped(replace, tape.host_reads)
+    tape.assume(tape.host_reads)
 
 
 def drop_unused(tape: Tape) -> None:

@@ -1,7 +1,7 @@
 """A step as a list of calls: the one recording, which each backend lowers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,8 +9,12 @@ import torch
 from torch import Tensor
 
 from regraft.kernels import operations as ops
+from regraft.kernels.backend import Backend
+from regraft.kernels.derived import Derived, renew
+from regraft.parallel_linear import PackedTensor
 
 _SEQUENCES = (list, tuple)
+_ANY_TENSOR = 0  # in place of an id
 
 
 class UnrecordableError(Exception):
@@ -86,6 +90,17 @@ class Constant:
         args, kwargs = mapped(computed, [self.recipe.args, self.recipe.kwargs])
         return tensors_in(self.recipe.function(*args, **kwargs))[self.index]
 
+    @functools.cached_property
+    def sources(self) -> frozenset[int]:
+        return sources_of([self.recipe])
+
+
+class Assumption(NamedTuple):
+    """Something that a recording took to be true of the model's values."""
+
+    sources: frozenset[int]
+    holds: Callable[[], bool]
+
 
 @dataclass
 class Tape:
@@ -97,10 +112,33 @@ class Tape:
     output: Value = field(default_factory=Value)
     constants: list[Constant] = field(default_factory=list)
     host_reads: list[Any] = field(default_factory=list)  # the tensors whose content the model's Python took as numbers
+    derived: list[Derived] = field(default_factory=list)  # the copies of constants that a backend runs on
+    assumptions: list[Assumption] = field(default_factory=list)
 
     def add_constant(self, recipe: Call, index: int = 0) -> Constant:
         self.constants.append(Constant(recipe, index))
         return self.constants[-1]
+
+    def keep(self, copy: Tensor | ops.Weight, item: Any) -> None:
+        """Notes that `copy` is to have the values of a constant, or of a tensor of the model."""
+        if sources := sources_of([item]):
+            self.derived.append(Derived(copy, sources, functools.partial(computed, item)))
+
+    def assume(self, items: Sequence[Any], holds: Callable[[], bool] = lambda: False) -> None:
+        """Notes that the recording is right only while this holds of `items`; by default, while they stay the same."""
+        if sources := sources_of(items):
+            self.assumptions.append(Assumption(sources, holds))
+
+    def renew(self, changed: set[int], backend: Backend) -> bool:
+        """Takes up the new values of the tensors and weights with these ids. False if that needs a new recording."""
+        changed = {*changed, _ANY_TENSOR}
+        try:
+            if not all(holds() for sources, holds in self.assumptions if not changed.isdisjoint(sources)):
+                return False
+            renew(self.derived, changed, backend)
+            return True
+        finally:
+            self.forget_constants()
 
     def forget_constants(self) -> None:
         """Frees the tensors that the recipes gave, once a backend has taken what it needs."""
@@ -140,6 +178,27 @@ def is_view(function: Any) -> bool:
 def is_fixed(call: Call) -> bool:
     """Whether the call's arguments are the same in every step."""
     return {Value, Size}.isdisjoint(map(type, leaves([call.args, call.kwargs])))
+
+
+def sources_of(items: Sequence[Any]) -> frozenset[int]:
+    """The ids of the tensors and packed weights that these arguments, or calls, are computed from."""
+    found: set[int] = set()
+    for item in leaves(items):
+        if type(item) is Constant:
+            found |= item.sources
+        elif type(item) is Call:
+            found |= sources_of([item.args, item.kwargs, item.held, item.operation and item.operation.settings])
+        elif type(item) is Value:  # the step computes it, so it has no recipe
+            found.add(_ANY_TENSOR)
+        elif isinstance(item, Tensor | ops.Weight):
+            found.add(id(item.weight if isinstance(item, PackedTensor) else item))
+    return frozenset(found)
+
+
+def fixed_arguments(calls: Sequence[Call]) -> list[Any]:
+    """The constants, and the model's tensors, that these calls are given."""
+    arguments = leaves([[call.args, call.kwargs] for call in calls])
+    return [item for item in arguments if isinstance(item, Tensor | Constant)]
 
 
 def computed(item: Any) -> Any:

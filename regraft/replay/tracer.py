@@ -91,7 +91,7 @@ class _Tracer(torch_compat.WithoutDynamo):
             return execute(*inputs)
         self.paused = True
         try:
-            fields = vars(operation) | {"sinks": getattr(getattr(operation, "scoring", None), "sinks", None)}
+            fields = operation.settings
             if any(map(self.varies, tensors_in(fields))):
                 self.fail(f"a parameter of {type(operation).__name__} changes from step to step")
             held = {name: value for name, each in fields.items() if type(value := self.refer(each)) is Value}
@@ -121,11 +121,11 @@ class _Tracer(torch_compat.WithoutDynamo):
             args, kwargs = mapped(self._unpacked, [args, kwargs])
         given, arguments = tensors_in([args, kwargs]), mapped(self.refer, [args, kwargs])
         varies = name not in READS_SHAPE and any(map(self.varies, given))
-        if varies and _needs_values_on_host(func, name, args):
-            self.fail(_READ_BY_PYTHON)
+        if needs_values := _needs_values_on_host(func, name, args):
+            self.read_on_host(given)
         result = func(*args, **kwargs)
         if not (outputs := tensors_in(result)):
-            self.read_on_host(given)
+            self.read_on_host([] if needs_values else given)
             return result
         if varies and any(type(tensor) is not Tensor for tensor in outputs):
             self.fail("it computes with a subclass of Tensor")

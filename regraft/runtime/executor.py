@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from regraft.adapter.check.comparison import MismatchError
 from regraft.adapter.check.verify import require_same_outputs
 from regraft.adapter.paged_model import PagedModel
 from regraft.cache.manager import Capacity
@@ -47,6 +48,7 @@ class Executor:
         self._storage: Storage | None = None
         self._replays: dict[tuple[bool, bool], Replay | None] = {}
         self._why_not: dict[tuple[bool, bool], str] = {}
+        self._mismatched: set[tuple[bool, bool]] = set()  # these may pass their check with other weights
         self.replay(model.has_head)
 
     @property
@@ -68,7 +70,14 @@ class Executor:
             except Exception as error:  # the model's own code is still right
                 self._why_not[kind] = str(error) if isinstance(error, UnrecordableError) else describe(error)
                 self._replays[kind] = None
+                self._mismatched |= {kind} if isinstance(error, MismatchError) else set()
         return self._replays[kind]
+
+    def renew(self, changed: set[int]) -> None:
+        """Brings the recordings up to date with new values of the tensors and weights that have these ids."""
+        for kind, replay in list(self._replays.items()):
+            if not replay.renew(changed) if replay else kind in self._mismatched:
+                del self._replays[kind]
 
     def status(self) -> ReplayStatus:
         """It records nothing, so any thread may ask. While the memory is given back, it is the last that was known."""

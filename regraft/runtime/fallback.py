@@ -51,7 +51,7 @@ class FallbackStepper:
         request = self._queue[0]
         self._counters.steps += 1
         try:
-            with selecting(request.adapter):
+            with selecting(self.prepared.adapters[request.adapter] if request.adapter else None):
                 self._advance(request)
         except Exception as error:  # it belongs to this request's caller, whoever runs the step
             request.error = error

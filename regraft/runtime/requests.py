@@ -44,7 +44,7 @@ class Request(ABC):
         self.submitted = self.withdrawn = False
         self.cached_tokens: int | None = None  # known once it has been admitted
         self.rope_length = 0
-        self.adapter: int | None = None  # its number among those that are loaded
+        self.adapter: str | None = None
         self.draft: list[int] = []  # tokens that are proposed to follow, for the coming step
         self.sequence = CachedSequence([], 0)
 

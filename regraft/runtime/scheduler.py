@@ -144,7 +144,7 @@ class Scheduler:
     def _salt(self, request: Request) -> None:
         request.rope_length = self._rope_scaling.of_cache(*request.lengths())
         shared = self._share_prefixes and request.prompt.embeddings is None
-        request.sequence.salt = f"{request.rope_length} {request.adapter}".encode() if shared else None
+        request.sequence.salt = f"{request.rope_length} {request.adapter!r}".encode() if shared else None
         request.sequence.reusable = request.first_wanted
 
     def _requeue(self, request: Request) -> None:

@@ -1,6 +1,6 @@
 """What goes into the model in one step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,11 +41,11 @@ class StepInputs:
         named["logit_rows"] += range(row + len(ids) - wanted, row + len(ids))
 
 
-def step_inputs(chunks: list[Chunk], model: PagedModel, adapters: int, decoding: bool) -> StepInputs:
-    """The inputs for a plan. `adapters` counts the loaded ones, and is also the number that stands for none."""
+def step_inputs(chunks: list[Chunk], model: PagedModel, adapters: Mapping[Any, int], decoding: bool) -> StepInputs:
+    """The inputs for a plan. `adapters` numbers the loaded ones by name, and their count stands for none."""
     inputs = _decode_inputs(chunks) if decoding else _mixed_inputs(chunks, model)
     if adapters and any(request.adapter is not None for request, _, _ in chunks):
-        numbers = ((adapters if request.adapter is None else request.adapter, count) for request, count, _ in chunks)
+        numbers = ((adapters.get(request.adapter, len(adapters)), count) for request, count, _ in chunks)
         inputs.named["adapters"] = [number for number, count in numbers for _ in range(count)]
     return inputs
 

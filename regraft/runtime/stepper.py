@@ -147,7 +147,7 @@ class Stepper:
 
     def _launch(self, plan: Plan) -> Ticket:
         started, executor = time.perf_counter(), self.executor
-        inputs = step_inputs(plan.chunks, self.model, len(self.prepared.adapters), plan.decoding)
+        inputs = step_inputs(plan.chunks, self.model, self.prepared.adapters, plan.decoding)
         if self.tickets and plan.chunks[0].request in self.tickets[-1].samples:
             inputs.named["ids"] = self.tickets[-1].last_tokens(plan.chunks)
         self._counters.scheduling_seconds += time.perf_counter() - started

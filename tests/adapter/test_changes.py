@@ -133,9 +133,9 @@ def test_a_change_to_any_one_element_is_found():
     model, choices = tiny_model("jamba").bfloat16(), random.Random(0)
     for tensor in model.state_dict().values():
         watch, bits = ModelWatch(model), tensor.view(torch.int16).view(-1)
-        assert not watch.changed()
+        assert not watch.changes()
         bits.numpy()[choices.randrange(len(bits))] ^= 1
-        assert watch.changed()
+        assert watch.changes()
 
 
 def test_weights_made_under_inference_mode():
@@ -168,7 +168,7 @@ def test_writes_all_through_a_build_are_not_taken_for_the_models_own():
     watch = ModelWatch(model := tiny_model("llama"))
     model.lm_head.weight.data.add_(1)
     watch.settle(lambda: model.lm_head.weight.data.add_(1))
-    assert watch.changed()
+    assert watch.changes()
 
 
 def test_weights_whose_memory_is_freed_are_refused_and_not_read():

@@ -120,6 +120,11 @@ class HookBridge:
     def active(self) -> bool:
         return bool(self._copied)
 
+    @property
+    def have_written(self) -> bool:
+        """To a field of a module."""
+        return bool(self._written)
+
     def differ(self) -> bool:
         return self._present() != self._copied
 

@@ -46,9 +46,10 @@ class _Changes:
     parameters: dict[str, dict[str, Tensor]] = dataclasses.field(default_factory=dict)
 
 
-def add_adapters(model: nn.Module, adapters: Sequence[LoraFile], backend: Backend, dtype: torch.dtype) -> None:
-    names = Names(model)
-    changes = [_changes(model, names.fit(adapter), backend.device) for adapter in adapters]
+def add_adapters(model: nn.Module, adapters: Sequence[LoraFile], backend: Backend, dtype: torch.dtype) -> bool:
+    """Returns whether that took the values of the model's weights into account, as DoRA and saved modules do."""
+    adapters = list(map(Names(model).fit, adapters))
+    changes = [_changes(model, adapter, backend.device) for adapter in adapters]
     for name in dict.fromkeys(name for each in changes for name in each.parameters):
         module = model.get_submodule(name)
         given = {number: each.parameters[name] for number, each in enumerate(changes) if name in each.parameters}
@@ -62,6 +63,8 @@ def add_adapters(model: nn.Module, adapters: Sequence[LoraFile], backend: Backen
         else:
             fields["low_rank"] = low_rank
             wrap_outside(model.get_submodule(name), _with_low_rank)
+    has_gains = any(factors.gain is not None for each in changes for factors in each.products.values())
+    return has_gains or any(adapter.saved for adapter in adapters) or any(each.parameters for each in changes)
 
 
 def with_saved_weights(model: nn.Module, number: int) -> nn.Module:

@@ -24,6 +24,7 @@ from regraft.adapter.rewrite.rebinding import Rebinder, carry_over
 from regraft.adapter.rewrite.twin import is_plain, override, own_code, twin
 from regraft.errors import CheckpointError, describe
 from regraft.kernels.backend import FLOAT_DTYPES, Backend
+from regraft.kernels.derived import Derived
 from regraft.kernels.operations import Weight
 from regraft.layers.experts import GroupedExperts, weight_names
 from regraft.parallel_linear.modules import ParallelLinear, embedding_class, linear_class
@@ -55,9 +56,14 @@ def is_experts(module: nn.Module) -> bool:
 
 
 class Rewrite:
-    """Rewrites a model in place. It remains an ordinary transformers model, with its own attention and cache."""
+    """Rewrites a model in place. It remains an ordinary transformers model, with its own attention and cache.
 
-    def __init__(self, model: Any, backend: Backend, quantization: str | None = None) -> None:
+    With `live`, the original parameters will change, and `derived` lists what has been made of them.
+    """
+
+    def __init__(self, model: Any, backend: Backend, quantization: str | None = None, live: bool = False) -> None:
+        self.derived: list[Derived] = []
+        self._live = live
         self.replaced: collections.Counter[str] = collections.Counter()
         self.left: dict[str, str] = {}  # why, by class
         self.error = 0.0
@@ -111,6 +117,14 @@ class Rewrite:
             vars(module).update({name: rebind(value) for name, value in vars(module).items()})
         self._outliving.clear()
 
+    def _pack(self, module: nn.Module, name: str, transposed: bool) -> Weight:
+        self._follow(module, name, weight := self._packer.pack(module, name, transposed), transposed)
+        return weight
+
+    def _follow(self, module: nn.Module, name: str, copy: Tensor | Weight | None, transposed: bool = False) -> None:
+        if self._live and copy is not None:
+            self.derived.append(Derived.copy_of(getattr(module, name), copy, transposed))
+
     def _style(self, name: str) -> str | None:
         return compat.get_parameter_plan(f"{name}.weight", self._plan)
 
@@ -142,7 +156,7 @@ class Rewrite:
             return None
         transposed = isinstance(module, Conv1D)
         matrix = module.weight
-        weight = self._packed.get((id(matrix), transposed)) or self._packer.pack(module, "weight", transposed)
+        weight = self._packed.get((id(matrix), transposed)) or self._pack(module, "weight", transposed)
         self._untrimmed += matrix.nbytes
         style = self._style(name)
         replacement = linear_class(style)(module, weight, self._backend, style, transposed)
@@ -157,6 +171,7 @@ class Rewrite:
             self._passed(require_close("the packed product", actual, expected, tolerance), *kind)
         if id(module.weight) in self._tied:
             self._packed[id(module.weight), transposed] = weight
+        self._follow(module, "bias", replacement.operation.bias)
         round_like(module, replacement)
         self.replaced[type(replacement).__name__] += 1
         return replacement.eval()
@@ -167,7 +182,7 @@ class Rewrite:
         packed = self._packed.get((id(parameters_of(module).get("weight")), False))
         exact = type(module) is nn.Embedding and module.max_norm is None
         if not packed and module.max_norm is None and self._must_own(parameters_of(module).get("weight")):
-            packed = self._packer.pack(module, "weight", False)
+            packed = self._pack(module, "weight", False)
             self._untrimmed += module.weight.nbytes
             if id(module.weight) in self._tied:
                 self._packed[id(module.weight), False] = packed
@@ -176,10 +191,11 @@ class Rewrite:
                 parameters_of(module)["weight"] = stand_in(packed, self._backend, module.weight)
             return None
         if not packed and quantized_in(module.weight):
-            packed = self._packer.pack(module, "weight", False)
+            packed = self._pack(module, "weight", False)
         if not packed:
             leave_files(module)
         style, table = self._style(name), packed or Weight.plain(module.weight.contiguous())
+        self._follow(module, "weight", None if packed else table)
         replacement = embedding_class(style)(module, table, self._backend, style)
         ids = torch.tensor([[0, table.columns // 2, table.columns - 1]], device=module.weight.device)
         expected = rows_held(table, self._backend, module.weight, False, ids[0]).to(module.weight.dtype)
@@ -198,11 +214,13 @@ class Rewrite:
         if not is_experts(module) or not self._can_replace(module, True, *weight_names(module)):
             return
         finders = compat.apply_gate, compat.apply_post_expert_norm
-        grouped = GroupedExperts.pack(module, self._backend, self._packer.pack, *finders)
+        grouped = GroupedExperts.pack(module, self._backend, self._pack, *finders)
         self._untrimmed += grouped.up.weight.data.nbytes + grouped.down.weight.data.nbytes
         kind = type(module), grouped.up.weight.data.shape, grouped.down.weight.kind[0]
         if self._is_new(*kind):
             self._passed(self._check_experts(module, grouped), *kind)
+        for each, operation in zip(weight_names(module), (grouped.up, grouped.down), strict=True):
+            self._follow(module, f"{each}_bias", operation.bias)
         grouped.take_over_weights(module)
         module.grouped = grouped
         override(module, "forward", _run_grouped)

@@ -62,6 +62,9 @@ class ShardedModel(PreparedModel):
         if shard.stage:
             shard.stage.confine_hooks(self.model.module)
 
+    def with_adapters(self, adapters: Mapping[str, LoraFile], checked: Collection[str]) -> None:
+        """The ranks must compare their adapters, and cut them."""
+
     @property
     def absorbed(self) -> list[str]:
         """The modules of this part whose place a kernel takes."""

@@ -64,18 +64,23 @@ class CpuBackend(Backend):
         groups, columns, depth = (1, *like.shape)[-3:]
         data = rest = self._slabs.empty(groups * _round_up(columns, PANEL) * _round_up(depth, 2), like.dtype)
         for piece in pieces:
-            source = ops.Weight.plain(piece).data
-            words = [DTYPE_CODES[source.dtype], source.data_ptr(), *source.shape, *source.stride(), rest.data_ptr()]
-            self.run_program(array("q", encoding.instruction(Opcode.pack, *words)))
-            rest = rest[len(source) * _round_up(source.shape[1], PANEL) * _round_up(depth, 2) :]
+            self.run_program(array("q", encoding.pack(piece, rest)))
+            count, width = (1, *piece.shape)[-3:-1]
+            rest = rest[count * _round_up(width, PANEL) * _round_up(depth, 2) :]
         return ops.Weight(data, groups, columns, depth, packed=True)
 
     def quantize(self, matrices: Tensor, format: Format) -> QuantizedWeight:
-        source = ops.Weight.plain(matrices).data
-        weight = CodePanels.empty(self._slabs, source.shape[0], source.shape[1], source.shape[2], format)
-        words = [DTYPE_CODES[source.dtype], source.data_ptr(), *source.shape, *source.stride(), weight.data.data_ptr()]
-        self.run_program(array("q", encoding.with_weight(weight, Opcode.pack, *words)))
+        groups, columns, depth = (1, *matrices.shape)[-3:]
+        weight = CodePanels.empty(self._slabs, groups, columns, depth, format)
+        self.repack([(weight, matrices)])
         return weight
+
+    def repack(self, weights: Sequence[tuple[ops.Weight, Tensor]]) -> None:
+        words = array("q")  # one program, as an adapter has hundreds of small matrices
+        for weight, matrices in weights:
+            if weight.packed:
+                words.extend(encoding.pack(matrices, weight.data, weight))
+        self.run_program(words)
 
     def pack_codes(self, codes: Codes) -> QuantizedWeight:
         return CodePanels.of(codes, self._slabs)

@@ -66,7 +66,7 @@ def instruction(opcode: Opcode, *words: int) -> Words:
     return [opcode, len(words) + 2, *words]
 
 
-def with_weight(weight: ops.Weight, opcode: Opcode, *words: int) -> Words:
+def with_weight(weight: ops.Weight | None, opcode: Opcode, *words: int) -> Words:
     """A quantised weight has an instruction of its own, which begins with its format."""
     if not isinstance(weight, QuantizedWeight):
         return instruction(opcode, *words)
@@ -75,6 +75,17 @@ def with_weight(weight: ops.Weight, opcode: Opcode, *words: int) -> Words:
     format, order = weight.format, 0 if weight.order is None else weight.order.data_ptr()
     head = [format.bits, format.group_size, DTYPE_CODES[format.scale_dtype], format.has_zeros, order]
     return instruction(Opcode[f"quantized_{opcode.name}"], *head, *words)
+
+
+def pack(matrices: Tensor, memory: Tensor, weight: ops.Weight | None = None) -> Words:
+    """Lays [columns, depth] or [groups, columns, depth] out in `memory`, in the format of any `weight`."""
+    shape, strides = (1, *matrices.shape)[-3:], (0, *matrices.stride())[-3:]
+    if weight is not None:  # the kernel trusts these
+        fits = isinstance(weight, QuantizedWeight) or matrices.dtype == memory.dtype
+        if not fits or shape != (weight.groups, weight.columns, weight.depth):
+            raise ValueError(f"{matrices.dtype} {list(shape)} does not fit the weight that it is to replace")
+    source = DTYPE_CODES[matrices.dtype], matrices.data_ptr(), *shape, *strides
+    return with_weight(weight, Opcode.pack, *source, memory.data_ptr())
 
 
 def floats(tensor: Tensor | None) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu import CpuBackend
 from regraft.kernels.cpu.encoding import LOGIT_ROWS, TOKENS
+from regraft.replay.cpu.constants import ConstantPool
 from regraft.replay.cpu.graph import (
     OFFSET,
     TOKEN_SHIFT,
@@ -21,7 +23,7 @@ from regraft.replay.cpu.graph import (
     constant,
     is_contiguous,
 )
-from regraft.replay.tape import UnrecordableError
+from regraft.replay.tape import Call, Tape, UnrecordableError, computed
 
 SHORTEST_RUN = 8  # an operand in shorter pieces is gathered first
 UNROLLED = 32  # a sum of up to this many scattered terms becomes additions of whole runs
@@ -51,9 +53,9 @@ def _filled_in(tokens: np.ndarray, count: int) -> np.ndarray:
 class Builder:
     """A graph under construction. Each method adds the nodes for one operation, and returns its result's cells."""
 
-    def __init__(self, backend: CpuBackend, tokens: int, logit_rows: int) -> None:
+    def __init__(self, tape: Tape, pool: ConstantPool, backend: CpuBackend, tokens: int, logit_rows: int) -> None:
         assert tokens != logit_rows, "the number of rows tells which kind they are"
-        self.graph, self._backend = Graph(), backend
+        self.graph, self._tape, self._pool, self._backend = Graph(), tape, pool, backend
         self._kinds = {tokens: TOKENS, logit_rows: LOGIT_ROWS}
         self._products: dict[int, RowNode] = {}
 
@@ -116,16 +118,24 @@ class Builder:
             out[order] = self.kernel(operation, inputs, [torch.float32] * 2, (count, each, weight.columns))
         return out.reshape(*x.shape[:2], -1)
 
-    def pack(self, matrices: torch.Tensor) -> ops.Weight:
-        """A constant matrix that the model multiplies by itself, in the narrowest dtype that holds it exactly."""
-        matrices = matrices.float()
-        if matrices.numel() > SMALL_MATRIX and torch.equal(narrow := matrices.bfloat16(), matrices):
-            matrices = narrow
-        return self._backend.pack(matrices)
+    def pack(self, matrices: Any, dtype: torch.dtype) -> ops.Weight:
+        """A constant, or a tensor of the model, as a weight that the program owns and keeps up to date."""
+        converted = self._tape.add_constant(Call(torch.Tensor.to, [matrices, dtype], {}, []))
+        self._tape.keep(weight := self._backend.pack(converted.tensor), converted)
+        return weight
+
+    def pack_narrow(self, matrices: Any) -> ops.Weight:
+        """As `pack`, in the narrowest dtype that holds them exactly."""
+
+        def fits() -> bool:
+            return torch.equal(computed(matrices).bfloat16(), computed(matrices))
+
+        if computed(matrices).numel() <= SMALL_MATRIX or not fits():
+            return self.pack(matrices, torch.float32)
+        self._tape.assume([matrices], fits)
+        return self.pack(matrices, torch.bfloat16)
 
     def lookup(self, ids: Cells, table: ops.Weight) -> Cells:
-        if self._backend.name == "cpu" and not table.packed:  # the program holds its address, so it must own it
-            table = self._backend.pack(table.data)
         order, _ = self._by_token([ids.reshape(-1, 1)])
         out = np.empty((ids.size, table.depth), np.int64)
         out[order] = self.kernel(ops.Lookup(table), [ids.reshape(-1)[order]], [torch.long], (*order.shape, table.depth))
@@ -165,9 +175,19 @@ class Builder:
         row = cells[0] & WITHOUT_TOKEN
         expected = (np.arange(1, len(cells) + 1)[:, None] << TOKEN_SHIFT) * (row > OFFSET) + row
         if not np.array_equal(cells, expected):
-            varies = (cells[:, row <= OFFSET] != row[row <= OFFSET]).any()
-            raise UnrecordableError("it depends on a token's place in the row" if varies else _MIXES)
+            self._require_same_numbers(cells[cells != expected], expected[cells != expected])
         return row
+
+    def _require_same_numbers(self, cells: Cells, expected: Cells) -> None:
+        """Of cells that differ between tokens. A weight that is repeated for each token is still the same for all."""
+        pool = self._pool
+
+        def holds() -> bool:
+            return torch.equal(pool.numbers(cells), pool.numbers(expected))
+
+        if max(cells.max(), expected.max()) <= OFFSET and holds():
+            return self._tape.assume(pool.items_in(np.concatenate([cells, expected])), holds)
+        raise UnrecordableError("it depends on a token's place in the row" if expected.min() <= OFFSET else _MIXES)
 
     def _node(self, code: str, rows: list[Cells], kind: int) -> int:
         width, runs = len(rows[0]), [_runs(row) for row in rows]

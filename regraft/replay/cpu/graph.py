@@ -2,11 +2,12 @@
 
 A recorded tensor is described by an int64 array of its shape, which holds a *cell* for each element:
 
-    token << 56 | value << 32 | offset
+    token << 56 | value << 36 | offset
 
 That is: the element is float number `offset` in that token's row of that value. Tokens count from 1. A constant has
-token 0 and value 0, and its float32 bits for an offset. Views, slices, concatenations and copies only rearrange cells,
-so they cost nothing in a replay; and an operation whose cells name two tokens at once is seen to mix requests.
+token 0 and value 0. Its offset is its float32 bits, or if it comes from the model's tensors, its number in a
+`ConstantPool`. Views, slices, concatenations and copies only rearrange cells, so they cost nothing in a replay; and an
+operation whose cells name two tokens at once is seen to mix requests.
 """
 
 from dataclasses import dataclass, field
@@ -18,18 +19,14 @@ from regraft.kernels.operations import Operation
 
 Cells = np.ndarray
 
-TOKEN_SHIFT, VALUE_SHIFT = 56, 32
+TOKEN_SHIFT, VALUE_SHIFT = 56, 36
 WITHOUT_TOKEN, OFFSET = (1 << TOKEN_SHIFT) - 1, (1 << VALUE_SHIFT) - 1
+FROM_MODEL = 1 << 32  # the first offset that is not a float's bits
 
 
 def constant(numbers: float | np.ndarray) -> Cells:
     with np.errstate(over="ignore"):
         return np.asarray(numbers, dtype=np.float32).view(np.uint32).astype(np.int64)
-
-
-def numbers_in(cells: Cells) -> np.ndarray:
-    """The float32 values of constant cells."""
-    return (cells & OFFSET).astype(np.uint32).view(np.float32)
 
 
 def values_in(row: Cells) -> list[int]:

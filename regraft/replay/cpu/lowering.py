@@ -1,7 +1,8 @@
 """Lowers a tape to a graph over the row of one token. Each call runs on the traced inputs, and on their cells."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,20 @@ from regraft.kernels import operations as ops
 from regraft.kernels.cpu import CpuBackend
 from regraft.replay.cpu import rules
 from regraft.replay.cpu.builder import Builder
+from regraft.replay.cpu.constants import ConstantPool
 from regraft.replay.cpu.graph import Cells, Graph, constant
-from regraft.replay.tape import Call, Form, Tape, UnrecordableError, Value, computed, mapped, tensors_in
+from regraft.replay.tape import (
+    Call,
+    Form,
+    Tape,
+    UnrecordableError,
+    Value,
+    computed,
+    fixed_arguments,
+    mapped,
+    sources_of,
+    tensors_in,
+)
 from regraft.replay.tracer import READS_SHAPE, STATELESS
 from regraft.torch_compat import schema_of
 
@@ -23,9 +36,9 @@ _EXACT_INTEGERS = 1 << 24  # in float32
 _MOVES = frozenset("clone cat stack repeat flip roll index index_select slice_scatter select_scatter".split())
 
 
-def lower(tape: Tape, inputs: Mapping[str, Tensor], backend: CpuBackend) -> Graph:
+def lower(tape: Tape, inputs: Mapping[str, Tensor], pool: ConstantPool, backend: CpuBackend) -> Graph:
     """The graph has its inputs in the order of the tape's."""
-    lowering = _Lowering(Builder(backend, len(inputs["ids"]), len(inputs["logit_rows"])))
+    lowering = _Lowering(tape, pool, Builder(tape, pool, backend, len(inputs["ids"]), len(inputs["logit_rows"])))
     tensors = {value: inputs[name].clone() for name, value in tape.inputs.items()}
     for tensor in tensors.values():
         lowering.write(tensor, lowering.builder.input(len(tensor)))
@@ -35,10 +48,11 @@ def lower(tape: Tape, inputs: Mapping[str, Tensor], backend: CpuBackend) -> Grap
 
     for call in tape.calls:
         args, kwargs = mapped(resolved, [call.args, call.kwargs])
-        if call.operation is None:
-            outputs = lowering.operator(call, args, kwargs)
-        else:
-            outputs = [lowering.kernel(call, call.operation, args, tape.forms[call.outs[0]])]
+        with lowering.following(fixed_arguments([call])):
+            if call.operation is None:
+                outputs = lowering.operator(call, args, kwargs)
+            else:
+                outputs = [lowering.kernel(call, call.operation, args, tape.forms[call.outs[0]])]
         tensors.update(zip(call.outs, outputs, strict=True))
     return lowering.builder.finish(lowering.read(tensors[tape.output]))
 
@@ -52,11 +66,35 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 
 class _Lowering:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, tape: Tape, pool: ConstantPool, builder: Builder) -> None:
+        self._tape, self._pool, self.builder = tape, pool, builder
+        # By their tensors' ids: the constants and the model's tensors that this call has, and those not yet followed.
+        self._fixed: dict[int, Any] = {}
+        self._baked: dict[int, Any] = {}
         # By storage, so that views need no rule. A string says why it cannot be replayed, which matters only if the
         # output depends on it.
         self._storages: dict[torch.UntypedStorage, tuple[torch.dtype, Cells | str]] = {}
+
+    @contextlib.contextmanager
+    def following(self, items: list[Any]) -> Iterator[None]:
+        """Around one call. Whichever of its fixed arguments goes into the graph with no recipe must stay as it is."""
+        self._fixed = {id(computed(item)): item for item in items}
+        self._baked = dict(self._fixed)
+        yield
+        self._tape.assume(list(self._baked.values()))
+
+    def _source(self, tensor: Tensor) -> Any:
+        """What stands for a tensor that is the same in every step. The caller keeps its recipe."""
+        self._baked.pop(id(tensor), None)
+        return self._fixed.get(id(tensor), tensor)
+
+    def _viewed(self, tensor: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+        """`view(tensor)`, with its recipe if the tensor has one."""
+        if id(tensor) not in self._fixed:
+            return view(tensor)
+        item = self._tape.add_constant(Call(view, [self._source(tensor)], {}, []))
+        self._fixed[id(item.tensor)] = item
+        return item.tensor
 
     def varies(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._storages
@@ -66,9 +104,11 @@ class _Lowering:
         tensor = _as_real(tensor)
         if tensor.dtype == torch.float64:
             raise UnrecordableError(f"it computes in {tensor.dtype}")
-        if not self.varies(tensor):
-            return constant(tensor.detach().float().numpy())
-        return self._view(tensor).copy()
+        if self.varies(tensor):
+            return self._view(tensor).copy()
+        if id(tensor) in self._fixed and sources_of([item := self._source(tensor)]):
+            return self._pool.cells(item)
+        return constant(tensor.detach().float().numpy())
 
     def write(self, tensor: Tensor, cells: Cells | str) -> None:
         tensor = _as_real(tensor)
@@ -94,6 +134,7 @@ class _Lowering:
 
     def kernel(self, call: Call, operation: ops.Operation, inputs: Sequence[Tensor], form: Form) -> Tensor:
         if isinstance(operation, STATELESS) and not any(map(self.varies, inputs)):
+            self._tape.assume([call])
             return call.function(*inputs)
         out = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu").zero_()
         cells, dtypes = [self.read(tensor) for tensor in inputs], [tensor.dtype for tensor in inputs]
@@ -146,7 +187,7 @@ class _Lowering:
         if name in _MOVES or (name == "gather" and not self.varies(args[2])):
             return self._move(func, name, args, kwargs)
         if name == "gather" and not self.varies(args[0]) and args[0].numel() == args[0].shape[args[1]]:
-            return self._look_up(args[0].reshape(-1, 1), args[2])[..., 0]
+            return self._look_up(self._viewed(args[0], lambda x: x.reshape(-1, 1)), args[2])[..., 0]
         if name == "index_put" and _is_masked_fill(*args):
             mask = self.read(args[1][0])
             mask = mask.reshape(mask.shape + (1,) * (out.ndim - mask.ndim))
@@ -215,21 +256,22 @@ class _Lowering:
     def _look_up(self, table: Tensor, ids: Tensor) -> Cells:
         if self.varies(table):
             raise UnrecordableError("it combines the rows of different tokens")
-        rows = table.detach().reshape(len(table), -1)
-        weight = ops.Weight.plain((rows if rows.dtype in backends.FLOAT_DTYPES else rows.float()).contiguous())
+        rows = self._source(self._viewed(table, lambda x: x.reshape(len(x), -1)))
+        weight = self.builder.pack(rows, table.dtype if table.dtype in backends.FLOAT_DTYPES else torch.float32)
         return self.builder.lookup(self.read(ids), weight).reshape(*ids.shape, *table.shape[1:])
 
     def _multiply(self, left: Tensor, right: Tensor) -> Cells:
         if left.ndim == 2:
-            return self._multiply(left[None], right[None])[0]
+            return self._multiply(*(self._viewed(each, lambda x: x[None]) for each in (left, right)))[0]
         if (self.varies(left) and self.varies(right)) or left.shape[2] == 1:
             return rules.multiply_out(self.builder, self.read(left), self.read(right))
         if self.varies(right):
-            return self._multiply(right.mT, left.mT).swapaxes(1, 2)
-        x, matrices = self.read(left), right.detach().mT
-        if matrices.stride(0) == 0:
-            x, matrices = x.reshape(1, -1, x.shape[2]), matrices[:1]
-        return self.builder.product(x, self.builder.pack(matrices)).reshape(*left.shape[:2], -1)
+            return self._multiply(right.mT, self._viewed(left, lambda x: x.mT)).swapaxes(1, 2)
+        groups = len(right) if right.stride(0) else 1
+        weight = self.builder.pack_narrow(self._source(self._viewed(right, lambda x: x[:groups].mT)))
+        return self.builder.product(self.read(left).reshape(groups, -1, left.shape[2]), weight).reshape(
+            *left.shape[:2], -1
+        )
 
 
 def _is_masked_fill(target: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool = False) -> bool:

@@ -9,20 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu import CpuBackend, encoding
 from regraft.kernels.cpu.encoding import LOGIT_ROWS, TOKENS, Rows, Words
 from regraft.kernels.cpu.row_program import IN_SCRATCH, OVERRUN, Operand, RowStep, row_program
+from regraft.kernels.derived import Derived
 from regraft.kernels.memory import Reservation
+from regraft.replay.cpu.constants import ConstantPool
 from regraft.replay.cpu.fusion import Bundle, fuse
-from regraft.replay.cpu.graph import OFFSET, VALUE_SHIFT, Cells, Graph, KernelNode, RowNode, numbers_in
+from regraft.replay.cpu.graph import OFFSET, VALUE_SHIFT, Cells, Graph, KernelNode, RowNode
 from regraft.replay.cpu.lowering import lower
 from regraft.replay.cpu.placement import Placement
 from regraft.replay.interface import Replay
 from regraft.replay.passes import drop_unused, fold_constants
 from regraft.replay.printer import Printer
-from regraft.replay.tape import Tape
+from regraft.replay.tape import Tape, sources_of
 
 _ON_WHOLE_RUNS = {"sum", "dot", "max", "top", "take", "put"}
 
@@ -55,13 +58,13 @@ class CpuReplay(Replay):
     def __init__(
         self, tape: Tape, example: Mapping[str, Tensor], backend: CpuBackend, largest: tuple[int, int]
     ) -> None:
+        super().__init__(tape, backend)
         fold_constants(tape)
         drop_unused(tape)
         tape.verify()
-        graph = lower(tape, example, backend)
-        tape.forget_constants()
-        self._tape, self._backend, bundles = tape, backend, fuse(graph)
-        encoder = _Encoder(graph, bundles, {TOKENS: max(largest[0], 8), LOGIT_ROWS: max(largest[1], 8)})
+        graph = lower(tape, example, pool := ConstantPool(), backend)
+        self._run_program, bundles = backend.run_program, fuse(graph)
+        encoder = _Encoder(graph, bundles, pool, {TOKENS: max(largest[0], 8), LOGIT_ROWS: max(largest[1], 8)})
         self._parts: list[array | _Callback] = []
         for bundle in bundles:
             part = encoder.encode(bundle)
@@ -71,6 +74,8 @@ class CpuReplay(Replay):
                 last.extend(part)
             else:
                 self._parts.append(array("q", part))
+        tape.derived += encoder.derived
+        tape.forget_constants()
         buffers = (encoder.tensor(graph.whole(value), ()).numpy() for value in graph.inputs)
         self._inputs = dict(zip(tape.inputs, buffers, strict=True))
         output = encoder.tensor(graph.whole(graph.output), (graph.values[graph.output].width,))
@@ -87,7 +92,7 @@ class CpuReplay(Replay):
         tokens, logit_rows = len(inputs["ids"]), len(inputs["logit_rows"])
         for part in self._parts:
             if isinstance(part, array):
-                self._backend.run_program(part, tokens, logit_rows, segments)
+                self._run_program(part, tokens, logit_rows, segments)
             elif count := tokens if part.rows == TOKENS else logit_rows:
                 part.run(count)
         return self._first_rows(logit_rows)
@@ -102,14 +107,15 @@ class CpuReplay(Replay):
 
 
 class _Encoder:
-    def __init__(self, graph: Graph, bundles: list[Bundle], max_rows: dict[int, int]) -> None:
-        self._graph, self._max_rows = graph, max_rows
+    def __init__(self, graph: Graph, bundles: list[Bundle], pool: ConstantPool, max_rows: dict[int, int]) -> None:
+        self._graph, self._pool, self._max_rows = graph, pool, max_rows
         placement = Placement(graph, bundles, max_rows)
         self._places, self._scratch_floats = placement.places, placement.scratch_floats
         self.memory = Reservation(4 * placement.arena_floats)
         self.pointed_at: list[Any] = []  # whatever the instructions hold an address of
         self._arena = self.memory.bytes.view(torch.float32)
-        self._constants: dict[bytes, np.ndarray] = {}
+        self._constants: dict[bytes, Tensor] = {}  # by their cells
+        self.derived: list[Derived] = []  # those of them that come from the model
         self._starts = np.zeros((len(graph.values), 2), np.int64)  # each value's address and stride, in bytes
         base = self._arena.data_ptr()
         for value, (offset, stride) in self._places.items():
@@ -159,16 +165,18 @@ class _Encoder:
         places = self._starts[firsts >> VALUE_SHIFT]
         places[:, 0] += 4 * (firsts & OFFSET)
         if (constant := firsts <= OFFSET).any():
-            table = numbers_in(runs[constant] if step else runs[constant, :1])
+            table = runs[constant] if step else runs[constant, :1]
             apart = 0 if (table == table[0]).all() else table.shape[1]
             address = self._constant(table if apart else table[0])
             places[constant, 0] = address + 4 * apart * np.arange(len(table))
         self.pointed_at.append(places)
         return Operand(places, step)
 
-    def _constant(self, numbers: np.ndarray) -> int:
-        key = numbers.tobytes()
-        if key not in self._constants:
-            self._constants[key] = np.concatenate([numbers.ravel(), np.zeros(OVERRUN, np.float32)])
-            self.pointed_at.append(self._constants[key])
-        return self._constants[key].ctypes.data
+    def _constant(self, cells: Cells) -> int:
+        if (key := cells.tobytes()) not in self._constants:
+            compute = functools.partial(self._pool.numbers, cells.ravel().copy())
+            self._constants[key] = table = functional.pad(compute(), (0, OVERRUN))
+            self.pointed_at.append(table)
+            if sources := sources_of(self._pool.items_in(cells)):
+                self.derived.append(Derived(table[: cells.size], sources, compute))
+        return self._constants[key].data_ptr()

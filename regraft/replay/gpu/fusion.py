@@ -4,6 +4,7 @@ Dataflow only proposes a part. It is taken if, run in float64 on noise of severa
 operation's reference gives. A part may hold only smooth arithmetic, so no clamp can lie in wait beyond that noise.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -17,7 +18,19 @@ from regraft.kernels import operations as ops
 from regraft.kernels.backend import FLOAT_DTYPES, Backend
 from regraft.kernels.triton import fused_operations as fused
 from regraft.replay.gpu.sizes import SMALL_SIZES
-from regraft.replay.tape import Call, Constant, Form, Size, Tape, Value, computed, leaves, mapped, tensors_in
+from regraft.replay.tape import (
+    Call,
+    Constant,
+    Form,
+    Size,
+    Tape,
+    Value,
+    computed,
+    fixed_arguments,
+    leaves,
+    mapped,
+    tensors_in,
+)
 
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div", "neg", "pow", "to_copy"])
 _NORM = _ARITHMETIC | {"mean", "sum", "rsqrt", "sqrt", "reciprocal"}
@@ -102,6 +115,9 @@ class _Fusion:
             self._replaced[index] = call
             self._taken_over.update(call.outs)
             self._found[kind] += 1
+            # A norm takes new values of its vectors. Any other number may be the very reason why the part fits.
+            fixed = fixed_arguments(self._calls(part))
+            self._tape.assume([item for item in fixed if not call.held or computed(item).numel() == 1])
 
     def _noise(self, value: Value, scale: float) -> Tensor:
         noise = torch.randn(self._form(value).shape, generator=self._generator, dtype=torch.float64, device="cpu")
@@ -152,25 +168,35 @@ class _Fusion:
         """The operation, and the recipe of its weight."""
         calls, shape, device = self._calls(part), self._form(x).shape, self._backend.device
 
-        def on_constant(size: float) -> Tensor:
+        def on_constant(calls: Sequence[Call], size: float = 1e12) -> Tensor:
             """A row that is `size` throughout gives `weight / sqrt(1 + epsilon / size**2)`."""
             rows = torch.full(shape, size, dtype=torch.float64, device=device)
             return _in_float64(calls, {x: rows})[out].flatten()[: shape[-1]]
 
         def norm_weight(*read_by_calls: Tensor) -> Tensor:
-            return on_constant(1e12).float()
+            return on_constant(calls).float()
 
-        weight, size = on_constant(1e12), 1e-4
-        epsilon = float((weight.norm() / on_constant(size).norm()).square() - 1) * size**2
-        operation = fused.RMSNorm(weight.float(), max(epsilon, 0.0))
-        samples = (self._noise(x, scale) for scale in _SCALES)
-        if not all(_same(_in_float64(calls, {x: rows})[out], operation.reference(rows)) for rows in samples):
+        def fits(calls: Sequence[Call], scales: Sequence[float]) -> bool:
+            norm = fused.RMSNorm(on_constant(calls).float(), epsilon)
+            samples = (self._noise(x, scale) for scale in scales)
+            return all(_same(_in_float64(calls, {x: rows})[out], norm.reference(rows)) for rows in samples)
+
+        size = 1e-4
+        epsilon = max(float((on_constant(calls).norm() / on_constant(calls, size).norm()).square() - 1) * size**2, 0.0)
+        # It must be a norm with other weights too: a bias that is still zero would hide.
+        trained = [dataclasses.replace(call, args=mapped(self._trained, call.args)) for call in calls]
+        if not (fits(calls, _SCALES) and fits(trained, _SCALES[:1])):
             return None
-        sources = [item for item in leaves([call.args for call in calls]) if isinstance(item, Tensor | Constant)]
-        return operation, Call(norm_weight, sources, {}, [])
+        return fused.RMSNorm(norm_weight(), epsilon), Call(norm_weight, fixed_arguments(calls), {}, [])
+
+    def _trained(self, item: Any) -> Any:
+        if not isinstance(item, Tensor | Constant) or (tensor := computed(item)).numel() == 1:
+            return item
+        return 1 + torch.rand(tensor.shape, generator=self._generator, device="cpu").to(tensor.device)
 
     def _replace_norm(self, operation: fused.RMSNorm, recipe: Call, part: list[int], x: Value, out: Value) -> None:
         held = {"weight": self._tape.add_constant(recipe)}
+        self._tape.keep(operation.weight, held["weight"])
         strides = self._form(x).strides
         order = [*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1]
         moved = None if order == sorted(order) else order

@@ -14,7 +14,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton import products
 from regraft.replay.passes import written_values
-from regraft.replay.tape import Call, Constant, Tape, Value, computed, leaves
+from regraft.replay.tape import Call, Tape, Value, computed, fixed_arguments
 
 
 def share_views(tape: Tape) -> None:
@@ -23,7 +23,7 @@ def share_views(tape: Tape) -> None:
     first: dict[tuple, Call] = {}
     for call in tape.calls:
         call.substitute(lambda item: same.get(item, item) if isinstance(item, Value) else item)
-        if call.is_view and not any(isinstance(item, Tensor | Constant) for item in leaves([call.args, call.kwargs])):
+        if call.is_view and not fixed_arguments([call]):
             earlier = first.setdefault((call.function, repr([call.args, call.kwargs])), call)
             same.update(zip(call.outs, earlier.outs, strict=True))
 
@@ -45,6 +45,7 @@ def join_products(tape: Tape, backend: Backend) -> Counter[str]:
             if call.operation.bias is not None:  # cuBLAS takes it in the dtype of the rows
                 bias = call.held.get("bias", call.operation.bias)
                 call.held["bias"] = cast = tape.add_constant(Call(Tensor.to, [bias, dtype], {}, []))
+                tape.keep(cast.tensor, cast)
                 call.operation = dataclasses.replace(call.operation, bias=cast.tensor)
                 call.function = functools.partial(backend.execute, call.operation)
 
@@ -55,6 +56,8 @@ def join_products(tape: Tape, backend: Backend) -> Counter[str]:
         weights, biases = tuple(each.weight for each in linears), [call.held.get("bias") for call in calls]
         recipe = Call(_joined_biases, [biases, [weight.columns for weight in weights]], {}, [])
         held = {"bias": tape.add_constant(recipe)} if any(biases) else {}
+        for bias in held.values():
+            tape.keep(bias.tensor, bias)
         operation = fused.Products(weights, computed(held.get("bias")), activation.activation if activation else None)
         function = functools.partial(_project, backend.execute, operation, linears, activation)
         outs = calls[0].outs if activation else [call.outs[0] for call in calls]

@@ -15,7 +15,7 @@ from regraft.replay.gpu.products import join_products, share_views
 from regraft.replay.interface import Replay, as_tensors
 from regraft.replay.passes import drop_unused, fold_constants
 from regraft.replay.printer import Printer
-from regraft.replay.tape import Call, Size, Tape, Value, computed, leaves, mapped, tensors_in
+from regraft.replay.tape import Call, Constant, Size, Tape, Value, computed, fixed_arguments, leaves, mapped, tensors_in
 
 
 class _Instruction(NamedTuple):
@@ -32,6 +32,7 @@ class GpuReplay(Replay):
     """Launches a tape's fused calls one by one, or a decode step as a graph. cuBLAS chooses its kernels by shape."""
 
     def __init__(self, tape: Tape, backend: Backend, storage: Storage | None) -> None:
+        super().__init__(tape, backend)
         fold_constants(tape)
         self.fused = fuse(tape, backend)
         share_views(tape)
@@ -39,13 +40,15 @@ class GpuReplay(Replay):
         self.fused += join_products(tape, backend)
         drop_unused(tape)
         tape.verify()
-        self._tape, self._device = tape, backend.device
+        self._device = backend.device
         self._instructions: list[_Instruction] = []
         read_later = {tape.output}
         for call in reversed(tape.calls):
             self._instructions.append(_instruction(call, {*call.reads, *call.outs} - read_later))
             read_later.update(call.reads)
         self._instructions.reverse()
+        for constant in filter(None, dict.fromkeys(map(_owner_of_memory, fixed_arguments(tape.calls)))):
+            tape.keep(constant.tensor, constant)
         tape.forget_constants()
         callbacks = (call.operation.name for call in tape.calls if isinstance(call.operation, ops.Callback))
         self._on_host = next(callbacks, None)  # a part that a graph cannot hold
@@ -92,6 +95,13 @@ class GpuReplay(Replay):
             for number in last_reads:
                 values[number] = None
         return values[self._tape.output]
+
+
+def _owner_of_memory(item: Any) -> Constant | None:
+    """The constant that an argument is, or is a view of. None for the model's tensors, which are read where they are."""
+    while type(item) is Constant and item.recipe.is_view:
+        item = item.recipe.args[0]
+    return item if type(item) is Constant else None
 
 
 def _instruction(call: Call, last_reads: set[Value]) -> _Instruction:
