@@ -112,8 +112,8 @@ class PagedModel:
         self.specs = CacheSpecs([dataclasses.replace(spec, dtype=dtype) for spec in specs.paged], specs.states)
         self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
 
-    def forward(self, memory: Memory, inputs: Mapping[str, Tensor], head: bool, wide: bool = False) -> Tensor:
-        """One step, which gives [logit rows, width]. `wide` computes in float32. The inputs are:
+    def forward(self, memory: Memory, inputs: Mapping[str, Tensor], head: bool, module: Any = None) -> Tensor:
+        """One step, which gives [logit rows, width]. `module` may be `wide_module`, or a twin of either. The inputs are:
 
         ids [tokens], or in their place embeddings [tokens, hidden].
         positions [tokens].
@@ -128,7 +128,7 @@ class PagedModel:
         given = {"input_ids": inputs["ids"][None]} if embedded is None else {"inputs_embeds": embedded[None]}
         given["position_ids"] = (positions + self._offset if self._offset else positions)[None]
         with step.running(), selecting(inputs["adapters"][:, None] if "adapters" in inputs else selected.get()):
-            out = outputs_of(self.wide_module if wide else self.module, head, **given)
+            out = outputs_of(self.module if module is None else module, head, **given)
             if len(step.attention_pages) != len(self._calls):
                 raise UnsupportedModelError("the number of its attention calls changes from step to step")
             if step.head_input is None:
@@ -172,14 +172,14 @@ class PagedModel:
     def _in_float32(self) -> Iterator[Callable[..., Tensor]]:
         calls, self._calls = self._calls, [dataclasses.replace(call, dtype=torch.float32) for call in self._calls]
         try:
-            yield functools.partial(self.forward, head=self.has_head, wide=True)
+            yield functools.partial(self.forward, head=self.has_head, module=self.wide_module)
         finally:
             self._calls = calls
 
     def _check_whole(
         self, probe: Probe, ids: Tensor, expected: Tensor, vocabulary: int, errors: list[float]
     ) -> CacheSpecs:
-        forward = functools.partial(self.forward, head=self.has_head, wide=True)
+        forward = functools.partial(self.forward, head=self.has_head, module=self.wide_module)
         attempts = list(itertools.product(verify.SEEDS, reversed(lengths.position_offsets(self.module))))
         for seed, self._offset in attempts:
             if seed:

@@ -142,7 +142,7 @@ class PreparedModel:
         self.unpaged = model  # an ordinary transformers model, on the same kernels
         for name in (name for name in self.adapters if name not in checked and self.rewrite):
             self._check_adapter(model, name)
-        self.hooks, self._hooked_before = HookBridge(source, self.model.module), self._hooked()
+        self.hooks, self._hooked_before = HookBridge(source, self.model.module, paged and self.backend), self._hooked()
         self._updates = None
         if self._followed and self.rewrite and not reads_weights and not (paged and paged.saw_nan):
             stages = [self._derived, paged.derived] if paged else [self._derived]
@@ -169,6 +169,7 @@ class PreparedModel:
         changes = None if frozen else self.watch.changes(self.hooks.live_paths())
         if self.watch.excused and self.hooks.differ():
             return True
+        self.hooks.note_changes(self.watch.excused)
         if changes and self._updates and not self.hooks.have_written and self._updates.suffice_for(changes):
             return changes
         return bool(changes)

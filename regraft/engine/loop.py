@@ -26,6 +26,7 @@ from regraft.engine.inbox import Inbox, calls_of, forget_fork
 from regraft.engine.lifecycle import AnyStepper, Lifecycle
 from regraft.errors import RequestError, describe
 from regraft.runtime.requests import Request, Row
+from regraft.runtime.stepper import StepDiscarded
 
 POLL = 0.005  # seconds between a waiting caller's looks at its results, while another runs the steps
 
@@ -292,6 +293,8 @@ class Loop:
         try:
             for request in self.stepper.step():
                 self._end(request)
+        except StepDiscarded:
+            self._broken = True
         except Exception as error:
             self._broken = True
             self._blame(error, outbox)

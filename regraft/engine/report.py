@@ -81,7 +81,7 @@ class Report:
 def _replay_status(stepper: AnyStepper) -> ReplayStatus:
     if not isinstance(stepper, Stepper):
         return ReplayStatus("the model is in fallback mode")
-    return ReplayStatus("a module has a forward hook") if stepper.prepared.hooks.active else stepper.executor.status()
+    return stepper.executor.status(stepper.prepared.hooks)
 
 
 def report_on(stepper: AnyStepper) -> Report:

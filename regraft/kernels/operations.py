@@ -243,3 +243,9 @@ class Callback(Operation):
     name: str
     function: Callable[..., Tensor]
     takes_out: bool = False  # the function writes to `out=`, if given, a tensor of its result's shape and dtype
+
+
+class EffectCallback(Callback):
+    """A callback that is run in its place, even if nothing reads its result."""
+
+    mutates = True

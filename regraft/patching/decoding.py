@@ -20,6 +20,7 @@ from regraft.adapter.rewrite.twin import twin
 from regraft.engine.engine import Engine
 from regraft.engine.request_builder import RequestBuilder
 from regraft.engine.submission import Submission
+from regraft.patching.hidden_states import HiddenStates
 from regraft.patching.limits import NotServedError, padding, require_no_other_inputs, require_row_by_row
 from regraft.patching.stock_check import disagreement
 from regraft.patching.transcript import Transcript, filled_on_first_use
@@ -77,6 +78,7 @@ class DecodingCall:
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
+        output_hidden_states: Any = None,  # the config has it too
         **model_inputs: Any,
     ) -> None:
         require_no_other_inputs(model_inputs)
@@ -112,6 +114,13 @@ class DecodingCall:
         self._requests: list[GenerateRequest] = []
         for index, (prompt, row) in enumerate(zip(prompts, input_ids[::samples].tolist(), strict=True)):
             self._requests += builder.samples(index, prompt, settings, samples, shared_seed=True, context=row)
+        self._hidden_states = None
+        if config.return_dict_in_generate and config.output_hidden_states:
+            if engine.options.ranks > 1:
+                raise NotServedError("it asks for hidden states on several ranks")
+            self._hidden_states = HiddenStates(prepared, config)
+            for request in self._requests:
+                request.hidden_states = {}
 
     def _settings(self, processors: Any, new_tokens: int) -> ResolvedSampling:
         eos = [each.eos_token_id.view(-1).tolist() for each in self._criteria if type(each) is EosTokenCriteria]
@@ -167,7 +176,11 @@ class DecodingCall:
             self._score_padding(transcript, lengths, sequences, scores, logits)
         if (cache := self._cache) is not None:
             cache = filled_on_first_use(cache, self._model, self._prepared.watch, transcript)
-        return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, cache=cache)
+        wanted = self._hidden_states
+        states: Any = wanted and wanted.assembled(requests, config.num_return_sequences, lengths, transcript)
+        return GenerateDecoderOnlyOutput(
+            sequences=sequences, scores=scores, logits=logits, hidden_states=states, cache=cache
+        )
 
     def _score_padding(
         self, transcript: Transcript, lengths: list[int], sequences: Tensor, scores: Any, logits: Any

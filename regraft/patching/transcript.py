@@ -23,10 +23,14 @@ class Transcript:
     pads: list[int]  # at the left of each row
     new_tokens: Tensor  # [rows, count], without the last column, which is never fed
 
+    def row(self, model: Any, row: int) -> dict[str, Any]:
+        """The model's input for one row, without its padding at the left."""
+        name, inputs = self._inputs(model, slice(row, row + 1))
+        return {name: inputs[:, self.pads[row] :]}
+
     def last_logits(self, model: Any, row: int, count: int) -> Tensor:
         """[count, vocabulary]: those that predict the row's last `count` columns."""
-        name, inputs = self._inputs(model, slice(row, row + 1))
-        given: dict[str, Any] = {name: inputs[:, self.pads[row] :]}
+        given = self.row(model, row)
         if "logits_to_keep" in inspect.signature(type(model).forward).parameters:
             given["logits_to_keep"] = count
         return outputs_of(model, True, **given)[-count:].float()

@@ -1,15 +1,22 @@
 """Computes a step: by replay where it can, and else through the model's own code."""
 
+import contextlib
 import functools
 import random
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from regraft.adapter.changes.hook_stops import HookStops
+from regraft.adapter.changes.hooks import HookBridge, Site, any_hooked
 from regraft.adapter.check.comparison import MismatchError
 from regraft.adapter.check.verify import require_same_outputs
+from regraft.adapter.hidden_states import reporting_twin
 from regraft.adapter.paged_model import PagedModel
+from regraft.adapter.rewrite.twin import twin
 from regraft.cache.manager import Capacity
 from regraft.cache.storage import Layout, Storage
 from regraft.errors import UnsupportedModelError, describe
@@ -17,6 +24,8 @@ from regraft.kernels.batch import Segment
 from regraft.replay import Replay, UnrecordableError, as_tensors, record
 from regraft.runtime.scheduler import Limits
 from regraft.runtime.step_inputs import StepInputs
+
+_MOST_HOOKED = 4  # recordings with stops; a search over layers would else keep one for each
 
 
 class CacheOutOfMemoryError(torch.OutOfMemoryError):
@@ -31,11 +40,24 @@ class ReplayStatus(NamedTuple):
     decode_steps: str | None = None
 
 
-class Executor:
-    """Owns the cache's memory and the recordings of one paged model, on any backend.
+class StepKind(NamedTuple):
+    """What a recording is for."""
 
-    There is a recording for each kind of step: with or without the head, and with or without adapters.
-    """
+    head: bool
+    adapters: bool = False
+    hidden_states: bool = False
+    stops: tuple[Site, ...] = ()
+
+
+class _Failure(NamedTuple):
+    """In place of a recording."""
+
+    reason: str
+    may_pass_with_other_weights: bool
+
+
+class Executor:
+    """Owns the cache's memory of one paged model, and a recording for each kind of step, on any backend."""
 
     def __init__(
         self, model: PagedModel, layout: Layout, capacity: Capacity, limits: Limits, max_length: int, vocabulary: int
@@ -46,9 +68,9 @@ class Executor:
         # The native kernels keep activations in float32, except in a float16 model, whose overflows must show.
         self._wide = model.backend.name == "cpu" and model.dtype != torch.float16
         self._storage: Storage | None = None
-        self._replays: dict[tuple[bool, bool], Replay | None] = {}
-        self._why_not: dict[tuple[bool, bool], str] = {}
-        self._mismatched: set[tuple[bool, bool]] = set()  # these may pass their check with other weights
+        self._replays: dict[StepKind, Replay | _Failure] = {}
+        self._reporting: dict[bool, Any] = {}  # the twins that give hidden states, by whether they are wide
+        self._hidden_states: deque[Tensor] = deque(maxlen=1)  # of the last step
         self.replay(model.has_head)
 
     @property
@@ -62,38 +84,51 @@ class Executor:
 
     def replay(self, head: bool, adapters: bool = False) -> Replay | None:
         """The recording of this kind of step, which is made on first use. None if the step cannot be recorded."""
-        if (kind := (head, adapters)) not in self._replays:
+        return self._replay(StepKind(head, adapters))
+
+    def replay_for(self, inputs: StepInputs, hooks: HookBridge | None = None, record: bool = True) -> Replay | None:
+        """With `hooks`, one that stops for them. Without `record`, only one that has been made."""
+        stops = hooks.sites if hooks and not inputs.hidden_states else ()
+        kind = StepKind(inputs.head, "adapters" in inputs.named, inputs.hidden_states, stops)
+        if "embeddings" in inputs.named or not (record or kind in self._replays):
+            return None
+        return self._replay(kind, hooks)
+
+    def _replay(self, kind: StepKind, hooks: HookBridge | None = None) -> Replay | None:
+        if (found := self._replays.get(kind)) is None:
+            for old in [each for each in self._replays if each.stops][: 1 - _MOST_HOOKED] if kind.stops else ():
+                del self._replays[old]
             try:
-                self._replays[kind] = self._record(*kind)
+                found = self._record(kind, hooks)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the model's own code is still right
-                self._why_not[kind] = str(error) if isinstance(error, UnrecordableError) else describe(error)
-                self._replays[kind] = None
-                self._mismatched |= {kind} if isinstance(error, MismatchError) else set()
-        return self._replays[kind]
+                reason = str(error) if isinstance(error, UnrecordableError) else describe(error)
+                found = _Failure(reason, isinstance(error, MismatchError))
+            self._replays[kind] = found
+        return None if type(found) is _Failure else found  # type: ignore[return-value]
 
     def renew(self, changed: set[int]) -> None:
         """Brings the recordings up to date with new values of the tensors and weights that have these ids."""
-        for kind, replay in list(self._replays.items()):
-            if not replay.renew(changed) if replay else kind in self._mismatched:
+        for kind, found in list(self._replays.items()):
+            if found.may_pass_with_other_weights if isinstance(found, _Failure) else not found.renew(changed):
                 del self._replays[kind]
 
-    def status(self) -> ReplayStatus:
+    def status(self, hooks: HookBridge | None = None) -> ReplayStatus:
         """It records nothing, so any thread may ask. While the memory is given back, it is the last that was known."""
-        if replay := self._replays.get(kind := (self._model.has_head, False)):
-            self._status = ReplayStatus(None, replay.batch_invariant, replay.decode_steps)
-        elif kind in self._why_not:
-            self._status = ReplayStatus(self._why_not[kind])
-        return self._status
+        if found := self._replays.get(kind := StepKind(self._model.has_head)):
+            self._status = _status_of(found)
+        if not (hooks and hooks.active):
+            return self._status
+        if reason := hooks.why_not_replayed:
+            return ReplayStatus(reason)
+        found = self._replays.get(kind._replace(stops=hooks.sites))
+        return _status_of(found) if found else ReplayStatus(self._status.why_not)
 
     def listing(self) -> list[str]:
         """The usual step as lines of text."""
-        model, replay = self._model, self.replay(self._model.has_head)
-        return replay.listing(model.wide_module if self._wide else model.module) if replay else []
-
-    def replay_for(self, inputs: StepInputs) -> Replay | None:
-        return None if "embeddings" in inputs.named else self.replay(inputs.head, "adapters" in inputs.named)
+        replay = self.replay(self._model.has_head)
+        return replay.listing(self._module(self._wide)) if replay else []
 
     def run(self, inputs: StepInputs, replay: Replay | None) -> Tensor:
         """[logit rows, width], valid until the next step. With no replay, the model's own code runs."""
@@ -102,12 +137,16 @@ class Executor:
             return replay.run(inputs.named, len(inputs.segments))
         return self._forward(inputs)[: len(inputs.named["logit_rows"])]
 
+    def take_hidden_states(self) -> Tensor:
+        """[tokens, all layers' widths], after a step that wanted them."""
+        return self._hidden_states.pop()
+
     def try_adapters(self) -> None:
         """Raises if a step cannot run with the loaded adapters. An error later would reach other requests too."""
         if self.replay(self._model.has_head, adapters=True):
             return
         try:
-            self._forward(self._rehearsal(self._model.has_head, 3, [0, 2], adapters=True))
+            self._forward(self._rehearsal(StepKind(self._model.has_head, adapters=True), 3, [0, 2]))
         except RuntimeError as error:
             raise UnsupportedModelError(
                 f"The adapter cannot run beside other requests ({describe(error)}). "
@@ -123,18 +162,27 @@ class Executor:
         """Gives the memory back. Recordings hold its addresses, so they go too unless those stay valid."""
         if self._model.backend.name == "cpu":
             self.storage.discard()
-            for replay in filter(None, self._replays.values()):
-                replay.release()
+            for found in self._replays.values():
+                if isinstance(found, Replay):
+                    found.release()
         else:
             self._status, self._replays, self._storage = self.status(), {}, None
             if self._model.backend.device.type != "cpu":
                 torch.accelerator.empty_cache()
 
-    def _forward(self, inputs: StepInputs, wide: bool = False) -> Tensor:
-        tensors = as_tensors(inputs.named, self._model.backend.device)
-        return self._model.forward(self.storage, tensors, inputs.head, wide)
+    def _module(self, wide: bool, hidden_states: bool = False) -> Any:
+        module = self._model.wide_module if wide else self._model.module
+        if hidden_states and wide not in self._reporting:
+            self._reporting[wide] = reporting_twin(module, self._hidden_states.append)
+        return self._reporting[wide] if hidden_states else module
 
-    def _rehearsal(self, head: bool, tokens: int, logit_rows: list[int], adapters: bool) -> StepInputs:
+    def _forward(self, inputs: StepInputs, module: Any = None) -> Tensor:
+        module = self._module(False, inputs.hidden_states) if module is None else module
+        return self._model.forward(
+            self.storage, as_tensors(inputs.named, self._model.backend.device), inputs.head, module
+        )
+
+    def _rehearsal(self, kind: StepKind, tokens: int, logit_rows: list[int]) -> StepInputs:
         """A step on the scratch pages and slot, with the batch filled for it."""
         storage, choices = self.storage, random.Random(tokens)
         ids = [choices.randrange(self._vocabulary // 8, self._vocabulary // 2 + 1) for _ in range(tokens)]
@@ -142,25 +190,41 @@ class Executor:
         named = {"ids": ids, "positions": [token % 8 for token in range(tokens)], "logit_rows": logit_rows}
         if original := self._model.rope_scaling.original:
             named["rope_lengths"] = [original] * tokens
-        if adapters:
+        if kind.adapters:
             named["adapters"] = [token % 2 for token in range(tokens)]
         segment, pages = Segment(0, tokens, 0, -1, storage.scratch_slot), [storage.scratch_pages]
-        inputs = StepInputs(head, [segment], [pages * len(storage.page_pools)], named)
+        inputs = StepInputs(kind.head, [segment], [pages * len(storage.page_pools)], named, kind.hidden_states)
         storage.batch.fill(inputs.segments, inputs.pages)
         return inputs
 
-    def _record(self, head: bool, adapters: bool) -> Replay:
-        model = self._model
+    def _record(self, kind: StepKind, hooks: HookBridge | None) -> Replay:
+        model, head, module, stops = self._model, kind.head, self._module(self._wide, kind.hidden_states), None
 
         def example(tokens: int, logit_rows: int) -> dict[str, Tensor]:
-            inputs = self._rehearsal(head, tokens, list(range(logit_rows)), adapters)
-            return as_tensors(inputs.named, model.backend.device)
+            return as_tensors(self._rehearsal(kind, tokens, list(range(logit_rows))).named, model.backend.device)
 
-        forward = functools.partial(model.forward, self.storage, head=head, wide=self._wide)
+        def forward(inputs: Mapping[str, Tensor]) -> Tensor:
+            with stops.recording(module) if stops else contextlib.nullcontext():
+                return model.forward(self.storage, inputs, head, module)
+
+        # The user's hooks are on the model's own module, and must neither be recorded nor meet a rehearsal.
+        if kind.stops or (module is model.module and any_hooked(module)):
+            module = twin(module)
+        if hooks and kind.stops:
+            narrow = twin(model.module)
+            stops = HookStops(hooks, narrow, lambda *size: model.forward(self.storage, example(*size), head, narrow))
         largest = self._max_tokens, self._limits.logit_rows if head else self._max_tokens
         replay = record(forward, example, model.backend, largest, self.storage if head else None)
 
-        other = self._rehearsal(head, 5, [1, 2, 4], adapters)
-        expected, actual = self._forward(other, self._wide), replay.run(other.named, 1)
+        other = self._rehearsal(kind, 5, [1, 2, 4])
+        expected, actual = self._forward(other, module), replay.run(other.named, 1)
         require_same_outputs("the replayed step", actual, expected, model.rounded or model.dtype != torch.float32)
+        if stops:
+            stops.end_rehearsals()
         return replay
+
+
+def _status_of(found: Replay | _Failure) -> ReplayStatus:
+    if isinstance(found, _Failure):
+        return ReplayStatus(found.reason)
+    return ReplayStatus(None, found.batch_invariant, found.decode_steps)

@@ -46,6 +46,7 @@ class Request(ABC):
         self.rope_length = 0
         self.adapter: str | None = None
         self.draft: list[int] = []  # tokens that are proposed to follow, for the coming step
+        self.hidden_states: dict[int, Tensor] | None = None  # if wanted: by position, every layer's side by side
         self.sequence = CachedSequence([], 0)
 
     def restart(self) -> None:

@@ -15,6 +15,7 @@ class Kind(NamedTuple):
 
     head: bool
     embeddings: bool
+    hidden_states: bool  # of every layer and token, beside the rest
 
 
 class Chunk(NamedTuple):
@@ -46,7 +47,8 @@ class Limits:
 
 def kind_of(request: Request) -> Kind:
     sequence = request.sequence
-    return Kind(request.head, request.prompt.embeddings is not None and sequence.computed < sequence.prompt_length)
+    embeddings = request.prompt.embeddings is not None and sequence.computed < sequence.prompt_length
+    return Kind(request.head, embeddings, request.hidden_states is not None)
 
 
 def _is_decoding(request: Request) -> bool:
@@ -129,7 +131,9 @@ class Scheduler:
             if not in_flight >= set(going_on):
                 return []
             going_on = [each for each in going_on if len(each.generation.token_ids) + 1 < each.generation.limit]
-        elif len(going_on) > self.limits.tokens or not all(map(_is_decoding, going_on)):
+        elif len(going_on) > self.limits.tokens or not all(
+            _is_decoding(each) and each.hidden_states is None for each in going_on
+        ):
             return []
         if self._admission_is_due(len(going_on)):
             return []
@@ -143,7 +147,7 @@ class Scheduler:
 
     def _salt(self, request: Request) -> None:
         request.rope_length = self._rope_scaling.of_cache(*request.lengths())
-        shared = self._share_prefixes and request.prompt.embeddings is None
+        shared = self._share_prefixes and request.prompt.embeddings is None and request.hidden_states is None
         request.sequence.salt = f"{request.rope_length} {request.adapter!r}".encode() if shared else None
         request.sequence.reusable = request.first_wanted
 

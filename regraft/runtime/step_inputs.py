@@ -23,6 +23,7 @@ class StepInputs:
     segments: list[Segment]
     pages: list[Sequence[Sequence[int]]]  # [segment][page group]
     named: dict[str, Any]
+    hidden_states: bool = False  # whether those of every layer and token are wanted too
 
     @classmethod
     def empty(cls, head: bool = True) -> "StepInputs":
@@ -53,6 +54,7 @@ def step_inputs(chunks: list[Chunk], model: PagedModel, adapters: Mapping[Any, i
 def _mixed_inputs(chunks: list[Chunk], model: PagedModel) -> StepInputs:
     kind, rope = kind_of(chunks[0].request), model.rope_scaling
     inputs, embeddings = StepInputs.empty(kind.head), []
+    inputs.hidden_states = kind.hidden_states
     for request, count, wanted in chunks:
         sequence, prompt = request.sequence, request.prompt
         start, end = sequence.computed, sequence.computed + count

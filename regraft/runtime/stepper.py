@@ -13,6 +13,7 @@ from regraft.cache.manager import CacheManager
 from regraft.cache.step import Step
 from regraft.kernels.transfers import to_device
 from regraft.options import EngineOptions
+from regraft.replay import Replay
 from regraft.runtime.counters import Counters
 from regraft.runtime.executor import Executor
 from regraft.runtime.ranks import SingleRank
@@ -21,8 +22,12 @@ from regraft.runtime.scheduler import Chunk, Plan, Scheduler
 from regraft.runtime.sizing import advice_on_memory, plan_sizes
 from regraft.runtime.speculation.proposer import Proposer
 from regraft.runtime.speculation.setup import make_proposer
-from regraft.runtime.step_inputs import step_inputs
+from regraft.runtime.step_inputs import StepInputs, step_inputs
 from regraft.sampling.sampler import Pending
+
+
+class StepDiscarded(Exception):
+    """A hook has done what the replayed step could not follow. The requests must start again, with no replay."""
 
 
 @dataclass
@@ -95,7 +100,8 @@ class Stepper:
         """The rows of the forward pass that is running."""
         if not self._in_model:
             return []
-        only_wanted = Step.current().head_input is not None
+        if (only_wanted := self.prepared.hooks.at_logit_rows) is None:
+            only_wanted = Step.current().head_input is not None
         rows = [
             Row(request.index, request.sequence.computed + offset)
             for request, count, wanted in self._in_model
@@ -152,15 +158,35 @@ class Stepper:
             inputs.named["ids"] = self.tickets[-1].last_tokens(plan.chunks)
         self._counters.scheduling_seconds += time.perf_counter() - started
         # A recording is made before activations pass, since its rehearsals must not reach the next stage.
-        replay = None if self._hooked else executor.replay_for(inputs)
+        replay = self._replay_with_hooks(plan, inputs) if self._hooked else executor.replay_for(inputs)
         if not plan.decoding:  # which is only on a GPU, whose memory is all taken at the start
             executor.storage.prepare(self.scheduler.cache.extents)
         self._in_model = plan.chunks
         with self._ranks.passing_activations():
             outputs = executor.run(inputs, replay)
         self._in_model = []
+        if self._hooked and replay is None:
+            self.prepared.hooks.note_trial()
+        elif self._hooked and self.prepared.hooks.why_not_replayed:
+            raise StepDiscarded
+        if inputs.hidden_states:
+            rows = iter(executor.take_hidden_states())
+            for request, count, _ in plan.chunks:
+                start = request.sequence.computed
+                request.hidden_states.update(zip(range(start, start + count), rows, strict=False))  # type: ignore[union-attr]
         self._counters.steps += 1
         return Ticket(plan.chunks, outputs)
+
+    def _replay_with_hooks(self, plan: Plan, inputs: StepInputs) -> Replay | None:
+        """A recording takes as long as many steps, so for prompts alone none is made."""
+        hooks = self.prepared.hooks
+        if not hooks.may_be_replayed:
+            return None
+        decodes = any(request.sequence.computed >= request.lengths()[0] for request, _, _ in plan.chunks)
+        if replay := self.executor.replay_for(inputs, hooks, record=decodes):
+            # As in the model's own code, the head and its hooks get the first row if none is wanted.
+            inputs.named["logit_rows"] = inputs.named["logit_rows"] or [0]
+        return replay
 
     def _start_results(self, ticket: Ticket) -> None:
         """Commits what the step writes to the cache, and starts to turn its outputs into results. It does not wait."""

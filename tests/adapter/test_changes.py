@@ -283,7 +283,7 @@ def test_hooks_apply_from_the_next_call_until_they_are_removed(model_type):
         assert_feature_matters(model, shared_model(model_type))
         for _ in range(2):
             assert assert_matches(engine, model)[1].cached_tokens == 0
-        assert not engine.report.replayed
+        assert engine.report.replayed == replayed
     assert_matches(engine, model)
     assert engine.report.replayed == replayed
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import regraft
+from regraft.adapter.rewrite.quantizing import Packer
 from tests.conform import TOLERANCE, deviation
 from tests.zoo import tiny_model
 
@@ -65,6 +66,39 @@ def test_each_request_matches_peft_with_its_own_adapter(model_type, config, tmp_
     if model_type != "bloom":
         assert all(completion.cached_tokens == 64 for completion in completions)
         assert engine._loop.stepper.executor.replay(True, adapters=True).batch_invariant
+
+
+def test_adapters_come_and_go_on_the_same_base_weights(tmp_path, monkeypatch):
+    model = tiny_model("llama", num_hidden_layers=1)
+    references = {name: trained(model, tmp_path / name, seed) for seed, name in enumerate("ab")}
+    engine = regraft.wrap(model)
+    monkeypatch.setattr(Packer, "pack", lambda *args: pytest.fail("a base weight was packed again"))
+    for name in references:
+        engine.load_adapter(tmp_path / name, name)
+    assert engine.adapters == ["a", "b"]
+    streams = {name: engine.stream(PROMPT, adapter=name, max_new_tokens=6, logprobs=True) for name in references}
+    next(streams["a"]), next(streams["b"])
+    engine.unload_adapter("a")
+    assert engine.adapters == ["b"]
+    assert deviation(references["b"], PROMPT, list(streams["b"])[-1].completion) < TOLERANCE
+    with pytest.raises(regraft.RequestError, match="'a' has been unloaded"):
+        list(streams["a"])
+    with pytest.raises(ValueError, match="no adapter 'a' to unload"):
+        engine.unload_adapter("a")
+    for each in (model, references["b"].get_base_model()):
+        each.model.layers[0].mlp.up_proj.weight.data.neg_()
+    assert deviation(references["b"], PROMPT, engine.generate(PROMPT, adapter="b", **OPTIONS)) < TOLERANCE
+    engine.unload_adapter("b")
+    assert deviation(model, PROMPT, engine.generate(PROMPT, **OPTIONS)) < TOLERANCE
+
+
+def test_dora_follows_new_base_weights(tmp_path):
+    model = tiny_model("llama", num_hidden_layers=1)
+    reference, engine = trained(model, tmp_path, use_dora=True), regraft.wrap(model)
+    engine.load_adapter(tmp_path, "dora")
+    for each in (model, reference.get_base_model()):
+        each.model.layers[0].self_attn.v_proj.weight.data.mul_(3)
+    assert deviation(reference, PROMPT, engine.generate(PROMPT, adapter="dora", **OPTIONS)) < TOLERANCE
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

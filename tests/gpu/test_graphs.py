@@ -1,10 +1,14 @@
+import copy
+
 import pytest
 import torch
 
 from regraft import Sampling
+from tests.adapter.test_updates import forbid_rebuilds, train, with_lora
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import assert_idle, assert_matches, ids
-from tests.gpu.harness import ON_GPU, executor_of, on_triton, reference, shared_engine
+from tests.gpu.harness import ON_GPU, SMALL, executor_of, on_triton, reference, shared_engine
+from tests.zoo import tiny_model
 
 cuda_graphs = pytest.importorskip("regraft.replay.gpu.cuda_graphs")
 simulation = pytest.importorskip("tests.gpu.simulation")
@@ -75,3 +79,25 @@ def test_a_capture_that_fails_costs_only_speed(monkeypatch):
         assert_matches(engine, reference("llama"), [ids(2)], new_tokens=3)
     assert len(caught) == 1
     assert "a capture failed" in engine.report.kernels
+
+
+TRAINED = {
+    "jamba": lambda: reference("jamba"),
+    "biases": lambda: tiny_model("qwen2", **SMALL["llama"], layer_types=["full_attention"]),
+    "lora": lambda: with_lora(copy.deepcopy(reference("llama")), target_modules=["v_proj"]),
+}
+
+
+@pytest.mark.parametrize("kind", TRAINED)
+def test_an_update_records_and_captures_nothing(kind, monkeypatch):
+    engine = on_triton(TRAINED[kind]())
+    (stale,) = assert_matches(engine, engine.model, [ids(2)], new_tokens=2)
+    graphs = executor_of(engine).replay(True).graphs
+    forbid_rebuilds(monkeypatch)
+    monkeypatch.setattr(graphs._capturer, "capture", lambda work: pytest.fail("it was captured again"))
+    train(engine.model)
+    versions = [parameter._version for parameter in engine.model.parameters()]
+    assert deviation(engine.model, ids(2), stale) > 10 * TOLERANCE
+    assert_matches(engine, engine.model, [ids(2)], new_tokens=3)
+    assert versions == [parameter._version for parameter in engine.model.parameters()]
+    assert ON_GPU or graphs._graphs[1].replays == 2

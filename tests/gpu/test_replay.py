@@ -79,6 +79,20 @@ def test_casts_are_part_of_a_norm():
     assert recorded(lambda x, y, z: norm(x + y), torch.float16) == {"add with RMSNorm": 1}
 
 
+@pytest.mark.parametrize(("shape", "needs_a_new_recording"), [((8,), False), ((), True)])
+def test_a_bias_that_is_still_zero_is_not_fused_away(shape, needs_a_new_recording):
+    bias = torch.zeros(shape, device=DEVICE)
+
+    def forward(given):
+        return (norm(TABLE[given["ids"], :8]) + bias)[given["logit_rows"]]
+
+    program = record(forward, inputs, own_kernels(), (12, 9))
+    bias.add_(1)
+    assert program.renew({id(bias)}) != needs_a_new_recording
+    if not needs_a_new_recording:
+        assert_near(program.run(inputs(6, 2), 1), forward(inputs(6, 2)))
+
+
 def halves(x, cos, sin):
     return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
 

@@ -102,6 +102,7 @@ def test_hooks_scores_and_a_release_between_calls():
     engine, model, seen = shared_engine("llama"), reference("llama"), []
     with engine.model.model.norm.register_forward_hook(lambda module, args, out: seen.append(out.shape[1])):
         assert_matches(engine, model, [ids(3)], new_tokens=3)
+        assert executor_of(engine).status(engine._loop.stepper.prepared.hooks).decode_steps.endswith("on model.norm")
     assert seen == [3, 1, 1]
     engine.release()
     assert executor_of(engine)._storage is None

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import regraft
+from regraft.runtime.executor import StepKind
 from tests.text.toy_tokenizers import byte_level
 from tests.zoo import tiny_model
 
@@ -138,6 +139,31 @@ def test_the_returned_cache_can_be_passed_on(model_type):
     pair.patched.lm_head.weight.data.neg_()
     with pytest.raises(RuntimeError, match="has changed since"):
         len(late)
+
+
+def assert_same_hidden_states(actual, expected, kept):
+    """Left padding, where transformers has whatever its attention makes of no keys, gets zeros."""
+    assert len(actual.hidden_states) == len(expected.hidden_states)
+    torch.testing.assert_close(actual.hidden_states[1:], expected.hidden_states[1:], rtol=0, atol=2e-4)
+    prompts = tuple(layer * kept[..., None] for layer in expected.hidden_states[0])
+    torch.testing.assert_close(actual.hidden_states[0], prompts, rtol=0, atol=2e-4)
+
+
+def test_hidden_states(pair):
+    options = {"return_dict_in_generate": True, "output_hidden_states": True, "eos_token_id": pair.greedy[0][2]}
+    for _ in range(2):  # the prefix cache has no hidden states
+        assert_same_hidden_states(*pair.same(**BATCH, **options), BATCH["attention_mask"])
+    executor = pair.engine._loop.stepper.executor
+    assert executor._replay(StepKind(head=True, hidden_states=True))
+    embeddings = pair.stock.get_input_embeddings()(SINGLE["input_ids"])
+    assert_same_hidden_states(*pair.same(inputs_embeds=embeddings, **options), SINGLE["attention_mask"])
+
+
+def test_hidden_states_of_samples_that_share_a_prompt_in_chunks():
+    pair = Pair("jamba", max_batch_tokens=5)
+    options = {"do_sample": True, "top_k": 1, "num_return_sequences": 2}
+    results = pair.same(**BATCH, **options, return_dict_in_generate=True, output_hidden_states=True, max_new_tokens=3)
+    assert_same_hidden_states(*results, BATCH["attention_mask"].repeat_interleave(2, 0))
 
 
 def test_a_processor_may_call_generate(pair):
@@ -281,7 +307,7 @@ def test_an_error_in_a_users_code_leaves_nothing_in_use(pair, error, argument):
         (SINGLE | {"prompt_lookup_num_tokens": 2}, "assisted generation"),
         (BATCH | {"logits_processor": [by_row]}, "by_row may need the whole batch"),
         (BATCH | {"encoder_repetition_penalty": 1.5}, "EncoderRepetitionPenalty"),
-        (BATCH | {"return_dict_in_generate": True, "output_hidden_states": True}, "output_hidden_states"),
+        (BATCH | {"return_dict_in_generate": True, "output_hidden_states": [1]}, "hidden states of chosen layers"),
         ({name: value.flip(1) for name, value in BATCH.items()}, "padding_side"),
         (SINGLE | {"position_ids": 3 * torch.arange(WIDTH)[None]}, "position_ids"),
         (SINGLE | {"max_new_tokens": 10**6, "max_time": 0.0}, "lower max_new_tokens"),

@@ -3,21 +3,35 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from regraft import torch_compat
 from regraft.adapter.changes.field_mirror import NOT_MIRRORED, Field, FieldMirror
+from regraft.adapter.changes.hook_guard import HookGuard
 from regraft.adapter.changes.origins import Origin, origin
 from regraft.adapter.changes.snapshot import path_of
 from regraft.adapter.rewrite.twin import HOOK_TABLES, is_plain
+from regraft.kernels.backend import Backend
 from regraft.parallel_linear import ParallelLinear
 from regraft.torch_compat import hooks_of, parameters_of, pre_hooks_of
 
 _DATA = (list, dict, set, collections.deque, Tensor)
+_CHANGES_MODEL = "a hook changes the model, or the model's code leaves notes for it"
+
+
+class Site(NamedTuple):
+    """Where hooks run."""
+
+    name: str  # of the module
+    after: bool  # its forward pass, or else before
+    with_kwargs: bool  # whether any of them is given the module's keywords
+
+    def __str__(self) -> str:
+        return self.name or "the model"
 
 
 def _is_users(hook: Callable) -> bool:
@@ -59,55 +73,81 @@ def noting_calls(model: nn.Module) -> Iterator[set[str]]:
 class _PackedWeights:
     """A linear's weights on both sides. A pre-hook may write to the user's, as one that fakes quantisation does."""
 
-    def __init__(self, name: str, owner: nn.Module, target: Any, written: set[Field]) -> None:
-        self._name, self._owner, self._target, self._written = name, owner, target, written
+    def __init__(self, name: str, owner: nn.Module, target: Any) -> None:
+        self._name, self._owner, self._target = name, owner, target
         self._seen = self._checksums()
 
-    def follow(self) -> None:
-        if (now := self._checksums()) != self._seen:
-            self._seen = now
-            self._target.take_weights(self._owner.weight, self._owner.bias)
-            self._written.add((self._name, "operation"))  # so that the engine is rebuilt when the hook goes
+    def follow(self) -> list[Field]:
+        """Returns the twin's field that has changed, if one has."""
+        if (now := self._checksums()) == self._seen:
+            return []
+        self._seen = now
+        self._target.take_weights(self._owner.weight, self._owner.bias)
+        return [(self._name, "operation")]
 
     def _checksums(self) -> list[int]:
         return self._target.backend.checksums([each for each in parameters_of(self._owner).values() if is_plain(each)])
 
 
+class _Relay(nn.Module):
+    """Calls one of a twin's tables of hooks as PyTorch does, with no module's work between them."""
+
+    def __init__(self, target: nn.Module, table: str) -> None:
+        super().__init__()
+        vars(self).update({name: vars(target)[name] for name in (table, *torch_compat.HOOK_FLAGS)})
+        self.outputs: list[Any] = []
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.outputs.pop() if self.outputs else (args, kwargs)
+
+
 class _Caller:
     """Calls hooks on the user's modules, with both sides seeing what the other has set."""
 
-    def __init__(self, pairs: dict[str, tuple[nn.Module, nn.Module]], written: set[Field]) -> None:
-        self.written, self.outward = written, FieldMirror(pairs)
+    def __init__(
+        self, pairs: dict[str, tuple[nn.Module, nn.Module]], written: set[Field], guard: HookGuard | None
+    ) -> None:
+        self._written, self._guard, self.outward = written, guard, FieldMirror(pairs)
         with_own_code = {
             name: (target, module)
             for name, (module, target) in pairs.items()
             if "forward" in vars(module) or origin(type(module)) is Origin.USER
         }
         self._inward = FieldMirror(with_own_code)
+        self.changed_model = False  # in a way that a recording would miss
+
+    def take_notes(self) -> None:
+        """Those that the model's own code has made on the twin."""
+        self._written.update(notes := self._inward.copy())
+        self.changed_model |= bool(notes)
 
     def __call__(self, owner: nn.Module, weights: _PackedWeights | None, hook: Callable, _: Any, *args: Any) -> Any:
-        self.written.update(self._inward.copy())
+        self.take_notes()
         training, owner.training = owner.training, False  # NEFTune's hook adds noise otherwise
         try:
             result = hook(owner, *args)
         finally:
             owner.training = training
-        self.written.update(self.outward.copy())  # pruning and weight normalisation set their module's weight
-        if weights:
-            weights.follow()
+        # Pruning and weight normalisation set their module's weight.
+        fields, repacked = self.outward.copy(), weights.follow() if weights else []
+        self._written.update(fields, repacked)
+        if self._guard and not self.changed_model:
+            is_read = any(self._guard.is_read(field) for _, field in fields)
+            self.changed_model = is_read or bool(repacked) or not self._guard.holds()
         return result
 
 
 class HookBridge:
-    """The link by which the user's forward hooks run on the engine's twin.
+    """The link by which the user's forward hooks run on the engine's twin, or at the stops of a recording.
 
     A hook is handed the user's own module, in eval mode. What it sets on any module is set on the twin too.
     """
 
-    def __init__(self, source: nn.Module, target: nn.Module | None) -> None:
-        """With no `target`, the user's own modules run."""
+    def __init__(self, source: nn.Module, target: nn.Module | None, replays_on: Backend | None = None) -> None:
+        """With no `target`, the user's own modules run. Steps with hooks may be replayed only on `replays_on`."""
         twins = {} if target is None else dict(target.named_modules(remove_duplicate=False))
         self._pairs = {name: (module, twins[name]) for name, module in source.named_modules() if name in twins}
+        self._source, self._backend = source, replays_on
         # A stage has no twins in other stages' layers, yet must step as they do.
         self._fields = [vars(module) for module in source.modules()]
         self._copied: list[int] = []
@@ -115,6 +155,12 @@ class HookBridge:
         self._written: set[Field] = set()  # by hooks
         self._shared: set[Field] = set()  # those that hold data, the same on both sides
         self._caller: _Caller | None = None
+        self._guard: HookGuard | None = None
+        self._relays: dict[Site, _Relay] = {}
+        self._code: set[Any] = set()  # of the hooks
+        self._tried: set[Any] = set()  # the code that has run for a whole step and left the model alone
+        self._why_not: str | None = None
+        self.at_logit_rows: bool | None = None  # during a stop: whether its hooks see only those
 
     @property
     def active(self) -> bool:
@@ -124,6 +170,44 @@ class HookBridge:
     def have_written(self) -> bool:
         """To a field of a module."""
         return bool(self._written)
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        return tuple(self._relays)
+
+    @property
+    def why_not_replayed(self) -> str | None:
+        """Once it is set, it stays until the hooks change."""
+        return self._why_not or (_CHANGES_MODEL if self._caller and self._caller.changed_model else None)
+
+    @why_not_replayed.setter
+    def why_not_replayed(self, reason: str) -> None:
+        self._why_not = reason
+
+    @property
+    def may_be_replayed(self) -> bool:
+        return self._code <= self._tried and self.why_not_replayed is None
+
+    def note_trial(self) -> None:
+        """After a step on the model's own code. A hook that changes the model is thus seldom met in a replay."""
+        if self._caller:
+            self._caller.take_notes()
+        self._tried = self._tried - self._code if self.why_not_replayed else self._tried | self._code
+
+    def note_changes(self, paths: Collection[str]) -> None:
+        """Of those `live_paths` that have changed. Recordings hold their old values."""
+        if self._guard and any(self._guard.is_read(path.rpartition(".")[2]) for path in paths):
+            self._why_not = "data that the model reads has changed while it had hooks"
+
+    def call(self, site: Site, at_logit_rows: bool, args: tuple, kwargs: dict, output: Any) -> tuple[tuple, dict, Any]:
+        """Runs the hooks at a stop. Returns the last three arguments as they leave them."""
+        relay, self.at_logit_rows = self._relays[site], at_logit_rows
+        relay.outputs[:] = [output] if site.after else []
+        try:
+            result = relay(*args, **kwargs)
+        finally:
+            self.at_logit_rows = None
+        return (args, kwargs, result) if site.after else (*result, None)
 
     def differ(self) -> bool:
         return self._present() != self._copied
@@ -136,7 +220,7 @@ class HookBridge:
         return not self._global_at_first <= _global_keys() or (bool(self._written) and self.differ())
 
     def live_paths(self) -> set[str]:
-        """The fields whose changes need no rebuild while hooks keep steps from being replayed. Updates the twin's."""
+        """The fields whose changes need no rebuild while there are hooks. Updates the twin's."""
         if self._caller is None:
             return set()
         fields = self._written | self._shared
@@ -148,14 +232,15 @@ class HookBridge:
         present = self._present()
         if not (present or self._copied):
             return
-        caller = _Caller(self._pairs, self._written)
-        for module_name, (module, target) in self._pairs.items():
-            has_pre_hooks = isinstance(target, ParallelLinear) and pre_hooks_of(module)
-            weights = _PackedWeights(module_name, module, target, self._written) if has_pre_hooks else None
-            for name, followed in zip(HOOK_TABLES, (weights, None), strict=True):
-                hooks = {key: hook for key, hook in _table(module, name).items() if _is_users(hook)}
-                vars(target)[name] = {key: functools.partial(caller, module, followed, x) for key, x in hooks.items()}
-            vars(target).update({name: _table(module, name) for name in torch_compat.HOOK_FLAGS})
+        self._why_not = self.why_not_replayed if present == self._copied else None
+        if present and (self._backend is None or _global_keys()):
+            self._why_not = "a module has a forward hook" + (", which is global" if self._backend else "")
+        elif present and self._backend and not (self._guard and self._guard.holds()):
+            self._guard = HookGuard(self._source, list(self._pairs.values()), self._backend)
+        caller = _Caller(self._pairs, self._written, None if self._why_not else self._guard)
+        self._relays, self._code = {}, set()
+        for name, (module, target) in self._pairs.items():
+            self._attach(caller, name, module, target)
         self._shared = {
             (name, field)
             for name, (module, target) in self._pairs.items()
@@ -164,7 +249,25 @@ class HookBridge:
         }
         self._caller, self._copied = caller if present else None, present
 
+    def _attach(self, caller: _Caller, name: str, module: nn.Module, target: nn.Module) -> None:
+        vars(target).update({flags: _table(module, flags) for flags in torch_compat.HOOK_FLAGS})
+        for after, table in enumerate(HOOK_TABLES):
+            hooks = {key: hook for key, hook in _table(module, table).items() if _is_users(hook)}
+            is_packed = hooks and not after and isinstance(target, ParallelLinear) and pre_hooks_of(module)
+            weights = _PackedWeights(name, module, target) if is_packed else None
+            vars(target)[table] = {key: functools.partial(caller, module, weights, x) for key, x in hooks.items()}
+            if hooks:
+                with_kwargs = not hooks.keys().isdisjoint(vars(target)[torch_compat.HOOK_FLAGS[after]])
+                self._relays[Site(name, bool(after), with_kwargs)] = _Relay(target, table)
+                self._code.update(map(_code_of, hooks.values()))
+
     def _present(self) -> list[int]:
         tables = [getattr(torch_module, torch_compat.GLOBAL_HOOK_PREFIX + name) for name in HOOK_TABLES]
         tables += [fields[name] for fields in self._fields for name in HOOK_TABLES]
         return [key for table in tables if table for key, hook in list(table.items()) if _is_users(hook)]
+
+
+def _code_of(hook: Any) -> Any:
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return getattr(hook, "__code__", type(hook))

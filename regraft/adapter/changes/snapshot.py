@@ -65,19 +65,22 @@ class _Mentions:
 
     def __init__(self) -> None:
         self._names, self._all = set(_ENTRY_POINTS), False
-        self._held: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
+        self.held: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
 
     def offer(self, path: str, named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for name, value in named:
-            if self._all or name in self._names:
+            if name in self:
                 yield f"{path}.{name}", value
             else:
-                self._held[name].append((f"{path}.{name}", value))
+                self.held[name].append((f"{path}.{name}", value))
+
+    def __contains__(self, name: str) -> bool:
+        return self._all or name in self._names
 
     def mention(self, names: Collection[str], everything: bool = False) -> list[tuple[str, Any]]:
         self._names.update(names)
         self._all |= everything
-        return [item for name in (list(self._held) if everything else names) for item in self._held.pop(name, ())]
+        return [item for name in (list(self.held) if everything else names) for item in self.held.pop(name, ())]
 
 
 class _ContextValue:
@@ -124,11 +127,16 @@ class Snapshot:
             self._visit_module(path, module)
         while self._queue:
             self._visit(*self._queue.popleft())
-        del self._by_any_code, self._by_users_code
+        for mentions in (self._by_any_code, self._by_users_code):
+            mentions.held.clear()
         self._sizes = list(map(len, self._members))
         self._tables, self._keys, entries = zip(*self._entries.values(), strict=True)
         self._owners, self._names, attributes = zip(*self._attributes, strict=True)
         self._targets = [*itertools.chain.from_iterable(self._members), *entries, *attributes]
+
+    def mentions(self, name: str) -> bool:
+        """Whether any code that was reached may read an attribute of this name."""
+        return name in self._by_any_code or name in self._by_users_code
 
     def is_intact(self) -> bool:
         """Whether every reference still leads to the same object. It takes a hundredth of a new snapshot's time."""

@@ -1,0 +1,56 @@
+"""Tells whether a hook has changed anything that the forward pass reads. A recording would not follow that."""
+
+import operator
+
+from torch import Tensor, nn
+
+from regraft.adapter.changes.snapshot import UNWATCHED_FIELDS, Snapshot
+from regraft.adapter.changes.watch import array_content
+from regraft.adapter.rewrite.twin import is_plain
+from regraft.kernels.backend import Backend
+from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding
+from regraft.torch_compat import buffers_of, parameters_of, version_of
+
+_MOST_READ = 1 << 16  # elements; a larger tensor is known by its version and address
+
+
+class _WhatCodeReads(Snapshot):
+    """Leaves out the modules' own tables, which a `FieldMirror` follows, and the fields that no code mentions."""
+
+    def _visit_module(self, path: str, module: nn.Module) -> None:
+        fields = [item for item in vars(module).items() if item[0] not in UNWATCHED_FIELDS]
+        self._follow(path, [("__class__", type(module)), *parameters_of(module).items(), *buffers_of(module).items()])
+        for mentions in (self._by_any_code, self._by_users_code):
+            self._queue.extend(mentions.offer(path, fields))
+
+
+class HookGuard:
+    """It is asked after every hook, so it does not read the matrices that the kernels hold."""
+
+    def __init__(self, source: nn.Module, pairs: list[tuple[nn.Module, nn.Module]], backend: Backend) -> None:
+        self._snapshot, self._backend = _WhatCodeReads(source), backend
+        on_kernels = (
+            x for x, twin in pairs if isinstance(twin, ParallelLinear | ReplicatedEmbedding) or "grouped" in vars(twin)
+        )
+        matrices = {id(each) for module in on_kernels for each in module.parameters(recurse=False) if each.ndim > 1}
+        self._tensors = [
+            each for each in self._snapshot.tensors.values() if is_plain(each) and id(each) not in matrices
+        ]
+        self._small = [x for x in self._tensors if x.device == backend.device and x.numel() <= _MOST_READ]
+        self._versioned = [x for x in self._tensors if not x.is_inference()]
+        self._places, self._contents = self._present_places(), self._present_contents()
+
+    def is_read(self, field: str) -> bool:
+        """Whether any code of the model mentions a field of this name."""
+        return self._snapshot.mentions(field)
+
+    def holds(self) -> bool:
+        # A tensor that has moved may have no memory to read.
+        same = self._snapshot.is_intact() and self._present_places() == self._places
+        return same and self._present_contents() == self._contents
+
+    def _present_places(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self._tensors), *map(operator.attrgetter(version_of.name), self._versioned)]
+
+    def _present_contents(self) -> list:
+        return [*self._backend.checksums(self._small), *map(array_content, self._snapshot.arrays.values())]
