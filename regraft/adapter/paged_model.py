@@ -113,7 +113,7 @@ class PagedModel:
         self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
 
     def forward(self, memory: Memory, inputs: Mapping[str, Tensor], head: bool, module: Any = None) -> Tensor:
-        """One step, which gives [logit rows, width]. `module` may be `wide_module`, or a twin of either. The inputs are:
+        """One step, which gives [logit rows, width]. `module` may be `wide_module`, or a twin. The inputs are:
 
         ids [tokens], or in their place embeddings [tokens, hidden].
         positions [tokens].

@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 
 from regraft.adapter import compat, lengths
+from regraft.adapter.changes.contents import has_memory, holds_its_elements
 from regraft.adapter.changes.hooks import HookBridge, is_hooked
 from regraft.adapter.changes.updates import Updates, followed_tensors
-from regraft.adapter.changes.watch import Changes, ModelWatch, has_memory, holds_its_elements
+from regraft.adapter.changes.watch import Changes, ModelWatch
 from regraft.adapter.check import faithfulness, own_model, verify
 from regraft.adapter.check.comparison import MismatchError
 from regraft.adapter.check.row_check import rows_to_check
@@ -62,6 +63,10 @@ class PreparedModel:
     `watch` is given if `source` is a twin of the model that the user holds.
     """
 
+    rewrite: Rewrite | None
+    unpaged: Any  # an ordinary transformers model, on the same kernels
+    _updates: Updates | None = None  # None if any change takes a rebuild
+
     def __init__(
         self,
         source: Any,
@@ -89,7 +94,7 @@ class PreparedModel:
         self._hooked_before: list[str] = []
         self.parameters = sum(parameter.numel() for parameter in source.parameters())
         self.adapters: dict[str, int] = {}
-        self._source, self._owned, self._updates = source, owned, None
+        self._source, self._owned = source, owned
         self._followed: set[int] = set()  # the tensors whose new values need no rebuild
         watch = watch or (None if owned else ModelWatch(source))  # before any weight is read
         if watch and not owned and watch.has_users_code:
@@ -139,10 +144,13 @@ class PreparedModel:
         )
         paged = None if self.reason else self._paged_if_possible(source, model)
         self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, self.backend.device)
-        self.unpaged = model  # an ordinary transformers model, on the same kernels
+        self.unpaged = model
         for name in (name for name in self.adapters if name not in checked and self.rewrite):
             self._check_adapter(model, name)
-        self.hooks, self._hooked_before = HookBridge(source, self.model.module, paged and self.backend), self._hooked()
+        self.hooks, self._hooked_before = (
+            HookBridge(source, self.model.module, self.backend if paged else None),
+            self._hooked(),
+        )
         self._updates = None
         if self._followed and self.rewrite and not reads_weights and not (paged and paged.saw_nan):
             stages = [self._derived, paged.derived] if paged else [self._derived]

@@ -75,7 +75,7 @@ class Lifecycle:
         """Builds with these adapters, on the weights that are packed. If that fails, the earlier adapters stay."""
         before, stepper = self.adapters, self.stepper
         checked = [name for name, adapter in adapters.items() if before.get(name) is adapter]
-        prepared = stepper and stepper.prepared.with_adapters(adapters, checked)
+        prepared = stepper.prepared.with_adapters(adapters, checked) if stepper else None
         del stepper
         self.drop_stepper()
         try:

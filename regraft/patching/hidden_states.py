@@ -38,7 +38,7 @@ class HiddenStates:
     def assembled(
         self, requests: Sequence[GenerateRequest], samples: int, lengths: list[int], transcript: Transcript
     ) -> tuple:
-        """For each column of new tokens, a [rows, tokens, ...] for each layer. `lengths` count each row's own tokens."""
+        """For each column of new tokens, a [rows, tokens, ...] for each layer. `lengths` are the rows' own."""
         width, longest = transcript.prompts.shape[1], max(lengths)
         model = collecting_twin(self._prepared.unpaged) if min(lengths) < longest else None
         table = side_by_side(self._example).new_zeros(()).repeat(len(requests), width + longest - 1, sum(self._widths))

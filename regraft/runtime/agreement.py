@@ -26,7 +26,7 @@ def fingerprint(requests: Sequence[Request]) -> bytes:
     """The caller's own processors are left out: functions cannot be compared between processes."""
     digest, seeds = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=_SEED_BYTES)
     for request in requests:
-        facts = [type(request).__name__, request.prompt.token_ids, request.adapter]
+        facts: list = [type(request).__name__, request.prompt.token_ids, request.adapter]
         facts += [getattr(request, name, None) for name in ("targets", "pooling")]
         if isinstance(request, GenerateRequest):
             settings = request.generation.settings

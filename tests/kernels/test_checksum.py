@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from regraft.kernels import addresses
 from tests.kernels.harness import REFERENCE, THREAD_COUNTS, every_level, noise, threads
 
 
@@ -35,3 +36,9 @@ def test_small_edits_change_the_sum(backend, dtype):
         tensor[[0, distance]] *= -1  # in a plain sum, two signs cancel
         sums += backend.checksums([tensor])
     assert len(set(sums)) == len(sums)
+
+
+def test_the_addresses_of_dictionaries_match_their_reference():
+    first, second = {"a": [], 3: None}, {"b": 1.5}
+    tables = [first, {}, second]
+    assert addresses.addresses(tables) == addresses.reference(tables) != addresses.reference([first | second, {}, {}])

@@ -4,8 +4,8 @@ import operator
 
 from torch import Tensor, nn
 
+from regraft.adapter.changes.contents import array_content
 from regraft.adapter.changes.snapshot import UNWATCHED_FIELDS, Snapshot
-from regraft.adapter.changes.watch import array_content
 from regraft.adapter.rewrite.twin import is_plain
 from regraft.kernels.backend import Backend
 from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding

@@ -154,7 +154,8 @@ class HookStops:
         self._sites, steps = bridge.sites, list[list[_Seen]]()
 
         def note(site: Site, handed: Handed) -> Handed:
-            steps[-1].append(_Seen(site, *tree_flatten(handed), Step.current().head_input is not None))
+            leaves, tree = tree_flatten(handed)
+            steps[-1].append(_Seen(site, leaves, tree, Step.current().head_input is not None))
             return handed
 
         with _intercepting(model, self._sites, note):

@@ -207,7 +207,7 @@ class HookBridge:
             result = relay(*args, **kwargs)
         finally:
             self.at_logit_rows = None
-        return (args, kwargs, result) if site.after else (*result, None)
+        return (args, kwargs, result) if site.after else (result[0], result[1], None)
 
     def differ(self) -> bool:
         return self._present() != self._copied

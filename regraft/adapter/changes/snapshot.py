@@ -31,6 +31,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from regraft import torch_compat
 from regraft.adapter import compat
 from regraft.adapter.changes.origins import Origin, behind_proxy, globals_read, names_mentioned, origin, own_fields
+from regraft.kernels.addresses import addresses
 from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding
 from regraft.torch_compat import buffers_of, modules_of, parameters_of
 
@@ -116,6 +117,8 @@ class Snapshot:
         # Every reference that the walk follows, and what it led to. That also keeps the ids in `facts` from reuse.
         self._collections: list[Collection] = []
         self._members: list[list] = []
+        self._dicts: list[dict] = []
+        self._dict_copies: list[dict] = []
         self._entries: dict[tuple[int, str], tuple[Mapping, str, Any]] = {}
         self._attributes: list[tuple[Any, str, Any]] = []
 
@@ -129,6 +132,7 @@ class Snapshot:
             self._visit(*self._queue.popleft())
         for mentions in (self._by_any_code, self._by_users_code):
             mentions.held.clear()
+        self._addresses = addresses(self._dict_copies)
         self._sizes = list(map(len, self._members))
         self._tables, self._keys, entries = zip(*self._entries.values(), strict=True)
         self._owners, self._names, attributes = zip(*self._attributes, strict=True)
@@ -140,6 +144,8 @@ class Snapshot:
 
     def is_intact(self) -> bool:
         """Whether every reference still leads to the same object. It takes a hundredth of a new snapshot's time."""
+        if addresses(self._dicts) != self._addresses:
+            return False
         nothing = itertools.repeat(None)
         try:
             targets = [
@@ -157,6 +163,10 @@ class Snapshot:
         return members
 
     def _read_table(self, table: Mapping) -> Iterable[tuple[Any, Any]]:
+        if type(table) is dict:
+            self._dicts.append(table)
+            self._dict_copies.append(copy := table.copy())
+            return copy.items()
         return zip(self._read(table.keys()), self._read(table.values()), strict=False)
 
     def _read_entry(self, table: dict, key: str) -> Any:

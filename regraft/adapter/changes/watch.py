@@ -1,42 +1,14 @@
-"""Finds what the user has done to a live model between calls.
+"""Finds what the user has done to a live model between calls."""
 
-PyTorch has no sign of a write through `.data` or NumPy, or under `inference_mode`, so tensors are known by content.
-"""
-
-import collections
-import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from regraft import torch_compat
+from regraft.adapter.changes.contents import Content, array_content, has_memory, tensor_contents
 from regraft.adapter.changes.origins import Origin
 from regraft.adapter.changes.snapshot import Snapshot
-from regraft.kernels import choose_backend
-from regraft.kernels.backend import Backend
-from regraft.kernels.reference.checksum import span
-from regraft.torch_compat import version_of
-
-
-def holds_its_elements(tensor: Tensor) -> bool:
-    """FSDP and offloading tools free a tensor's memory and keep its shape. To read it then would end the process."""
-    return tensor.storage_offset() * tensor.itemsize + span(tensor) <= tensor.untyped_storage().nbytes()
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """False on the meta device, and for a subclass that only wraps other tensors."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return not (is_wrapper or tensor.is_meta or nn.parameter.is_lazy(tensor))
-
-
-class _Content(NamedTuple):
-    place: int | None  # a recording on a GPU holds the address
-    layout: tuple
-    content: int | None  # a checksum, or for the engine's own weights a version; None if it is not known
 
 
 @dataclass
@@ -45,7 +17,7 @@ class Changes:
 
     paths: set[str]
     snapshot: Snapshot  # of the model as it is now, with its tensors' contents
-    contents: dict[str, Any]
+    contents: dict[str, Content]
     only_values: bool = False  # the same tensors hold other numbers, and nothing else differs
     moved: bool = False  # some of those are at another address
 
@@ -60,8 +32,7 @@ class ModelWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._snapshot = model, Snapshot(model)
-        self._backends: dict[torch.device, Backend] = {}
-        self._contents = self._contents_of(self._snapshot)
+        self._contents = _contents_of(self._snapshot)
         self._bookkeeping: set[str] = set()
         self.excused: set[str] = set()  # the paths that have changed, and were excusable
         self.updates = 0  # how often changes have been accepted
@@ -113,15 +84,15 @@ class ModelWatch:
 
     def accept(self, changes: Changes) -> None:
         """Once the new values have been copied. A tensor that was written meanwhile counts as changed again."""
-        now = self._contents_of(changes.snapshot, changes.paths)
-        unsure = {path: now[path]._replace(content=None) for path in now if now[path] != changes.contents[path]}
+        now = tensor_contents({path: changes.snapshot.tensors[path] for path in changes.paths})
+        unsure = {path: now[path]._replace(checksum=None) for path in now if now[path] != changes.contents[path]}
         self._snapshot, self._contents = changes.snapshot, changes.contents | unsure
         self.updates += 1
 
     def _differences(self, skipped: Collection[str]) -> Changes:
         old = self._snapshot
         new = old if old.is_intact() else Snapshot(self._model, skipped)
-        contents = self._contents_of(new)
+        contents = _contents_of(new)
         facts = set() if new is old else _differing(old.facts, new.facts)
         beneath = tuple(f"{path}." for path in skipped)
         paths = {path for path in _differing(self._contents, contents) | facts if not f"{path}.".startswith(beneath)}
@@ -132,38 +103,13 @@ class ModelWatch:
         if not (paths.isdisjoint(facts) and new.tensors.keys() >= paths):
             return Changes(paths, new, contents)
         pairs = [(self._contents[path], contents[path]) for path in paths]
-        same_layout = all(now.layout == before.layout and now.content is not None for before, now in pairs)
+        same_layout = all(now.layout == before.layout and now.checksum is not None for before, now in pairs)
         return Changes(paths, new, contents, same_layout, any(now.place != before.place for before, now in pairs))
 
-    def _contents_of(self, snapshot: Snapshot, only: Collection[str] | None = None) -> dict[str, Any]:
-        """Of the snapshot's arrays and tensors, or `only` of some tensors."""
-        contents: dict[str, Any] = {} if only else {path: array_content(x) for path, x in snapshot.arrays.items()}
-        to_read: dict[torch.device, dict[str, Tensor]] = collections.defaultdict(dict)
-        with torch_compat.DisableTorchFunction():
-            for path in only or snapshot.tensors:
-                if not has_memory(tensor := snapshot.tensors[path]):
-                    contents[path] = _Content(None, (tensor.dtype,), None)
-                    continue
-                if tensor.layout is not torch.strided:
-                    tensor, place = tensor.to_dense(), None
-                else:
-                    place = tensor.data_ptr()
-                version = None
-                if id(tensor) in snapshot.engine_weights:
-                    version = 0 if tensor.is_inference() else version_of(tensor)
-                elif holds_its_elements(tensor):  # the alias keeps the memory, should another thread replace it
-                    to_read[tensor.device][path] = tensor.detach()
-                contents[path] = _Content(place, (tensor.dtype, tensor.device, tensor.shape, tensor.stride()), version)
-            for device, tensors in to_read.items():
-                if device not in self._backends:
-                    self._backends[device] = choose_backend("auto", device)
-                for path, checksum in zip(tensors, self._backends[device].checksums([*tensors.values()]), strict=True):
-                    contents[path] = _Content(*contents[path][:2], checksum)
-        return contents
 
-
-def array_content(array: np.ndarray) -> tuple:
-    return array.dtype, array.shape, zlib.crc32(array.tobytes())
+def _contents_of(snapshot: Snapshot) -> dict[str, Content]:
+    arrays = {path: array_content(array) for path, array in snapshot.arrays.items()}
+    return arrays | tensor_contents(snapshot.tensors, snapshot.engine_weights)
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> set[str]:

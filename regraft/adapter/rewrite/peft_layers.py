@@ -73,13 +73,13 @@ def _settled_again(layer: Any, name: str) -> Tensor:
 
 def expert_layers(model: nn.Module) -> dict[Any, Any]:
     """PEFT's layers that adapt the weights of experts, each with a twin that keeps the adapter's own tensors."""
-    layers: list[Any] = [each for each in model.modules() if _adapts_parameter(each) and each.num_experts > 1]
-    layers = [layer for layer in layers if is_experts(layer.get_base_layer())]
+    layers: list[Any] = list(filter(_adapts_parameter, model.modules()))
+    layers = [layer for layer in layers if layer.num_experts > 1 and is_experts(layer.get_base_layer())]
     return {layer: twin(layer) for layer in layers if layer.parameter_name in weight_names(layer.get_base_layer())}
 
 
 def keep_low_rank(layers: dict[Any, Any], backend: Backend) -> list[Derived]:
-    """Puts `expert_layers` on grouped products, after the rewrite. A merged adapter would make each update repack all."""
+    """Puts `expert_layers` on grouped products, after the rewrite. Merged, each update would repack the experts."""
     derived = []
     for layer, own in layers.items():
         if "grouped" not in (fields := vars(layer.get_base_layer())):

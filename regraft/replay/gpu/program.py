@@ -98,7 +98,7 @@ class GpuReplay(Replay):
 
 
 def _owner_of_memory(item: Any) -> Constant | None:
-    """The constant that an argument is, or is a view of. None for the model's tensors, which are read where they are."""
+    """The constant that an argument is, or is a view of. None for the model's tensors, which are not copied."""
     while type(item) is Constant and item.recipe.is_view:
         item = item.recipe.args[0]
     return item if type(item) is Constant else None

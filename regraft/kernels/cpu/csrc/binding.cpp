@@ -1,5 +1,7 @@
-// Takes addresses and sizes only, so that one build serves every version of torch.
+// Takes no tensors, only addresses and sizes, so that one build serves every version of torch.
 #include <nanobind/nanobind.h>
+
+#include <vector>
 
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
@@ -42,6 +44,20 @@ void run(uintptr_t words, int64_t length, int64_t tokens, int64_t logit_rows, in
   regraft::run_program(reinterpret_cast<const int64_t*>(words), length, {tokens, logit_rows, segments}, threads);
 }
 
+// See addresses.py.
+nb::bytes addresses(nb::list tables) {
+  std::vector<uint64_t> words;
+  for (nb::handle table : tables) {
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(table.ptr(), &at, &key, &value);) {
+      words.push_back(reinterpret_cast<uintptr_t>(key));
+      words.push_back(reinterpret_cast<uintptr_t>(value));
+    }
+    words.push_back(0);
+  }
+  return nb::bytes(words.data(), words.size() * sizeof(uint64_t));
+}
+
 }  // namespace
 
 // The extra macro expands the name before NB_MODULE pastes it.
@@ -53,5 +69,6 @@ DEFINE_MODULE(REGRAFT_MODULE) {
   module.def("has_avx512", has_avx512);
   module.def("has_amx", has_amx);
   module.def("is_intel", is_intel);
+  module.def("addresses", addresses);
   module.def("run", run, nb::call_guard<nb::gil_scoped_release>());
 }
