@@ -45,8 +45,13 @@ def _outside_nucleus(weights: torch.Tensor, masses: torch.Tensor, top_p: torch.T
     return (keys < edge) | ((keys == edge) & (masses.cumsum(1) <= budget))
 
 
-def draw(scores: torch.Tensor, settings: Sequence[ResolvedSampling], uniforms: Sequence[float]) -> torch.Tensor:
-    """For each row of float32 scores, the token at its uniform number of the filtered distribution. [rows]"""
+def draw(
+    scores: torch.Tensor, settings: Sequence[ResolvedSampling], uniforms: Sequence[float]
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """For each row of float32 scores, the token at its uniform number of the filtered distribution. [rows, 1]
+
+    If any row's settings ask for them, also the tokens' log-probabilities in that distribution. float64 [rows, 1]
+    """
     vocab_size = scores.shape[1]
     top_ks = [each.top_k if each.top_k < vocab_size else 0 for each in settings]
     table = [
@@ -65,7 +70,12 @@ def draw(scores: torch.Tensor, settings: Sequence[ResolvedSampling], uniforms: S
     if any(each.min_p > 0 for each in settings):
         masses.masked_fill_(weights < min_p.float(), 0)
     running = masses.cumsum(1)
-    return torch.searchsorted(running, _share(running[:, -1:], uniform), right=True)[:, 0].clamp(max=vocab_size - 1)
+    totals = running[:, -1:]
+    tokens = torch.searchsorted(running, _share(totals, uniform), right=True).clamp(max=vocab_size - 1)
+    if not any(each.logprobs for each in settings):
+        return tokens, None
+    # From the weight, since an unlikely token's mass has few digits.
+    return tokens, (weights.gather(1, tokens) / (totals.double() / _ONE)).log()
 
 
 def log_totals(logits: torch.Tensor) -> torch.Tensor:

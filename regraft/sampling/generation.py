@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     token: int
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
+    sampled_logprob: float = 0.0  # in the distribution that the token was drawn from, if `logprob` is given
     meets_criteria: bool = False  # a stopping criterion ends the output with this token
     observed: tuple[torch.Tensor, torch.Tensor] | None = None  # raw logits and processed scores, each [vocabulary]
 
@@ -72,8 +73,7 @@ class Generation:
 
         seed = secrets.randbits(64) if settings.seed is None and settings.do_sample else settings.seed
         self._random_key = (seed, index if shared_seed else 0, sample)
-        self._logprobs: list[Any] = []
-        self._top_logprobs: list[Any] = []
+        self._logprobs: list[tuple[Any, Any, float]] = []  # each token's own, top and sampled
         self._last: tuple[int, Choice] | None = None  # the choice that accept is working on, and its position
         self._sent: tuple[int, int] | None = (0, 0)  # tokens and characters given out; None after the last piece
         # Made on first use, and dropped at the end.
@@ -104,8 +104,7 @@ class Generation:
         """Appends the token. Raises only what the observer or the tokenizer raises."""
         self._last = (len(self.token_ids), choice)
         if self.settings.logprobs:
-            self._logprobs.append(choice.logprob)
-            self._top_logprobs.append(choice.top_logprobs)
+            self._logprobs.append((choice.logprob, choice.top_logprobs, choice.sampled_logprob))
         self.token_ids.append(choice.token)
         self._conclude(choice)
 
@@ -117,7 +116,7 @@ class Generation:
         if len(self.token_ids) > position:
             self._conclude(choice)
         else:
-            del self._logprobs[position:], self._top_logprobs[position:]
+            del self._logprobs[position:]
             self._last = None
 
     def _conclude(self, choice: Choice) -> None:
@@ -170,8 +169,9 @@ class Generation:
             token_ids=list(self.token_ids),
             text=text,
             finish_reason=self.finish_reason,
-            logprobs=list(self._logprobs) if self.settings.logprobs else None,
-            top_logprobs=list(self._top_logprobs) if self.settings.top_logprobs else None,
+            logprobs=[own for own, _, _ in self._logprobs] if self.settings.logprobs else None,
+            top_logprobs=[top for _, top, _ in self._logprobs] if self.settings.top_logprobs else None,
+            sampled_logprobs=[sampled for _, _, sampled in self._logprobs] if self.settings.logprobs else None,
             cached_tokens=cached_tokens,
             message={"role": "assistant", "content": self._content(text)} if self._is_answer else None,
         )

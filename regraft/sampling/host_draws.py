@@ -61,8 +61,11 @@ def _pick(weights: np.ndarray, uniform: float) -> int:
     return block * _BLOCK + _locate(weights[block * _BLOCK : (block + 1) * _BLOCK], share)[0]
 
 
-def draw(scores: np.ndarray, peak: float, settings: ResolvedSampling, uniform: float) -> int:
-    """The token at `uniform` of the filtered distribution, in order of id. `peak` is the largest score."""
+def draw(scores: np.ndarray, peak: float, settings: ResolvedSampling, uniform: float) -> tuple[int, float]:
+    """The token at `uniform` of the filtered distribution, in order of id, and its log-probability there.
+
+    `peak` is the largest score. The log-probability costs another pass, so it is 0.0 unless the settings ask for it.
+    """
     ids = _largest(scores, settings.top_k) if 0 < settings.top_k < len(scores) else None
     weights = (scores if ids is None else scores[ids]) - np.float32(peak)
     if settings.temperature != 1:
@@ -76,7 +79,8 @@ def draw(scores: np.ndarray, peak: float, settings: ResolvedSampling, uniform: f
         kept = np.flatnonzero(weights >= settings.min_p)
         ids, weights = kept if ids is None else ids[kept], weights[kept]
     position = _pick(weights, uniform)
-    return position if ids is None else int(ids[position])
+    logprob = math.log(weights[position]) - math.log(weights.sum()) if settings.logprobs else 0.0
+    return position if ids is None else int(ids[position]), logprob
 
 
 def inverse_temperature(settings: ResolvedSampling) -> float:

@@ -34,7 +34,7 @@ class Sampling:
         logits_processor: Callables `(input_ids[1, length], scores[1, vocabulary]) -> scores`.
         ignore_eos: Go on after an EOS token.
         seed: Makes sampling repeatable. torch's global generator is never used.
-        logprobs: Return each new token's log-probability.
+        logprobs: Return each new token's log-probabilities: the model's own, and the one it was sampled with.
         top_logprobs: Also return this many of the likeliest tokens at each position.
         adapter: The name that was given to `engine.load_adapter`.
         json_schema: The output is JSON that follows this schema: a dict, its JSON text or a Pydantic type.

@@ -64,7 +64,7 @@ def _choose_row(raw: np.ndarray, generation: Generation) -> Choice:
     token = int(raw.argmax())  # the first NaN, if there is one
     raw_peak = peak = float(raw[token])
     if settings.needs_only_tokens and math.isfinite(peak):
-        return Choice(host_draws.draw(raw, peak, settings, generation.uniform()) if settings.do_sample else token)
+        return Choice(host_draws.draw(raw, peak, settings, generation.uniform())[0] if settings.do_sample else token)
     logits = torch.from_numpy(raw)
     _check_logits(raw_peak, generation, logits.device)
     scores = _processed(logits, generation)
@@ -73,8 +73,9 @@ def _choose_row(raw: np.ndarray, generation: Generation) -> Choice:
         token = int(values.argmax())
         peak = float(values[token])
         _check_scores(peak)
+    sampled_logprob = 0.0
     if settings.do_sample and peak < math.inf:
-        token = host_draws.draw(values, peak, settings, generation.uniform())
+        token, sampled_logprob = host_draws.draw(values, peak, settings, generation.uniform())
 
     logprob = top = None
     if settings.logprobs:
@@ -83,7 +84,7 @@ def _choose_row(raw: np.ndarray, generation: Generation) -> Choice:
         if settings.top_logprobs:
             likeliest = host_draws.likeliest(raw, settings.top_logprobs) if math.isfinite(raw_peak) else []
             top = {other: float(raw[other]) - total for other in likeliest}
-    choice = Choice(token, logprob, top)
+    choice = Choice(token, logprob, top, sampled_logprob)
     return _for_stock(choice, generation, logits, scores) if settings.stopping_criteria or settings.observer else choice
 
 
@@ -103,7 +104,8 @@ def _choose_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pend
     summaries = torch.cat([_summaries(raw[part], scores[part], generations[part], top_count) for part in parts])
     arrival = download(summaries)
 
-    def finish(row: int, token: float, raw_peak: float, peak: float, logprob: float, *top: float) -> Choice | Exception:
+    def finish(row: int, numbers: list[float]) -> Choice | Exception:
+        token, raw_peak, peak, logprob, sampled, *top = numbers
         generation, settings = generations[row], generations[row].settings
         try:
             _check_logits(raw_peak, generation, raw.device)
@@ -111,13 +113,15 @@ def _choose_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pend
                 raise failures[row]
             _check_scores(peak)
             likeliest = dict(zip(map(int, top[: min(settings.top_logprobs, top_count)]), top[top_count:], strict=False))
-            choice = Choice(int(token), logprob if settings.logprobs else None, likeliest or None)
+            choice = (
+                Choice(int(token), logprob, likeliest or None, sampled) if settings.logprobs else Choice(int(token))
+            )
             return _for_stock(choice, generation, raw[row], scores[row])
         except Exception as error:
             return error
 
     return Pending(
-        lambda: [finish(row, *numbers) for row, numbers in enumerate(arrival().tolist())],
+        lambda: [finish(row, numbers) for row, numbers in enumerate(arrival().tolist())],
         lambda: summaries[:, 0].long(),
     )
 
@@ -133,24 +137,35 @@ def _tokens_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pend
     )
 
 
-def _peaks_and_tokens(scores: Tensor, generations: Sequence[Generation]) -> tuple[Tensor, Tensor]:
-    """Both [rows, 1]."""
+def _peaks_and_tokens(
+    scores: Tensor, generations: Sequence[Generation], sampled_logprobs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each row's largest score and its token, both [rows, 1]. Fills in `sampled_logprobs` where a token is drawn."""
     peaks, tokens = scores.max(1, keepdim=True)
     sampled = [row for row, generation in enumerate(generations) if generation.settings.do_sample]
     for first in range(0, len(sampled), _DEVICE_ROWS):
         part = sampled[first : first + _DEVICE_ROWS]
         rows, settings = to_device(part, scores.device), [generations[row].settings for row in part]
-        drawn = device_draws.draw(scores[rows].float(), settings, [generations[row].uniform() for row in part])
-        tokens[rows] = torch.where(peaks[rows].isfinite(), drawn[:, None], tokens[rows])
+        uniforms = [generations[row].uniform() for row in part]
+        drawn, logprobs = device_draws.draw(scores[rows].float(), settings, uniforms)
+        is_drawn = peaks[rows].isfinite()
+        tokens[rows] = drawn.where(is_drawn, tokens[rows])
+        if sampled_logprobs is not None and logprobs is not None:
+            sampled_logprobs[rows] = logprobs.where(is_drawn, 0.0)
     return peaks, tokens
 
 
 def _summaries(raw: Tensor, scores: Tensor, generations: Sequence[Generation], top_count: int) -> Tensor:
-    """float64 [rows, 4 + 2 * top_count]: token, largest logit, largest score, log-probability, top ids, their own."""
-    peaks, tokens = _peaks_and_tokens(scores, generations)
+    """What the host needs to know of each row. float64 [rows, 5 + 2 * top_count]
+
+    The columns are the token, the largest logit, the largest score, the token's own and sampled log-probabilities, the
+    top ids, and their log-probabilities.
+    """
+    sampled_logprobs = scores.new_zeros(len(scores), 1, dtype=torch.float64)
+    peaks, tokens = _peaks_and_tokens(scores, generations, sampled_logprobs)
     wants_logprobs = any(map(operator.attrgetter("settings.logprobs"), generations))
     totals = device_draws.log_totals(raw) if wants_logprobs else 0.0
-    columns = [tokens, raw.amax(1, keepdim=True), peaks, raw.gather(1, tokens) - totals]
+    columns = [tokens, raw.amax(1, keepdim=True), peaks, raw.gather(1, tokens) - totals, sampled_logprobs]
     if top_count:
         top = raw.topk(top_count)
         columns += [top.indices, top.values - totals]

@@ -27,6 +27,8 @@ class Completion:
         top_logprobs: Per new token, the likeliest ids and their log-probabilities, best first. None unless asked for.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
         message: From `chat`, the reply in the form that a chat template takes.
+        sampled_logprobs: One per new token, in the distribution that it was drawn from: after processors, temperature
+            and filters. 0.0 for a greedy or forced token. None unless `logprobs` is asked for.
     """
 
     index: int
@@ -38,6 +40,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None
     cached_tokens: int = 0
     message: dict[str, Any] | None = None
+    sampled_logprobs: list[float] | None = None
 
     def __repr__(self) -> str:
         return (

@@ -155,7 +155,7 @@ def interrupted(function, opcodes):
 @pytest.mark.parametrize("victim", [0, 3, 4])
 def test_an_interrupt_at_any_bytecode_of_accept_loses_nothing(victim):
     tokens = PIECES.encode("the cat the\n.", add_special_tokens=False)
-    choices = [Choice(token, -float(at), {token: -float(at)}) for at, token in enumerate(tokens)]
+    choices = [Choice(token, -float(at), {token: -float(at)}, -at / 2) for at, token in enumerate(tokens)]
     seen = {}
     observed = {"observer": lambda generation, token, *_: seen.update({len(generation.token_ids): token})}
     settings = ResolvedSampling(stop_strings=("\n.",), logprobs=True, top_logprobs=1, **observed)
@@ -175,6 +175,7 @@ def test_an_interrupt_at_any_bytecode_of_accept_loses_nothing(victim):
         assert completion.token_ids == list(seen.values()) == tokens
         assert completion.logprobs == [choice.logprob for choice in choices]
         assert completion.top_logprobs == [choice.top_logprobs for choice in choices]
+        assert completion.sampled_logprobs == [choice.sampled_logprob for choice in choices]
         if not was_hit:
             break
     assert opcodes > 100

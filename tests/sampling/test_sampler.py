@@ -79,6 +79,12 @@ def test_frequencies_follow_transformers_warpers(chooser, config):
     choices = chooser(logits.expand(count, -1), [started(settings, index=index) for index in range(count)])
     assert_chi_squared([choice.token for choice in choices], probabilities(logits, config))
 
+    with_logprobs = resolved(config, vocab_size=60, do_sample=True, seed=1, logprobs=True)
+    told = chooser(logits.expand(20, -1), [started(with_logprobs, index=index) for index in range(20)])
+    tokens, expected = [choice.token for choice in choices[:20]], probabilities(logits, config).log()
+    assert [choice.token for choice in told] == tokens
+    assert [choice.sampled_logprob for choice in told] == pytest.approx(expected[tokens].tolist(), abs=1e-5)
+
 
 def test_successive_positions_are_independent_and_a_processor_comes_before_the_temperature():
     logits = random_logits(6, scale=0.5)
@@ -102,14 +108,16 @@ def test_each_draw_is_the_quantile_of_transformers_distribution(vocab_size, dtyp
         logits[[0, -1]] = -math.inf
         values = {"temperature": [0.3, 1.9], "top_k": [1, 3, 50, 700], "top_p": [0.0, 0.31, 0.93], "min_p": [0.02, 1.0]}
         options = {name: rng.choice(choices) for name, choices in values.items() if rng.random() < 0.5}
-        settings = resolved(vocab_size=vocab_size, do_sample=True, **options)
+        settings = resolved(vocab_size=vocab_size, do_sample=True, logprobs=True, **options)
         expected = probabilities(logits, options)
         running = expected.cumsum(0)
         on_host = [host_draws.draw(logits.numpy(), logits.max().item(), settings, uniform) for uniform in uniforms]
-        on_device = device_draws.draw(logits.expand(8, -1).to(DEVICE), [settings] * 8, uniforms).tolist()
-        for token, uniform in zip(on_host + on_device, uniforms * 2, strict=True):
+        tokens, logprobs = device_draws.draw(logits.expand(8, -1).to(DEVICE), [settings] * 8, uniforms)
+        on_device = list(zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True))
+        for (token, logprob), uniform in zip(on_host + on_device, uniforms * 2, strict=True):
             assert expected[token] > 0, options
             assert running[token] - expected[token] - 1e-4 <= uniform <= running[token] + 1e-4, options
+            assert logprob == pytest.approx(expected[token].log().item(), abs=1e-4), options
 
 
 def test_a_row_is_bit_identical_in_any_batch(chooser):
@@ -154,6 +162,19 @@ def test_logprobs_are_the_models_own_and_the_logits_are_left_alone(chooser):
     assert list(first.top_logprobs.values()) == pytest.approx(expected[0].topk(4).values.tolist(), abs=1e-5)
     assert second == Choice(expected[1].argmax().item(), pytest.approx(expected[1].max().item(), abs=1e-5))
     assert third == Choice(expected[2].argmax().item())
+
+
+def test_a_token_that_is_not_left_to_chance_has_a_sampled_logprob_of_zero(chooser):
+    def bias(wanted, others):
+        return lambda _, scores: scores + torch.where(torch.arange(50) == 3, wanted, others).to(scores.device)
+
+    kinds = [{"temperature": 0}, {"top_k": 1}, {"logits_processor": bias(math.inf, 0.0)}]
+    kinds += [{"logits_processor": bias(0.0, -math.inf)}, {"logprobs": False}, {}]
+    generations = [started(resolved(**{"temperature": 2, "logprobs": True, **kind})) for kind in kinds]
+    *certain, unasked, drawn = chooser(random_logits(6, 50), generations)
+    assert [choice.sampled_logprob for choice in certain] == [0.0] * 4
+    assert unasked == Choice(unasked.token)
+    assert drawn.sampled_logprob < 0
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 5, "top_p": 0.9, "top_logprobs": 2}])
