@@ -5,6 +5,7 @@ again from the tokens that it has. So nothing below the loop needs to be safe ag
 goes to the call that caused it, whoever ran the step.
 """
 
+import contextlib
 import contextvars
 import logging
 import os
@@ -24,7 +25,7 @@ from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.rewrite.modules import return_freed_memory
 from regraft.engine.inbox import Inbox, calls_of, forget_fork
 from regraft.engine.lifecycle import AnyStepper, Lifecycle
-from regraft.errors import RequestError, describe
+from regraft.errors import CheckpointError, RequestError, UnsupportedModelError, describe
 from regraft.runtime.requests import Request, Row
 from regraft.runtime.stepper import StepDiscarded
 
@@ -119,8 +120,8 @@ class Loop:
 
     def _follow_changes(self, force: bool) -> None:
         prepared = self.stepper.prepared
-        changes, hooks_differ = force or prepared.changes(self.lifecycle.options.frozen), prepared.hooks.differ()
-        seen = weakref.ref(prepared)
+        changes = prepared.changes(self.lifecycle.options.frozen and not force) or force
+        hooks_differ, seen = prepared.hooks.differ(), weakref.ref(prepared)
         del prepared  # its packed weights must be gone before new ones are made
 
         def update() -> None:
@@ -143,7 +144,8 @@ class Loop:
             self.lifecycle.set_adapters({key: each for key, each in adapters.items() if each})
             self._mend()
 
-        self.prepare()
+        with contextlib.suppress(CheckpointError, UnsupportedModelError):  # this very adapter may no longer fit
+            self.prepare()
         self.exclusively(rebuild)
 
     def rows(self) -> list[Row]:

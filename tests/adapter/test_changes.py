@@ -125,6 +125,7 @@ def test_a_frozen_engine_takes_up_changes_on_refresh_and_hooks_at_once():
     assert_matches(engine, shared_model("llama"))
     engine.refresh()
     assert_matches(engine, model)
+    assert engine._loop.lifecycle.builds == 1
     with model.model.norm.register_forward_hook(lambda module, args, out: -out):
         assert_matches(engine, model)
 
