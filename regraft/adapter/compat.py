@@ -1,4 +1,4 @@
-"""Every private name of transformers that regraft uses, and those of accelerate and safetensors."""
+"""Every private name of transformers that regraft uses, and those of accelerate, kernels and safetensors."""
 
 from regraft.private_names import Attribute, find
 
@@ -39,6 +39,12 @@ pad_token_tensor = Attribute(_GENERATION, "_pad_token_tensor")
 prefix_function = Attribute("transformers:PrefixConstrainedLogitsProcessor", "_prefix_allowed_tokens_fn")
 prefix_beams = Attribute("transformers:PrefixConstrainedLogitsProcessor", "_num_beams")
 
+# Hub kernels.
+_LAYERS = "kernels._internals.layer.layer"
+kernel_repository = Attribute(_LAYERS, "_kernel_repo")
+kernel_functions = Attribute(_LAYERS, "_kernel_funcs")
+loaded_kernel_layers = find(_LAYERS, "_CACHED_LAYER")
+
 # What the libraries leave on a module, and which changes no result.
 captures_outputs = Attribute("transformers.utils.output_capturing", "_output_capturing_hooks_installed")
 accelerate_hook = Attribute("accelerate.hooks", "_hf_hook")
@@ -47,4 +53,7 @@ BOOKKEEPING = [
     captures_outputs.name,
     Attribute(_MODEL, "_require_grads_hook").name,
     Attribute(_MODEL, "_require_grads_hooks").name,
+    # TRL sets these around each rollout. They act only in train mode.
+    "gradient_checkpointing",
+    Attribute(_MODEL, "_gradient_checkpointing_func").name,
 ]
