@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from regraft import torch_compat
+from regraft.adapter.check.own_model import unwrapped
 from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model, require_ordinary_generate
 from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
@@ -85,7 +86,7 @@ def wrap(model: torch.nn.Module, tokenizer: Any = None, **options: Unpack[Engine
             rank_timeout: The seconds for which a rank waits for another before it raises RankError.
     """
     settings = EngineOptions.of(options)
-    model = getattr(model, torch_compat.uncompiled_module.name, model)  # from torch.compile
+    model = unwrapped(model)
     if not isinstance(base_of(model), PreTrainedModel):
         hint = "For a checkpoint, use load." if isinstance(model, str | os.PathLike) else "Pass the model itself."
         raise TypeError(f"wrap takes a transformers model, not a {type(model).__name__}. {hint}")

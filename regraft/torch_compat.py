@@ -13,6 +13,8 @@ tree_map = find("torch.utils._pytree", "tree_map")
 tree_map_only = find("torch.utils._pytree", "tree_map_only")
 has_avx512_bf16 = find("torch.cpu", "_is_avx512_bf16_supported")
 are_functorch_transforms_active = find("torch._C", "_are_functorch_transforms_active")
+get_fp32_precision = find("torch._C", "_get_fp32_precision_getter")
+set_fp32_precision = find("torch._C", "_set_fp32_precision_setter")
 
 # Unlike PyTorch's Python context managers, these guards cannot be interrupted halfway.
 InferenceMode = find("torch._C", "_InferenceMode")
@@ -49,5 +51,8 @@ call_impl = Attribute(_MODULE, "_call_impl")
 
 # What torch.compile leaves on a module or a function.
 compiled_call = Attribute(_MODULE, "_compiled_call_impl")
-uncompiled_module = Attribute("torch._dynamo.eval_frame", "_orig_mod")
 uncompiled_function = Attribute("torch._dynamo.eval_frame", "_torchdynamo_orig_callable")
+
+# FSDP1.
+fsdp_module = Attribute("torch.distributed.fsdp.fully_sharded_data_parallel", "_fsdp_wrapped_module")
+is_flat_parameter = Attribute("torch.distributed.fsdp._flat_param", "_is_flat_param")

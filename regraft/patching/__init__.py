@@ -1,6 +1,7 @@
 """Puts an engine behind a live model's `generate`."""
 
 import functools
+import inspect
 import logging
 import operator
 from typing import Any, Unpack
@@ -9,7 +10,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from regraft.adapter import compat
-from regraft.adapter.check.own_model import outer_additions
+from regraft.adapter.check.own_model import unwrapped
 from regraft.adapter.checkpoint.tokenizer import tokenizer_of
 from regraft.adapter.lora.modules import base_of
 from regraft.api import wrap
@@ -17,7 +18,7 @@ from regraft.engine.engine import Engine
 from regraft.errors import UnsupportedModelError
 from regraft.options import EngineKeywords
 from regraft.patching.decoding import DecodingCall
-from regraft.patching.limits import NotServedError, require_plain_call
+from regraft.patching.limits import NotServedError, require_plain_call, require_plain_peft, served_by_all
 
 _log = logging.getLogger("regraft")
 
@@ -28,7 +29,7 @@ def patch(model: nn.Module, tokenizer: Any = None, **options: Unpack[EngineKeywo
     `generate` keeps its arguments, defaults and return types. A call that the engine does not serve goes to
     transformers' own code. Patching again with the same arguments changes nothing; with others, it replaces the engine.
     """
-    before = _patch_of(model)
+    before = _patch_of(model := unwrapped(model))
     if before and before.engine.model is not None and before.options == options:
         if tokenizer is not None:
             before.engine.tokenizer = tokenizer_of(tokenizer)
@@ -51,9 +52,10 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _patch_of(model: Any) -> "_PatchedGenerate | None":
-    """The patched model may be inside a wrapper, such as PEFT's or torch.compile's."""
+    """The patched model may be inside a wrapper, such as PEFT's, and so may its `generate`, as under FSDP2."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(generate := vars(module).get("generate"), _PatchedGenerate):
+        generate = inspect.unwrap(vars(module).get("generate"), stop=lambda each: isinstance(each, _PatchedGenerate))  # type: ignore[arg-type]
+        if isinstance(generate, _PatchedGenerate):
             return generate
     return None
 
@@ -70,8 +72,7 @@ class _PatchedGenerate:
             try:
                 if self.engine.is_in_step:
                     raise NotServedError("it comes from a logits processor of another call")
-                if outer_additions(self.engine.model, self.model):
-                    raise NotServedError("PEFT's model has a hook or a forward of its own")
+                require_plain_peft(self.engine.model)
                 require_plain_call(self.model, self._stock, args, kwargs)
             except NotServedError as reason:
                 self.note(reason)
@@ -85,6 +86,8 @@ class _PatchedGenerate:
             _log.warning("regraft leaves this call of generate to transformers: %s.", reason)
 
     def remove(self) -> None:
+        if vars(self.model).get("generate") is not self:  # a wrapper holds it, and reaches the stock method through it
+            return
         if self._was_on_instance:
             self.model.generate = self._stock
         else:
@@ -107,14 +110,15 @@ class _Host:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._patched.model, name)
 
-    def sample(self, input_ids: Any, **arguments: Any) -> Any:
+    def sample(self, input_ids: Any, synced_gpus: bool = False, **arguments: Any) -> Any:
         try:
-            call = DecodingCall(self._patched.engine, input_ids, **arguments)
+            with served_by_all(synced_gpus, input_ids.device):
+                call = DecodingCall(self._patched.engine, input_ids, **arguments)
         except NotServedError as reason:
             self._patched.note(reason)
         else:
             return call.run()
-        return compat.sample(self._patched.model)(input_ids, **arguments)
+        return compat.sample(self._patched.model)(input_ids, synced_gpus=synced_gpus, **arguments)
 
 
 setattr(_Host, compat.sample.name, _Host.sample)

@@ -1,7 +1,8 @@
 """Which calls of `generate` the engine serves. Whatever is not known to give the same result is not."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from transformers.generation import logits_process as hf
 
 from regraft.adapter import compat
 from regraft.adapter.changes.hooks import any_hooked
+from regraft.adapter.check.gathered import ShardedError
+from regraft.adapter.check.own_model import outer_additions
+from regraft.adapter.lora.modules import base_of
+from regraft.errors import UnsupportedModelError
 from regraft.torch_compat import pre_hooks_of
 
 _CACHES = ("cache", "past_key_values", "cache_params")
@@ -37,6 +42,35 @@ _PAIRED = (
 
 class NotServedError(Exception):
     """Its message is the reason. Nothing has been done that transformers' code cannot go on from."""
+
+
+def require_plain_peft(model: Any) -> None:
+    """`model` may be a PeftModel, and have gained an adapter since it was patched."""
+    try:
+        base = base_of(model)
+    except UnsupportedModelError:
+        raise NotServedError("the model has a PEFT adapter that changes its inputs") from None
+    if outer_additions(model, base):
+        raise NotServedError("PEFT's model has a hook or a forward of its own")
+
+
+@contextlib.contextmanager
+def served_by_all(synced: bool, device: torch.device) -> Iterator[None]:
+    """Raises NotServedError if the block finds the model sharded, or with `synced` raises on any rank.
+
+    Under `synced_gpus`, transformers' loop on one rank waits in each step for that on all others.
+    """
+    served = torch.zeros((), device=device)
+    try:
+        yield
+        served += 1
+    except ShardedError:
+        raise NotServedError("the model's parameters are sharded, and not all are gathered") from None
+    finally:
+        if synced:
+            torch.distributed.all_reduce(served, torch.distributed.ReduceOp.MIN)
+    if synced and not served:
+        raise NotServedError("another rank leaves its call to transformers")
 
 
 def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from regraft.adapter.check import verify
 from regraft.adapter.check.faithfulness import unpaged_outputs, wide_twin
+from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.probe import quiet_about_kernels
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
@@ -18,6 +19,7 @@ from regraft.errors import UnsupportedModelError, describe
 _NEW_TOKENS = 2
 
 
+@true_float32()
 def disagreement(prepared: PreparedModel, rows: int) -> str | None:
     paged = prepared.model
     assert isinstance(paged, PagedModel)
@@ -35,7 +37,7 @@ def disagreement(prepared: PreparedModel, rows: int) -> str | None:
 def _compare(model: Any, paged: PagedModel, ids: torch.Tensor, count: int) -> str | None:
     rows = torch.stack([ids, ids.flip(0)])[torch.arange(count) % 2, :-_NEW_TOKENS]
     options = {"max_new_tokens": _NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
-    output = model.generate(rows, attention_mask=torch.ones_like(rows), **options)
+    output = model.generate(rows, attention_mask=torch.ones_like(rows), synced_gpus=False, **options)
     distinct, which = output.sequences.unique(dim=0, return_inverse=True)
     expected = torch.stack([unpaged_outputs(model, tokens)[-_NEW_TOKENS - 1 : -1] for tokens in distinct])[which]
     for row, logits in zip(expected, torch.stack(output.logits, 1), strict=True):

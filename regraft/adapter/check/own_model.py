@@ -16,11 +16,18 @@ from regraft.adapter.changes.hooks import is_hooked
 from regraft.adapter.changes.origins import Origin, origin
 from regraft.adapter.check.comparison import EXACT
 from regraft.adapter.check.faithfulness import keep_weights_private, unpaged_outputs
+from regraft.adapter.lora.modules import base_of
 from regraft.adapter.rewrite.rebinding import Rebinder
 from regraft.adapter.rewrite.twin import quiet_fields, twin
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.torch_compat import modules_of
+
+# Each gives what its one child gives. A subclass may not.
+_WRAPPERS = {
+    "torch": ("OptimizedModule", "DistributedDataParallel", "DataParallel", "FullyShardedDataParallel"),
+    "deepspeed": ("DeepSpeedEngine",),
+}
 
 
 @contextlib.contextmanager
@@ -78,6 +85,20 @@ def _has_users_forward(module: nn.Module) -> bool:
         forward = inner
     code = forward if isinstance(forward, FunctionType) else type(forward)
     return origin(code) in (Origin.USER, Origin.INSTALLED)
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside the wrappers of `torch.compile` and of data parallelism."""
+    wrapper = base_of(model)
+    kind = type(wrapper)
+    if kind.__name__ not in _WRAPPERS.get(kind.__module__.partition(".")[0], ()):
+        return model
+    if is_hooked(wrapper, with_global=False) or _has_users_forward(wrapper):
+        raise UnsupportedModelError(
+            f"The {kind.__name__} has a hook or a `forward` of its own. The engine runs only the model inside, so put "
+            "it there."
+        )
+    return unwrapped(next(wrapper.children()))
 
 
 def outer_modules(model: nn.Module, base: nn.Module) -> list[nn.Module]:

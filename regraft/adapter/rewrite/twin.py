@@ -51,8 +51,8 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
                 fields[name] = type(value)()
             elif name not in _NOT_REBOUND:
                 fields[name] = rebind(value)
-        fields.update(quiet_fields(copied))
         fields[modules_of.name] = {name: rebind(child) for name, child in modules_of(module).items()}
+        fields.update(quiet_fields(copied))
         fields[parameters_of.name], fields[buffers_of.name] = dict(parameters_of(module)), dict(buffers_of(module))
         if isinstance(module, PreTrainedModel):  # it would read the ids, and the engine never pads
             fields["warn_if_padding_and_no_attention_mask"] = _do_nothing
@@ -64,10 +64,16 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
 
 
 def quiet_fields(module: nn.Module) -> dict[str, Any]:
-    """Those that put a module in eval mode, with no forward hooks."""
+    """Those that put a module in eval mode, with no forward hooks, and keep FSDP from gathering or sharding it."""
     call = functools.partial(_call, weakref.ref(module))
-    tables: dict[str, Any] = {name: collections.OrderedDict() for name in HOOK_TABLES}
-    return tables | {"training": False, torch_compat.compiled_call.name: call}
+    fields: dict[str, Any] = {name: collections.OrderedDict() for name in HOOK_TABLES}
+    if torch_compat.fsdp_module.name in modules_of(module):
+        fields["forward"] = MethodType(_call_gathered, module)
+    return fields | {"training": False, torch_compat.compiled_call.name: call}
+
+
+def _call_gathered(unit: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return torch_compat.fsdp_module(unit)(*args, **kwargs)
 
 
 def _call(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
