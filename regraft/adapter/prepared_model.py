@@ -9,13 +9,14 @@ from typing import Any, Self
 import torch
 
 from regraft.adapter import compat, lengths
-from regraft.adapter.changes.contents import has_memory, holds_its_elements
 from regraft.adapter.changes.hooks import HookBridge, is_hooked
 from regraft.adapter.changes.updates import Updates, followed_tensors
 from regraft.adapter.changes.watch import Changes, ModelWatch
 from regraft.adapter.check import faithfulness, own_model, verify
 from regraft.adapter.check.comparison import MismatchError
+from regraft.adapter.check.gathered import require_gathered
 from regraft.adapter.check.row_check import rows_to_check
+from regraft.adapter.check.stock_code import restore_stock_code
 from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.lora.modules import add_adapters, with_saved_weights
@@ -49,12 +50,6 @@ def _token_embedding(model: Any) -> Any:
     return embedding
 
 
-def _require_weights_in_memory(model: Any) -> None:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if has_memory(tensor) and tensor.layout is torch.strided and not holds_its_elements(tensor):
-            raise UnsupportedModelError(f"The memory of {name} has been freed. Gather the weights before this call.")
-
-
 class PreparedModel:
     """A model as the engine runs it: rewritten, checked, paged if it can be, and watched for changes.
 
@@ -76,7 +71,7 @@ class PreparedModel:
         checked: Collection[str] = (),
         watch: ModelWatch | None = None,
     ) -> None:
-        _require_weights_in_memory(source)
+        require_gathered(source)
         devices = {parameter.device for parameter in source.parameters()}
         embedding = _token_embedding(source)
         device = torch.device("cpu") if embedding.weight.is_meta else embedding.weight.device
@@ -106,6 +101,7 @@ class PreparedModel:
         model = source if owned else twin(source)
         if watch and not owned:
             self._followed = followed_tensors(model, watch)
+            restore_stock_code(model, self.probe_ids())
         original = None if owned or quantization or devices != {device} else twin(model)
         self._derived = self._rewrite(model, quantization, devices == {device})
         self.watch = watch or ModelWatch(source)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft import torch_compat
-from regraft.adapter.changes.watch import has_memory, holds_its_elements
+from regraft.adapter.changes.contents import has_memory, holds_its_elements
 from regraft.errors import UnsupportedModelError
 from regraft.torch_compat import modules_of, parameters_of
 

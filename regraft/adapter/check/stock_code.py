@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from regraft.adapter import compat, mixers
 from regraft.adapter.check.comparison import EXACT, ROUNDED, require_close
 from regraft.adapter.check.faithfulness import unpaged_outputs
+from regraft.adapter.rewrite.peft_layers import settle_peft_layers
 from regraft.adapter.rewrite.twin import override, own_code, twin
 from regraft.torch_compat import tree_leaves, tree_map_only
 
@@ -28,9 +29,10 @@ def restore_stock_code(model: nn.Module, ids: Tensor) -> None:
     if not any(map(_has_kernels, model.modules())):
         return
     trial, verdicts = twin(model), dict[nn.Module, list[bool]]()
+    settle_peft_layers(trial)  # or PEFT might write to the user's weights
     for module, copied in zip(model.modules(), trial.modules(), strict=True):
         if _has_kernels(module):
-            _take_kernels_out(stock := twin(module))
+            _take_kernels_out(stock := twin(copied))
             vars(copied)["forward"] = functools.partial(
                 _compare, copied.forward, stock, verdicts.setdefault(module, [])
             )
