@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from regraft.adapter.changes.watch import Changes
+from regraft.adapter.check.precision import true_float32
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
@@ -38,6 +39,7 @@ class Lifecycle:
         if self.model is None:
             raise RuntimeError("This engine is closed. Make a new one with regraft.load or regraft.wrap.")
 
+    @true_float32()
     def build(self, checked: Collection[str] = (), prepared: PreparedModel | None = None) -> AnyStepper:
         """`checked` names the adapters that have passed their check on this very model, which may be `prepared`."""
         self.require_open()

@@ -13,6 +13,7 @@ from torch import Tensor
 from regraft.adapter.changes.hook_stops import HookStops
 from regraft.adapter.changes.hooks import HookBridge, Site, any_hooked
 from regraft.adapter.check.comparison import MismatchError
+from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.verify import require_same_outputs
 from regraft.adapter.hidden_states import reporting_twin
 from regraft.adapter.paged_model import PagedModel
@@ -197,6 +198,7 @@ class Executor:
         storage.batch.fill(inputs.segments, inputs.pages)
         return inputs
 
+    @true_float32()
     def _record(self, kind: StepKind, hooks: HookBridge | None) -> Replay:
         model, head, module, stops = self._model, kind.head, self._module(self._wide, kind.hidden_states), None
 
