@@ -88,7 +88,7 @@ class Engine:
     def stats(self) -> Stats:
         """The cache's use now, and totals since the engine was made."""
         self._loop.tidy()
-        stepper, pages, states = None if self.model is None else self._loop.stepper, 0, 0
+        stepper, pages, states = self._loop.lifecycle.stepper, 0, 0
         if isinstance(stepper, Stepper):
             pages, states = stepper.scheduler.cache.pages_in_use, stepper.scheduler.cache.states_in_use
         return Stats(pages_in_use=pages, states_in_use=states, **dataclasses.asdict(self._loop.counters))
@@ -298,13 +298,13 @@ class Engine:
         self.close()
 
     def __repr__(self) -> str:
-        if self.model is None:
-            return f"Engine({self._name!r}, closed)"
+        if self._loop.lifecycle.stepper is None:
+            return f"Engine({self._name!r}, {'closed' if self.model is None else 'not built'})"
         return f"Engine({self._name!r}, mode={self.report.mode!r}, max_length={self.max_length})"
 
     def _repr_html_(self) -> str:
-        if self.model is None:
-            return html_table(f"regraft engine: {self._name} (closed)", [])
+        if self._loop.lifecycle.stepper is None:
+            return html_table(f"regraft engine: {self._name} ({'closed' if self.model is None else 'not built'})", [])
         prepared = self._loop.stepper.prepared
         runs_in = f"{str(prepared.dtype).removeprefix('torch.')} on {prepared.backend.device}"
         lines = [("model", f"{type(self.model).__name__}, {runs_in}"), ("max_length", f"{self.max_length:,}")]

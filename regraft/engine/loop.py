@@ -21,6 +21,7 @@ import torch
 
 from regraft import torch_compat
 from regraft.adapter.changes.watch import Changes
+from regraft.adapter.check.gathered import ShardedError
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.rewrite.modules import return_freed_memory
 from regraft.engine.inbox import Inbox, calls_of, forget_fork
@@ -68,7 +69,8 @@ class Loop:
         self._checks_begun = self._checks_passed = 0  # the number of the last
         self._make_locks()
         _loops.add(self)
-        self.exclusively(lifecycle.build)
+        with contextlib.suppress(ShardedError):  # the first call that finds the weights gathered builds
+            self.exclusively(lifecycle.build)
 
     def _make_locks(self) -> None:
         self._lock: Any = threading.RLock()  # not re-entered; unlike a Lock, it knows its owner
