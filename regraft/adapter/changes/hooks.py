@@ -35,10 +35,13 @@ class Site(NamedTuple):
 
 
 def _is_users(hook: Callable) -> bool:
-    """transformers leaves hooks behind for `output_hidden_states` and for gradients, which change no result."""
+    """transformers leaves hooks behind for `output_hidden_states` and for gradients, which change no result.
+
+    Those of FSDP and DeepSpeed gather and shard weights, and the engine runs only a model that is gathered.
+    """
     module, name = getattr(hook, "__module__", None), getattr(hook, "__name__", "")
     is_for_gradients = name.startswith("make_inputs_require_grad") and str(module).startswith(("transformers", "peft"))
-    return module != "transformers.utils.output_capturing" and not is_for_gradients
+    return not (is_for_gradients or str(module).startswith(_WITHOUT_EFFECT))
 
 
 def _table(module: nn.Module, name: str) -> dict[int, Any]:
