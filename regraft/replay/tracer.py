@@ -49,6 +49,8 @@ class _Escapes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func in _LEAVES_TORCH and not self._tracer.paused:
             self._tracer.read_on_host(args[:1])
+        if func is Tensor.data_ptr and not self._tracer.paused:  # as Triton does to launch a kernel
+            self._tracer.fail("it hands a tensor's address to a kernel that is none of PyTorch's operators")
         return func(*args, **kwargs or {})
 
 
