@@ -41,7 +41,8 @@ class Transcript:
         model.generation_config = GenerationConfig()
         name, inputs = self._inputs(model, slice(None))
         mask = torch.arange(inputs.shape[1]) >= torch.tensor(self.pads)[:, None]
-        model.generate(**{name: inputs}, attention_mask=mask.long().to(inputs.device), cache=cache, max_new_tokens=1)
+        given = {name: inputs, "attention_mask": mask.long().to(inputs.device)}
+        model.generate(**given, cache=cache, max_new_tokens=1, synced_gpus=False)  # no other rank takes part
         return cache
 
     def _inputs(self, model: Any, rows: slice) -> tuple[str, Tensor]:
