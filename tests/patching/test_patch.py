@@ -6,6 +6,7 @@ import inspect
 import pickle
 import weakref
 
+import peft
 import pytest
 import torch
 import transformers
@@ -84,7 +85,6 @@ def test_generate_follows_training(model):
 
 
 def test_a_peft_model(model):
-    peft = pytest.importorskip("peft")
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
     base, model = output(model), peft.get_peft_model(model, config).eval()
@@ -98,6 +98,57 @@ def test_a_peft_model(model):
     assert mixed.tolist() == adapted + base
     regraft.unpatch(model)
     assert engine.model is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "served"),
+    [
+        ("Lora", {"init_lora_weights": False, "lora_alpha": 64}, True),
+        ("Lora", {"init_lora_weights": False, "lora_alpha": 64, "alora_invocation_tokens": [7, 8]}, False),
+        ("PromptTuning", {"num_virtual_tokens": 4}, False),
+        ("PrefixTuning", {"num_virtual_tokens": 4}, False),
+    ],
+)
+def test_peft_added_after_patch(model, kind, fields, served, caplog):
+    def adapted(base):
+        torch.manual_seed(0)
+        return peft.get_peft_model(base, getattr(peft, f"{kind}Config")(task_type="CAUSAL_LM", **fields)).eval()
+
+    plain, expected = output(model), output(adapted(copy.deepcopy(model)))
+    engine = regraft.patch(model)
+    model = adapted(model)
+    assert output(model) == expected != plain
+    assert (engine.stats.generated_tokens, "leaves this call" in caplog.text) == (6 * served, not served)
+    if not served:
+        with pytest.raises(regraft.UnsupportedModelError, match="changes the model's inputs"):
+            regraft.patch(model)
+    regraft.unpatch(model)
+    assert engine.model is None
+
+
+def test_a_patched_peft_model_gains_an_adapter_that_is_not_served(model, caplog):
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    regraft.patch(model)
+    expected = output(model)
+    model.add_adapter("other", peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[7, 8]))
+    assert output(model) == expected
+    assert "adapter that changes its inputs" in caplog.text
+
+
+def test_parameters_that_are_empty_until_gathered(model, caplog):
+    """As DeepSpeed's ZeRO-3 leaves them."""
+    expected, norm = output(model), model.model.norm
+    whole, norm.weight.ds_numel, norm.weight.data = norm.weight.data, norm.weight.numel(), torch.empty(0)
+    engine = regraft.patch(model)
+
+    def fetch(*args):
+        norm.weight.data = whole
+
+    fetch.__module__ = "deepspeed.utils.nvtx"
+    norm.register_forward_pre_hook(fetch)
+    assert (output(model), engine.stats.generated_tokens) == (expected, 0)
+    assert "parameters are sharded" in caplog.text
+    assert (output(model), engine.stats.generated_tokens) == (expected, 6)
 
 
 def test_a_patched_model_is_collected():
