@@ -30,7 +30,7 @@ def _reasons(model: nn.Module) -> Iterator[str]:
     for name, module in model.named_modules():
         is_unit = torch_compat.fsdp_module.name in modules_of(module)
         weight = parameters_of(module).get("weight") if isinstance(module, nn.Linear | nn.Embedding) else None
-        if (is_unit and module.training_state.name != "SUMMON_FULL_PARAMS") or getattr(weight, "ndim", 2) == 1:  # type: ignore[union-attr]
+        if (is_unit and module.training_state.name != "SUMMON_FULL_PARAMS") or getattr(weight, "ndim", 2) == 1:
             yield f"The module {name} is sharded"
 
 
