@@ -64,6 +64,7 @@ class Lifecycle:
         if model and model():
             gc.collect()
 
+    @true_float32()
     def update(self, changes: Changes) -> None:
         """Takes up new values in the model's old tensors. If that is cut short, the next call builds afresh."""
         stepper, self.stepper = self.stepper, None
@@ -73,6 +74,7 @@ class Lifecycle:
             stepper.executor.renew(changed)
         self.stepper = stepper
 
+    @true_float32()
     def set_adapters(self, adapters: dict[str, LoraFile]) -> None:
         """Builds with these adapters, on the weights that are packed. If that fails, the earlier adapters stay."""
         before, stepper = self.adapters, self.stepper

@@ -20,6 +20,7 @@ from regraft.parallel_linear import ParallelLinear
 from regraft.torch_compat import hooks_of, parameters_of, pre_hooks_of
 
 _DATA = (list, dict, set, collections.deque, Tensor)
+_WITHOUT_EFFECT = ("transformers.utils.output_capturing", "torch.distributed.fsdp.", "deepspeed.")
 _CHANGES_MODEL = "a hook changes the model, or the model's code leaves notes for it"
 
 

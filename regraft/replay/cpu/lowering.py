@@ -108,7 +108,8 @@ class _Lowering:
             return self._view(tensor).copy()
         if id(tensor) in self._fixed and sources_of([item := self._source(tensor)]):
             return self._pool.cells(item)
-        return constant(tensor.detach().float().numpy())
+        # A copy: NumPy would pin the memory of a weight for good, and FSDP has to free it.
+        return constant(tensor.detach().to(torch.float32, copy=True).numpy())
 
     def write(self, tensor: Tensor, cells: Cells | str) -> None:
         tensor = _as_real(tensor)
