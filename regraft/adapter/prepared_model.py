@@ -144,7 +144,7 @@ class PreparedModel:
         for name in (name for name in self.adapters if name not in checked and self.rewrite):
             self._check_adapter(model, name)
         self.hooks, self._hooked_before = (
-            HookBridge(source, self.model.module, self.backend if paged else None),
+            HookBridge(source, self.model.module, bool(paged)),
             self._hooked(),
         )
         self._updates = None

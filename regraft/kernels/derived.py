@@ -18,7 +18,7 @@ class Derived(NamedTuple):
 
     @classmethod
     def copy_of(cls, source: Tensor, target: Tensor | Weight, transposed: bool = False) -> "Derived":
-        return cls(target, (id(source),), lambda: source.mT if transposed else source)
+        return cls(target, (id(source),), lambda: source.detach().mT if transposed else source.detach())
 
 
 def renew(derived: Iterable[Derived], changed: set[int], backend: Backend) -> None:

@@ -1,10 +1,9 @@
 """What tensors hold, as checksums. PyTorch has no sign of a write through `.data` or NumPy, or in inference mode."""
 
-import collections
 import functools
 import operator
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from regraft import torch_compat
+from regraft.adapter.rewrite.twin import is_plain
 from regraft.kernels import choose_backend
 from regraft.kernels.backend import Backend
 from regraft.kernels.reference.checksum import span
 from regraft.torch_compat import version_of
 
-_LAYOUT = operator.attrgetter("dtype", "device", "shape")
+_LAYOUT = operator.attrgetter("dtype", "device", "layout", "shape")
 
 
 class Content(NamedTuple):
@@ -37,6 +37,10 @@ def has_memory(tensor: Tensor) -> bool:
     return not (is_wrapper or tensor.is_meta or nn.parameter.is_lazy(tensor))
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.layout is torch.strided and holds_its_elements(tensor)
+
+
 def array_content(array: np.ndarray) -> Content:
     return Content(None, (array.dtype, array.shape), zlib.crc32(array.tobytes()))
 
@@ -46,26 +50,35 @@ def _backend_on(device: torch.device) -> Backend:
     return choose_backend("auto", device)
 
 
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """Of dense tensors that hold their elements, on any devices."""
+    aliases = list(map(Tensor.detach, tensors))  # they keep the memory, should another thread replace it
+    devices = [alias.device for alias in aliases]
+    found = {}
+    for device in set(devices):
+        found[device] = iter(
+            _backend_on(device).checksums([x for x, at in zip(aliases, devices, strict=True) if at == device])
+        )
+    return [next(found[device]) for device in devices]
+
+
 def tensor_contents(tensors: Mapping[str, Tensor], unread: Collection[int] = ()) -> dict[str, Content]:
     """By the same names. Tensors whose ids are in `unread` are known by their version."""
     contents: dict[str, Content] = {}
-    to_read: dict[torch.device, list[tuple]] = collections.defaultdict(list)
+    to_read: list[tuple] = []
     with torch_compat.DisableTorchFunction():
         for name, tensor in tensors.items():
             if not has_memory(tensor):
                 contents[name] = Content(None, (tensor.dtype,), None)
                 continue
-            is_dense = tensor.layout is torch.strided
-            alias = tensor.detach() if is_dense else tensor.to_dense()  # should another thread replace the memory
-            place, layout = alias.data_ptr() if is_dense else None, (*_LAYOUT(alias), alias.stride())
+            dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
+            place, layout = dense.data_ptr() if dense is tensor else None, (_LAYOUT(tensor), dense.stride())
             if id(tensor) in unread:
                 contents[name] = Content(place, layout, 0 if tensor.is_inference() else version_of(tensor))
-            elif holds_its_elements(alias):
-                to_read[layout[1]].append((name, alias, place, layout))
+            elif holds_its_elements(dense):
+                to_read.append((name, place, layout, dense))
             else:
                 contents[name] = Content(place, layout, None)
-        for device, rows in to_read.items():
-            names, aliases, places, layouts = zip(*rows, strict=True)
-            checksums = _backend_on(device).checksums(aliases)
-            contents.update(zip(names, map(Content, places, layouts, checksums), strict=True))
+        for (name, place, layout, _), checksum in zip(to_read, checksums([row[3] for row in to_read]), strict=True):
+            contents[name] = Content(place, layout, checksum)
     return contents

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from regraft.adapter.changes.snapshot import UNWATCHED_FIELDS
+from regraft.kernels.addresses import addresses
 
 Field = tuple[str, str]  # the names of a module and of its field
 NOT_MIRRORED = UNWATCHED_FIELDS | {"config", "forward"}  # a twin has its own
@@ -17,12 +18,15 @@ class FieldMirror:
 
     def __init__(self, pairs: Mapping[str, tuple[nn.Module, nn.Module]]) -> None:
         self._fields = {name: (vars(origin), vars(target)) for name, (origin, target) in pairs.items()}
-        self._views = [origin.values() for origin, _ in self._fields.values()]
+        self._origins = [origin for origin, _ in self._fields.values()]
+        self._addresses = addresses(self._origins)
         self._names, self._values = self._present_names(), self._present_values()
 
     def copy(self) -> list[Field]:
         """Copies, and returns, the fields that were set since the last time."""
-        values = self._present_values()
+        if (held := addresses(self._origins)) == self._addresses:
+            return []
+        self._addresses, values = held, self._present_values()
         if len(values) == len(self._values):
             changed = list(itertools.compress(self._names, map(operator.is_not, values, self._values)))
         else:
@@ -44,4 +48,4 @@ class FieldMirror:
         return [(name, field) for name, (origin, _) in self._fields.items() for field in origin]
 
     def _present_values(self) -> list:
-        return list(itertools.chain.from_iterable(self._views))
+        return list(itertools.chain.from_iterable(map(dict.values, self._origins)))

@@ -4,10 +4,8 @@ import operator
 
 from torch import Tensor, nn
 
-from regraft.adapter.changes.contents import array_content
+from regraft.adapter.changes.contents import array_content, checksums, is_dense
 from regraft.adapter.changes.snapshot import UNWATCHED_FIELDS, Snapshot
-from regraft.adapter.rewrite.twin import is_plain
-from regraft.kernels.backend import Backend
 from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding
 from regraft.torch_compat import buffers_of, parameters_of, version_of
 
@@ -27,16 +25,16 @@ class _WhatCodeReads(Snapshot):
 class HookGuard:
     """It is asked after every hook, so it does not read the matrices that the kernels hold."""
 
-    def __init__(self, source: nn.Module, pairs: list[tuple[nn.Module, nn.Module]], backend: Backend) -> None:
-        self._snapshot, self._backend = _WhatCodeReads(source), backend
+    def __init__(self, source: nn.Module, pairs: list[tuple[nn.Module, nn.Module]]) -> None:
+        self._snapshot = _WhatCodeReads(source)
         on_kernels = (
             x for x, twin in pairs if isinstance(twin, ParallelLinear | ReplicatedEmbedding) or "grouped" in vars(twin)
         )
         matrices = {id(each) for module in on_kernels for each in module.parameters(recurse=False) if each.ndim > 1}
         self._tensors = [
-            each for each in self._snapshot.tensors.values() if is_plain(each) and id(each) not in matrices
+            each for each in self._snapshot.tensors.values() if is_dense(each) and id(each) not in matrices
         ]
-        self._small = [x for x in self._tensors if x.device == backend.device and x.numel() <= _MOST_READ]
+        self._small = [x for x in self._tensors if x.numel() <= _MOST_READ]
         self._versioned = [x for x in self._tensors if not x.is_inference()]
         self._places, self._contents = self._present_places(), self._present_contents()
 
@@ -53,4 +51,4 @@ class HookGuard:
         return [*map(Tensor.data_ptr, self._tensors), *map(operator.attrgetter(version_of.name), self._versioned)]
 
     def _present_contents(self) -> list:
-        return [*self._backend.checksums(self._small), *map(array_content, self._snapshot.arrays.values())]
+        return [*checksums(self._small), *map(array_content, self._snapshot.arrays.values())]

@@ -15,7 +15,6 @@ from regraft.adapter.changes.hook_guard import HookGuard
 from regraft.adapter.changes.origins import Origin, origin
 from regraft.adapter.changes.snapshot import path_of
 from regraft.adapter.rewrite.twin import HOOK_TABLES, is_plain
-from regraft.kernels.backend import Backend
 from regraft.parallel_linear import ParallelLinear
 from regraft.torch_compat import hooks_of, parameters_of, pre_hooks_of
 
@@ -147,11 +146,11 @@ class HookBridge:
     A hook is handed the user's own module, in eval mode. What it sets on any module is set on the twin too.
     """
 
-    def __init__(self, source: nn.Module, target: nn.Module | None, replays_on: Backend | None = None) -> None:
-        """With no `target`, the user's own modules run. Steps with hooks may be replayed only on `replays_on`."""
+    def __init__(self, source: nn.Module, target: nn.Module | None, can_replay: bool = False) -> None:
+        """With no `target`, the user's own modules run. `can_replay` is false in fallback mode and on ranks."""
         twins = {} if target is None else dict(target.named_modules(remove_duplicate=False))
         self._pairs = {name: (module, twins[name]) for name, module in source.named_modules() if name in twins}
-        self._source, self._backend = source, replays_on
+        self._source, self._can_replay = source, can_replay
         # A stage has no twins in other stages' layers, yet must step as they do.
         self._fields = [vars(module) for module in source.modules()]
         self._copied: list[int] = []
@@ -237,10 +236,10 @@ class HookBridge:
         if not (present or self._copied):
             return
         self._why_not = self.why_not_replayed if present == self._copied else None
-        if present and (self._backend is None or _global_keys()):
-            self._why_not = "a module has a forward hook" + (", which is global" if self._backend else "")
-        elif present and self._backend and not (self._guard and self._guard.holds()):
-            self._guard = HookGuard(self._source, list(self._pairs.values()), self._backend)
+        if present and (_global_keys() or not self._can_replay):
+            self._why_not = f"a module has a {'global ' * self._can_replay}forward hook"
+        elif present and not (self._guard and self._guard.holds()):
+            self._guard = HookGuard(self._source, list(self._pairs.values()))
         caller = _Caller(self._pairs, self._written, None if self._why_not else self._guard)
         self._relays, self._code = {}, set()
         for name, (module, target) in self._pairs.items():

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 
+from regraft.adapter.changes.contents import is_dense
 from regraft.adapter.changes.watch import Changes, ModelWatch
 from regraft.adapter.rewrite.twin import is_plain
 from regraft.kernels.backend import Backend
@@ -23,7 +24,7 @@ def followed_tensors(twin: nn.Module, watch: ModelWatch) -> set[int]:
     """The ids of the tensors whose new values need no rebuild. `twin` has not been rewritten yet."""
     if watch.has_engine_weights:
         return set()
-    tensors = [each for each in _tensors_of(twin) if each is not None and is_plain(each) and each.is_floating_point()]
+    tensors = [each for each in _tensors_of(twin) if each is not None and is_dense(each) and each.is_floating_point()]
     # Zeros hide from the self-check whatever they multiply. Only for Hugging Face's code is that known from tests.
     return {id(tensor) for tensor in tensors if not watch.has_foreign_code or tensor.any()}
 

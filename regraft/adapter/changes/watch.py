@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from regraft.adapter.changes.contents import Content, array_content, has_memory, tensor_contents
+from regraft.adapter.changes.contents import Content, array_content, checksums, has_memory, tensor_contents
 from regraft.adapter.changes.origins import Origin
 from regraft.adapter.changes.snapshot import Snapshot
 
@@ -84,9 +84,10 @@ class ModelWatch:
 
     def accept(self, changes: Changes) -> None:
         """Once the new values have been copied. A tensor that was written meanwhile counts as changed again."""
-        now = tensor_contents({path: changes.snapshot.tensors[path] for path in changes.paths})
-        unsure = {path: now[path]._replace(checksum=None) for path in now if now[path] != changes.contents[path]}
-        self._snapshot, self._contents = changes.snapshot, changes.contents | unsure
+        self._snapshot, self._contents = changes.snapshot, dict(changes.contents)
+        for path, checksum in zip(changes.paths, checksums(changes.tensors), strict=True):
+            if checksum != self._contents[path].checksum:
+                self._contents[path] = self._contents[path]._replace(checksum=None)
         self.updates += 1
 
     def _differences(self, skipped: Collection[str]) -> Changes:

@@ -180,13 +180,14 @@ class Builder:
 
     def _require_same_numbers(self, cells: Cells, expected: Cells) -> None:
         """Of cells that differ between tokens. A weight that is repeated for each token is still the same for all."""
-        pool = self._pool
+        if max(cells.max(), expected.max()) <= OFFSET:
+            first, second = self._pool.table(cells), self._pool.table(expected)
 
-        def holds() -> bool:
-            return torch.equal(pool.numbers(cells), pool.numbers(expected))
+            def holds() -> bool:
+                return torch.equal(first.numbers(), second.numbers())
 
-        if max(cells.max(), expected.max()) <= OFFSET and holds():
-            return self._tape.assume(pool.items_in(np.concatenate([cells, expected])), holds)
+            if holds():
+                return self._tape.assume(first.items + second.items, holds)
         raise UnrecordableError("it depends on a token's place in the row" if expected.min() <= OFFSET else _MIXES)
 
     def _node(self, code: str, rows: list[Cells], kind: int) -> int:

@@ -1,7 +1,6 @@
 """The numbers that constant cells stand for."""
 
-import bisect
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +9,31 @@ from torch import Tensor
 from regraft.kernels.reference.checksum import span
 from regraft.replay.cpu.graph import FROM_MODEL, OFFSET, Cells
 from regraft.replay.tape import UnrecordableError, computed
+
+
+class _Part(NamedTuple):
+    item: Any  # a constant, or a tensor of the model
+    span: int  # its memory, in elements
+    offsets: Tensor  # in that memory
+    places: Tensor  # in the table
+
+
+class Table(NamedTuple):
+    """Some numbers, with where each comes from."""
+
+    literals: Tensor  # float32, and right wherever no part has a place
+    parts: list[_Part]
+
+    @property
+    def items(self) -> list[Any]:
+        return [part.item for part in self.parts]
+
+    def numbers(self) -> Tensor:
+        """As they are now."""
+        numbers = self.literals.clone()
+        for item, size, offsets, places in self.parts:
+            numbers.put_(places, computed(item).detach().as_strided((size,), (1,)).take(offsets).float())
+        return numbers
 
 
 class ConstantPool:
@@ -36,21 +60,13 @@ class ConstantPool:
             cells += index * stride
         return cells
 
-    def items_in(self, cells: Cells) -> list[Any]:
-        return [self._items[place] for place in self._places_in(cells)]
-
-    def numbers(self, cells: Cells) -> Tensor:
-        """The present float32 values of constant cells."""
-        numbers = cells.astype(np.uint32).view(np.float32)
-        for place in self._places_in(cells):
-            start, end = self._starts[place : place + 2]
-            memory = computed(self._items[place]).detach().as_strided((end - start,), (1,))
-            within = (start <= cells) & (cells < end)
-            numbers[within] = memory[torch.from_numpy(cells[within] - start)].float().numpy()
-        return torch.from_numpy(numbers)
-
-    def _places_in(self, cells: Cells) -> list[int]:
-        if not (named := cells[cells >= FROM_MODEL]).size:
-            return []
-        first, last = (bisect.bisect(self._starts, int(cell)) - 1 for cell in (named.min(), named.max()))
-        return [first] if first == last else (np.unique(np.searchsorted(self._starts, named, "right")) - 1).tolist()
+    def table(self, cells: Cells) -> "Table":
+        """Of flat constant cells."""
+        named = np.flatnonzero(cells >= FROM_MODEL)
+        places, parts = np.searchsorted(self._starts, cells[named], "right") - 1, []
+        for place in np.unique(places).tolist():
+            at, (start, end) = named[places == place], self._starts[place : place + 2]
+            parts.append(
+                _Part(self._items[place], end - start, torch.from_numpy(cells[at] - start), torch.from_numpy(at))
+            )
+        return Table(torch.from_numpy(cells.astype(np.uint32).view(np.float32)), parts)

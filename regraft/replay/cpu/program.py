@@ -174,9 +174,9 @@ class _Encoder:
 
     def _constant(self, cells: Cells) -> int:
         if (key := cells.tobytes()) not in self._constants:
-            compute = functools.partial(self._pool.numbers, cells.ravel().copy())
-            self._constants[key] = table = functional.pad(compute(), (0, OVERRUN))
-            self.pointed_at.append(table)
-            if sources := sources_of(self._pool.items_in(cells)):
-                self.derived.append(Derived(table[: cells.size], sources, compute))
+            table = self._pool.table(cells.ravel())
+            self._constants[key] = numbers = functional.pad(table.numbers(), (0, OVERRUN))
+            self.pointed_at.append(numbers)
+            if sources := sources_of(table.items):
+                self.derived.append(Derived(numbers[: cells.size], sources, table.numbers))
         return self._constants[key].data_ptr()
