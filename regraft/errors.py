@@ -1,5 +1,6 @@
 """The exceptions that regraft raises, and its warnings."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -37,6 +38,6 @@ def describe(error: BaseException) -> str:
 def warn(message: str) -> None:
     """A warning that points at the nearest caller outside regraft."""
     frame, level, package = sys._getframe(1), 2, os.path.dirname(__file__) + os.sep  # noqa: SLF001
-    while frame.f_back and (frame.f_code.co_filename.startswith(package)):
+    while frame.f_back and frame.f_code.co_filename.startswith((package, contextlib.__file__)):  # and its decorators
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

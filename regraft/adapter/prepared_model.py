@@ -15,6 +15,7 @@ from regraft.adapter.changes.watch import Changes, ModelWatch
 from regraft.adapter.check import faithfulness, own_model, verify
 from regraft.adapter.check.comparison import MismatchError
 from regraft.adapter.check.gathered import require_gathered
+from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.row_check import rows_to_check
 from regraft.adapter.check.stock_code import restore_stock_code
 from regraft.adapter.fallback import FallbackModel
@@ -151,7 +152,7 @@ class PreparedModel:
         if self._followed and self.rewrite and not reads_weights and not (paged and paged.saw_nan):
             stages = [self._derived, paged.derived] if paged else [self._derived]
             running = [self.model.module, *([paged.wide_module] if paged else [])]
-            self._updates = Updates(self._followed, stages, running, self.watch, self.backend)
+            self._updates = self.hooks.updates = Updates(self._followed, stages, running, self.watch, self.backend)
 
     def with_adapters(self, adapters: Mapping[str, LoraFile], checked: Collection[str]) -> Self | None:
         """The same rewritten model, on the same weights, with other adapters. None if that takes a whole build."""
@@ -181,9 +182,23 @@ class PreparedModel:
     def update(self, changes: Changes) -> set[int]:
         """Takes up new values in place. Returns the ids of all tensors and weights that have them."""
         assert self._updates is not None
-        changed = self._updates.take(changes)
+        changed = self._updates.take(changes.tensors)
         self.watch.accept(changes)
+        self.hooks.note_update()
         return changed
+
+    @true_float32()
+    def passes_again(self, rows_are_independent: bool) -> bool:
+        """After an update. The old weights may have hidden foreign code from the self-check, as a tiny gain does."""
+        if not (self.watch.has_foreign_code and isinstance(paged := self.model, PagedModel)):
+            return True
+        try:
+            self._compare_with_unpaged(self.unpaged, None)
+            if not rows_are_independent:
+                self._require_independent_rows(paged)
+        except UnsupportedModelError:
+            return False
+        return True
 
     def _use_own_modules(self, source: Any, needs_twin: bool) -> None:
         reason = "its code tells its modules from copies of them, or gives another result each time"
@@ -252,26 +267,33 @@ class PreparedModel:
         faithfulness.require_stock_attention(model)
         paged = PagedModel(model, self.backend, self.dtype, self.vocabulary)
         if self._may_mix_distant_rows():
-            paged.require_independent_rows(self.vocabulary, rows_to_check(self.embedding_width, self.trained_length))
+            self._require_independent_rows(paged)
         return paged
+
+    def _require_independent_rows(self, paged: PagedModel) -> None:
+        paged.require_independent_rows(self.vocabulary, rows_to_check(self.embedding_width, self.trained_length))
 
     def _may_mix_distant_rows(self) -> bool:
         return self.watch.has_foreign_code
 
-    def _check_adapter(self, model: Any, name: str) -> None:
-        """Against an unpaged run in which the adapter's saved weights are the modules' own."""
-        rounded, number = rounds_inputs(model, self.backend, self.dtype), self.adapters[name]
+    def _compare_with_unpaged(self, model: Any, adapter: int | None) -> None:
+        """In the unpaged run, the adapter's saved weights are the modules' own."""
+        rounded = rounds_inputs(model, self.backend, self.dtype)
         paged = self.model if isinstance(self.model, PagedModel) else None
+        unpaged = model if adapter is None else with_saved_weights(model, adapter)
 
         def check(seed: int) -> None:
             ids = self.probe_ids(seed)
-            with selecting(number):
-                expected = faithfulness.wide_outputs(with_saved_weights(model, number), self.backend, ids)
+            with selecting(adapter):
+                expected = faithfulness.wide_outputs(unpaged, self.backend, ids)
                 actual = paged.wide_outputs(ids) if paged else faithfulness.wide_outputs(model, self.backend, ids)
             verify.require_same_outputs("the engine's output", actual, expected, rounded)
 
+        verify.on_any_probe(check)
+
+    def _check_adapter(self, model: Any, name: str) -> None:
         try:
-            verify.on_any_probe(check)
+            self._compare_with_unpaged(model, self.adapters[name])
         except UnsupportedModelError as error:
             remedy = "Load it with PEFT, and give that model to regraft.wrap."
             raise UnsupportedModelError(f"With the adapter {name!r}, {error}. {remedy}") from None

@@ -279,8 +279,8 @@ class Engine:
         self._loop.set_adapter(adapter_name, None)
 
     def refresh(self) -> None:
-        """Take up the model as it is now. Calls do that by themselves, unless the engine is `frozen`."""
-        self._loop.prepare(force=True)
+        """Take up the changes to a `frozen` model. Any other engine does that in each call, and is rebuilt by this."""
+        self._loop.prepare(force=True, rebuild=not self.options.frozen)
 
     def release(self) -> None:
         """Give the cache's memory back until the next call."""

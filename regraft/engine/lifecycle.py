@@ -64,14 +64,15 @@ class Lifecycle:
         if model and model():
             gc.collect()
 
-    @true_float32()
     def update(self, changes: Changes) -> None:
-        """Takes up new values in the model's old tensors. If that is cut short, the next call builds afresh."""
+        """Takes up new values in the model's old tensors. If that fails or is cut short, there is no stepper."""
         stepper, self.stepper = self.stepper, None
         assert stepper is not None
         changed = stepper.prepared.update(changes)
         if isinstance(stepper, Stepper):
             stepper.executor.renew(changed)
+            if not stepper.prepared.passes_again(stepper.executor.proves_rows_independent):
+                return
         self.stepper = stepper
 
     @true_float32()

@@ -101,8 +101,8 @@ class Loop:
         self._refuse_nesting()
         return self._checks_begun
 
-    def prepare(self, force: bool = False) -> AnyStepper:
-        """Before a call: take up what has changed in the model."""
+    def prepare(self, force: bool = False, rebuild: bool = False) -> AnyStepper:
+        """Before a call: take up what has changed in the model. With `force`, even if it is frozen."""
         now, noted = self.arrival(), _arrival.get()
         arrival = now if noted is None else noted
         if self._checks_passed > arrival and not force:
@@ -111,7 +111,7 @@ class Loop:
             self._check_lock.acquire()
             if force or self._checks_passed <= arrival:
                 self._checks_begun += 1
-                self._follow_changes(force)
+                self._follow_changes(force, rebuild)
                 self._checks_passed = self._checks_begun
             self._check_lock.release()
         except BaseException:
@@ -120,9 +120,9 @@ class Loop:
             raise
         return self.stepper
 
-    def _follow_changes(self, force: bool) -> None:
+    def _follow_changes(self, force: bool, rebuild: bool) -> None:
         prepared = self.stepper.prepared
-        changes = prepared.changes(self.lifecycle.options.frozen and not force) or force
+        changes = rebuild or prepared.changes(self.lifecycle.options.frozen and not force)
         hooks_differ, seen = prepared.hooks.differ(), weakref.ref(prepared)
         del prepared  # its packed weights must be gone before new ones are made
 
@@ -147,7 +147,7 @@ class Loop:
             self._mend()
 
         with contextlib.suppress(CheckpointError, UnsupportedModelError):  # this very adapter may no longer fit
-            self.prepare()
+            self.prepare(force=True)
         self.exclusively(rebuild)
 
     def rows(self) -> list[Row]:

@@ -115,6 +115,12 @@ class Executor:
             if found.may_pass_with_other_weights if isinstance(found, _Failure) else not found.renew(changed):
                 del self._replays[kind]
 
+    @property
+    def proves_rows_independent(self) -> bool:
+        """Whether the usual step has a recording in which no token can reach another, whatever the weights."""
+        found = self._replays.get(StepKind(self._model.has_head))
+        return isinstance(found, Replay) and found.batch_invariant
+
     def status(self, hooks: HookBridge | None = None) -> ReplayStatus:
         """It records nothing, so any thread may ask. While the memory is given back, it is the last that was known."""
         if found := self._replays.get(kind := StepKind(self._model.has_head)):

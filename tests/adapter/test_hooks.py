@@ -24,7 +24,7 @@ def add_in_place(module, args, *output):
 
 def turn_back(module, args, kwargs):
     cos, sin = kwargs["position_embeddings"]
-    return args, kwargs | {"position_embeddings": (cos, -sin)}
+    return args, {"position_embeddings": None} | kwargs | {"position_embeddings": (cos, -sin)}  # in another order
 
 
 def steering(model):
@@ -117,7 +117,11 @@ def update_a_dict(layer):
     layer.mlp.down_proj.scaling["default"] = 9.0
 
 
-@pytest.mark.parametrize("change", [set_a_field, write_to_a_weight, update_a_dict])
+def write_to_a_packed_matrix(layer):
+    layer.mlp.down_proj.base_layer.weight.data[:8].fill_(0.1)
+
+
+@pytest.mark.parametrize("change", [set_a_field, write_to_a_weight, update_a_dict, write_to_a_packed_matrix])
 def test_a_hook_that_changes_the_model_in_a_replayed_step(change):
     model = with_lora(small("llama", num_hidden_layers=1), init_lora_weights=False)
     engine, layer, armed = paged(model), model.get_base_model().model.layers[0], []
@@ -127,6 +131,32 @@ def test_a_hook_that_changes_the_model_in_a_replayed_step(change):
     armed.append(True)
     assert_matches(engine, model, tolerance=1e-4)
     assert "changes the model" in engine.report.replay_reason
+
+
+def test_a_hook_that_sets_the_config():
+    engine = paged(model := small("granite", num_hidden_layers=1))
+    model.model.norm.register_forward_pre_hook(lambda *args: setattr(model.config, "logits_scaling", 0.25))
+    assert_matches(engine, model)
+
+
+def test_a_hook_that_writes_to_what_an_earlier_hook_kept():
+    engine, kept = paged(model := small("llama")), []
+    layer = model.model.layers[0]
+    layer.post_attention_layernorm.register_forward_pre_hook(lambda module, args: kept.append(args[0]))
+    layer.mlp.register_forward_hook(lambda module, args, out: add_in_place(module, [kept.pop()]))
+    assert_matches(engine, model)
+    assert "an earlier hook" in engine.report.replay_reason
+
+
+def test_training_under_an_open_stream_is_no_hooks_doing():
+    engine = paged(model := small("llama"))
+    model.model.layers[0].register_forward_hook(lambda module, args, out: out + DIRECTION)
+    stream = engine.stream(ids(5), max_new_tokens=4, ignore_eos=True)
+    next(stream)
+    train(model)
+    list(stream)
+    assert_matches(engine, model)
+    assert engine.report.replayed
 
 
 def test_a_hook_that_returns_another_shape():

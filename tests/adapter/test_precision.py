@@ -51,6 +51,11 @@ def test_the_self_check_passes(switch):
     assert (engine.stats.generated_tokens, engine.report.replayed, settings()) == (3, True, before)
     with true_float32():
         assert_matches(engine, model)
+        assert switch == "fp32_precision" or (backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32) == (
+            False,
+            True,
+        )
+    assert switch == "fp32_precision" or backends.cuda.matmul.allow_tf32
 
 
 def test_settings_still_follow_their_parent_after_checks_that_overlap():

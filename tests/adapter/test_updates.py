@@ -48,7 +48,9 @@ def train(model, seed=0):
 
 
 def with_lora(model, **config):
-    return peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | config))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | config))
 
 
 def forbid_rebuilds(monkeypatch):
@@ -117,7 +119,7 @@ def test_a_lora_step_repacks_only_the_adapter(model_type, config, monkeypatch):
 
 def test_lora_on_experts_in_bfloat16_passes_the_self_check():
     config = {"target_modules": [], "target_parameters": ["experts.down_proj"], "init_lora_weights": False}
-    model = with_lora(small("qwen3_moe"), **config).bfloat16()
+    model = with_lora(small("qwen3_moe"), lora_alpha=64, **config).bfloat16()
     scores = torch.tensor(paged(model).score(ids(40)).logprobs)
     adapted = scores_of(model, ids(40))
     with model.disable_adapter():
@@ -200,13 +202,14 @@ def test_a_copy_that_the_models_code_puts_aside():
     assert_matches(engine, model, tolerance=1e-4)
 
 
-def test_code_that_a_weight_of_zeros_hid_from_the_self_check():
+@pytest.mark.parametrize("gain", [0, 1e-6, -1])
+def test_code_that_the_old_weights_hid_from_the_self_check(gain):
     model = small("llama", num_hidden_layers=1)
     layer = model.model.layers[0]
-    layer.mlp = Scaled(layer.mlp, lambda self, y: y + self.gain * torch.arange(y.shape[1])[:, None])
-    layer.mlp.gain.data.zero_()
+    layer.mlp = Scaled(layer.mlp, lambda self, y: y + self.gain.relu() * torch.arange(y.shape[1])[:, None])
+    layer.mlp.gain.data.fill_(gain)
     engine = either_mode(model)
-    train(model)
+    layer.mlp.gain.data.fill_(0.5)
     with pytest.warns(UserWarning, match="one request at a time"):
         assert_scores_match(engine, model, ids(20))
 

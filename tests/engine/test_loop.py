@@ -191,7 +191,7 @@ def test_cancelling_a_coroutine_leaves_the_others_alone():
 
 
 def test_coroutines_that_arrive_together_share_one_look_for_changes(monkeypatch):
-    engine, looks, changed = shared_engine("llama"), [], ModelWatch.changed
+    engine, looks, changed = shared_engine("llama"), [], ModelWatch.changes
 
     def noting(*args, **kwargs):
         looks.append(threading.current_thread())
@@ -201,7 +201,7 @@ def test_coroutines_that_arrive_together_share_one_look_for_changes(monkeypatch)
         await asyncio.gather(*(engine.agenerate(ids(3, seed), max_new_tokens=2) for seed in range(16)))
         return threading.current_thread()
 
-    monkeypatch.setattr(ModelWatch, "changed", noting)
+    monkeypatch.setattr(ModelWatch, "changes", noting)
     event_loops_thread = asyncio.run(asyncio.wait_for(main(), PATIENCE))
     assert len(looks) == 1
     assert looks[0] is not event_loops_thread

@@ -35,7 +35,7 @@ def test_each_decode_step_is_launched_before_the_last_one_is_waited_for(monkeypa
     monkeypatch.setattr(sampler, "download", watched_download)
     monkeypatch.setattr(graphs, "run", lambda *args: events.append("launch") or decode(*args))
     assert_matches(engine, reference("llama"), [ids(2)], new_tokens=4)
-    copy_back = (1, 4)  # one row of four numbers
+    copy_back = (1, 5)  # one row of five numbers
     decoding = ["launch", copy_back, "launch", "wait", copy_back, "launch", "wait", copy_back, "wait"]
     assert events[events.index("launch") :] == decoding
 

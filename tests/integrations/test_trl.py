@@ -39,7 +39,7 @@ def test_every_rollout_comes_from_the_engine_with_the_trained_weights(method, we
     model.save_pretrained(tmp_path)  # TRL loads its reference model from there
     model.config.name_or_path = str(tmp_path)
     lengths, fixed = [], functools.partial(own_logprobs, model, [5, 6], [7, 8])
-    before_each_step = []
+    before_each_step, builds = [], set()
 
     def check(prompt, completion):
         expected = own_logprobs(model, prompt, completion)
@@ -49,11 +49,11 @@ def test_every_rollout_comes_from_the_engine_with_the_trained_weights(method, we
 
     def reward(prompts, completion_ids, **others):
         lengths.extend(map(len, completion_ids))
-        builds = engine._loop.lifecycle.builds
+        builds.add(engine._loop.lifecycle.builds)
         assert (engine.stats.generated_tokens, engine.report.replayed) == (sum(lengths), True)
         for prompt, completion in zip(tokenizer(prompts).input_ids, completion_ids, strict=True):
             check(prompt, completion)
-        assert engine._loop.lifecycle.builds == builds  # TRL has turned gradient checkpointing on again meanwhile
+        assert {engine._loop.lifecycle.builds} == builds  # TRL has turned gradient checkpointing on again meanwhile
         before_each_step.append(fixed())
         return [float(sum(completion)) for completion in completion_ids]
 

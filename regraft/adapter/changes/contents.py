@@ -4,7 +4,7 @@ import functools
 import operator
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ def has_memory(tensor: Tensor) -> bool:
     return not (is_wrapper or tensor.is_meta or nn.parameter.is_lazy(tensor))
 
 
-def is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Any) -> bool:
     return is_plain(tensor) and tensor.layout is torch.strided and holds_its_elements(tensor)
 
 

@@ -3,8 +3,7 @@
 import itertools
 import operator
 from collections.abc import Mapping
-
-from torch import nn
+from typing import Any
 
 from regraft.adapter.changes.snapshot import UNWATCHED_FIELDS
 from regraft.kernels.addresses import addresses
@@ -16,7 +15,7 @@ NOT_MIRRORED = UNWATCHED_FIELDS | {"config", "forward"}  # a twin has its own
 class FieldMirror:
     """One direction. It is asked around every hook, so it finds what was set without a loop in Python."""
 
-    def __init__(self, pairs: Mapping[str, tuple[nn.Module, nn.Module]]) -> None:
+    def __init__(self, pairs: Mapping[str, tuple[Any, Any]]) -> None:
         self._fields = {name: (vars(origin), vars(target)) for name, (origin, target) in pairs.items()}
         self._origins = [origin for origin, _ in self._fields.values()]
         self._addresses = addresses(self._origins)

@@ -1,15 +1,36 @@
 """Tells whether a hook has changed anything that the forward pass reads. A recording would not follow that."""
 
-import operator
+from typing import Any
 
 from torch import Tensor, nn
 
+from regraft import torch_compat
 from regraft.adapter.changes.contents import array_content, checksums, is_dense
 from regraft.adapter.changes.snapshot import UNWATCHED_FIELDS, Snapshot
 from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding
-from regraft.torch_compat import buffers_of, parameters_of, version_of
+from regraft.torch_compat import buffers_of, parameters_of, schema_of, tree_leaves
 
-_MOST_READ = 1 << 16  # elements; a larger tensor is known by its version and address
+_MOST_READ = 1 << 16  # elements; only `Writes` sees what is written to a larger tensor
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The same for a tensor, its views and its `.data`."""
+    return tensor.untyped_storage().data_ptr()
+
+
+class Writes(torch_compat.WithoutDynamo):
+    """Notes the memory that PyTorch's operators write to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if schema_of(func).is_mutable:
+            targets = tree_leaves(kwargs.get("out", args[:1]))
+            self.memory.update(memory_of(each) for each in targets if is_dense(each))
+        return result
 
 
 class _WhatCodeReads(Snapshot):
@@ -35,7 +56,6 @@ class HookGuard:
             each for each in self._snapshot.tensors.values() if is_dense(each) and id(each) not in matrices
         ]
         self._small = [x for x in self._tensors if x.numel() <= _MOST_READ]
-        self._versioned = [x for x in self._tensors if not x.is_inference()]
         self._places, self._contents = self._present_places(), self._present_contents()
 
     def is_read(self, field: str) -> bool:
@@ -48,7 +68,7 @@ class HookGuard:
         return same and self._present_contents() == self._contents
 
     def _present_places(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self._tensors), *map(operator.attrgetter(version_of.name), self._versioned)]
+        return list(map(Tensor.data_ptr, self._tensors))
 
     def _present_contents(self) -> list:
         return [*checksums(self._small), *map(array_content, self._snapshot.arrays.values())]

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from regraft.adapter.changes.contents import is_dense
+from regraft.adapter.changes.hook_guard import memory_of
 from regraft.adapter.changes.hooks import HookBridge, Site
 from regraft.cache.step import Step
 from regraft.kernels.operations import EffectCallback
@@ -62,11 +64,12 @@ def _layout(site: Site, small: Any, large: Any) -> Any:
 class _Stop:
     """One call of the hooks at a site."""
 
-    def __init__(self, small: _Seen, large: _Seen, bridge: HookBridge) -> None:
+    def __init__(self, small: _Seen, large: _Seen, bridge: HookBridge, earlier: Sequence["_Stop"]) -> None:
         site = self._site = small.site
         if (site, small.tree) != (large.site, large.tree):
             raise UnrecordableError(f"what a hook on {site} is given changes with the number of tokens")
         self._bridge, self._tree, self._at_logit_rows = bridge, small.tree, small.at_logit_rows
+        self._earlier = earlier
         self._template = [_layout(site, *pair) for pair in zip(small.leaves, large.leaves, strict=True)]
         firsts: dict[int, int] = {}
         # For the place of each tensor among the leaves: the first that holds the same tensor.
@@ -108,13 +111,18 @@ class _Stop:
         return rows[:, :1]
 
     def _call_hooks(self) -> None:
-        returned = tree_leaves(
-            self._bridge.call(self._site, self._at_logit_rows, *tree_unflatten(self._given, self._tree))
-        )
-        if len(returned) == len(self._given) and all(map(_can_replace, returned, self._given)):
+        bridge, site = self._bridge, self._site
+        returned, tree = tree_flatten(bridge.call(site, self._at_logit_rows, *tree_unflatten(self._given, self._tree)))
+        if tree == self._tree and all(map(_can_replace, returned, self._given)):
             self._returned = returned
         else:
-            self._bridge.why_not_replayed = f"a hook on {self._site} returns another kind of thing than it is given"
+            bridge.why_not_replayed = f"a hook on {site} returns another kind of thing than it is given"
+        if (written := bridge.take_memory_written()) and any(written & stop.memory() for stop in self._earlier):
+            bridge.why_not_replayed = f"a hook on {site} writes to a tensor that an earlier hook was given"
+
+    def memory(self) -> set[int]:
+        """Of the tensors that the step has taken back from here."""
+        return {memory_of(each) for each in (*self._given, *self._returned) if is_dense(each)}
 
     def _take(self, at: int, replaced: bool, rows: Tensor) -> Tensor:
         return self._template[at].to_rows((self._returned if replaced else self._given)[at]).to(rows)
@@ -162,7 +170,9 @@ class HookStops:
             for size in SIZES:
                 steps.append([])
                 rehearse(*size)
-        self._stops = [_Stop(small, large, bridge) for small, large in zip(*steps, strict=True)]
+        self._stops: list[_Stop] = []
+        for small, large in zip(*steps, strict=True):
+            self._stops.append(_Stop(small, large, bridge, tuple(self._stops)))
 
     def recording(self, model: nn.Module) -> contextlib.AbstractContextManager:
         """Around one traced step of a twin with no hooks."""

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from regraft import torch_compat
-from regraft.adapter.changes.field_mirror import NOT_MIRRORED, Field, FieldMirror
+from regraft.adapter.changes.field_mirror import NOT_MIRRORED, Field
+from regraft.adapter.changes.hook_caller import HookCaller, PackedWeights
 from regraft.adapter.changes.hook_guard import HookGuard
-from regraft.adapter.changes.origins import Origin, origin
 from regraft.adapter.changes.snapshot import path_of
-from regraft.adapter.rewrite.twin import HOOK_TABLES, is_plain
+from regraft.adapter.changes.updates import Updates
+from regraft.adapter.rewrite.twin import HOOK_TABLES
 from regraft.parallel_linear import ParallelLinear
-from regraft.torch_compat import hooks_of, parameters_of, pre_hooks_of
+from regraft.torch_compat import hooks_of, pre_hooks_of
 
 _DATA = (list, dict, set, collections.deque, Tensor)
 _WITHOUT_EFFECT = ("transformers.utils.output_capturing", "torch.distributed.fsdp.", "deepspeed.")
@@ -73,25 +74,6 @@ def noting_calls(model: nn.Module) -> Iterator[set[str]]:
         yield called
 
 
-class _PackedWeights:
-    """A linear's weights on both sides. A pre-hook may write to the user's, as one that fakes quantisation does."""
-
-    def __init__(self, name: str, owner: nn.Module, target: Any) -> None:
-        self._name, self._owner, self._target = name, owner, target
-        self._seen = self._checksums()
-
-    def follow(self) -> list[Field]:
-        """Returns the twin's field that has changed, if one has."""
-        if (now := self._checksums()) == self._seen:
-            return []
-        self._seen = now
-        self._target.take_weights(self._owner.weight, self._owner.bias)
-        return [(self._name, "operation")]
-
-    def _checksums(self) -> list[int]:
-        return self._target.backend.checksums([each for each in parameters_of(self._owner).values() if is_plain(each)])
-
-
 class _Relay(nn.Module):
     """Calls one of a twin's tables of hooks as PyTorch does, with no module's work between them."""
 
@@ -102,42 +84,6 @@ class _Relay(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.outputs.pop() if self.outputs else (args, kwargs)
-
-
-class _Caller:
-    """Calls hooks on the user's modules, with both sides seeing what the other has set."""
-
-    def __init__(
-        self, pairs: dict[str, tuple[nn.Module, nn.Module]], written: set[Field], guard: HookGuard | None
-    ) -> None:
-        self._written, self._guard, self.outward = written, guard, FieldMirror(pairs)
-        with_own_code = {
-            name: (target, module)
-            for name, (module, target) in pairs.items()
-            if "forward" in vars(module) or origin(type(module)) is Origin.USER
-        }
-        self._inward = FieldMirror(with_own_code)
-        self.changed_model = False  # in a way that a recording would miss
-
-    def take_notes(self) -> None:
-        """Those that the model's own code has made on the twin."""
-        self._written.update(notes := self._inward.copy())
-        self.changed_model |= bool(notes)
-
-    def __call__(self, owner: nn.Module, weights: _PackedWeights | None, hook: Callable, _: Any, *args: Any) -> Any:
-        self.take_notes()
-        training, owner.training = owner.training, False  # NEFTune's hook adds noise otherwise
-        try:
-            result = hook(owner, *args)
-        finally:
-            owner.training = training
-        # Pruning and weight normalisation set their module's weight.
-        fields, repacked = self.outward.copy(), weights.follow() if weights else []
-        self._written.update(fields, repacked)
-        if self._guard and not self.changed_model:
-            is_read = any(self._guard.is_read(field) for _, field in fields)
-            self.changed_model = is_read or bool(repacked) or not self._guard.holds()
-        return result
 
 
 class HookBridge:
@@ -157,12 +103,13 @@ class HookBridge:
         self._global_at_first = _global_keys()
         self._written: set[Field] = set()  # by hooks
         self._shared: set[Field] = set()  # those that hold data, the same on both sides
-        self._caller: _Caller | None = None
+        self._caller: HookCaller | None = None
         self._guard: HookGuard | None = None
         self._relays: dict[Site, _Relay] = {}
         self._code: set[Any] = set()  # of the hooks
         self._tried: set[Any] = set()  # the code that has run for a whole step and left the model alone
         self._why_not: str | None = None
+        self.updates: Updates | None = None  # takes up what hooks write to the model's tensors
         self.at_logit_rows: bool | None = None  # during a stop: whether its hooks see only those
 
     @property
@@ -195,7 +142,20 @@ class HookBridge:
         """After a step on the model's own code. A hook that changes the model is thus seldom met in a replay."""
         if self._caller:
             self._caller.take_notes()
+            self._caller.memory_written.clear()
         self._tried = self._tried - self._code if self.why_not_replayed else self._tried | self._code
+
+    def note_update(self) -> None:
+        """New weights fail the guard in a step of a stream that is open. That was no hook's doing."""
+        if self._caller and self.why_not_replayed == _CHANGES_MODEL:
+            self._why_not, self._caller.changed_model = None, False
+            self._tried -= self._code
+
+    def take_memory_written(self) -> set[int]:
+        """By the hooks of the last stop."""
+        assert self._caller is not None
+        memory, self._caller.memory_written = self._caller.memory_written, set()
+        return memory
 
     def note_changes(self, paths: Collection[str]) -> None:
         """Of those `live_paths` that have changed. Recordings hold their old values."""
@@ -210,7 +170,9 @@ class HookBridge:
             result = relay(*args, **kwargs)
         finally:
             self.at_logit_rows = None
-        return (args, kwargs, result) if site.after else (result[0], result[1], None)
+        if site.after:
+            return args, kwargs, result
+        return result[0], {name: result[1][name] for name in kwargs if name in result[1]} | result[1], None
 
     def differ(self) -> bool:
         return self._present() != self._copied
@@ -240,7 +202,7 @@ class HookBridge:
             self._why_not = f"a module has a {'global ' * self._can_replay}forward hook"
         elif present and not (self._guard and self._guard.holds()):
             self._guard = HookGuard(self._source, list(self._pairs.values()))
-        caller = _Caller(self._pairs, self._written, None if self._why_not else self._guard)
+        caller = HookCaller(self._pairs, self._written, None if self._why_not else self._guard, self.updates)
         self._relays, self._code = {}, set()
         for name, (module, target) in self._pairs.items():
             self._attach(caller, name, module, target)
@@ -252,12 +214,12 @@ class HookBridge:
         }
         self._caller, self._copied = caller if present else None, present
 
-    def _attach(self, caller: _Caller, name: str, module: nn.Module, target: nn.Module) -> None:
+    def _attach(self, caller: HookCaller, name: str, module: nn.Module, target: nn.Module) -> None:
         vars(target).update({flags: _table(module, flags) for flags in torch_compat.HOOK_FLAGS})
         for after, table in enumerate(HOOK_TABLES):
             hooks = {key: hook for key, hook in _table(module, table).items() if _is_users(hook)}
             is_packed = hooks and not after and isinstance(target, ParallelLinear) and pre_hooks_of(module)
-            weights = _PackedWeights(name, module, target) if is_packed else None
+            weights = PackedWeights(name, module, target) if is_packed else None
             vars(target)[table] = {key: functools.partial(caller, module, weights, x) for key, x in hooks.items()}
             if hooks:
                 with_kwargs = not hooks.keys().isdisjoint(vars(target)[torch_compat.HOOK_FLAGS[after]])

@@ -66,12 +66,17 @@ class Updates:
             return False
         return self._followed.issuperset(map(id, changes.tensors)) and not self._model_keeps_copies()
 
-    def take(self, changes: Changes) -> set[int]:
+    def take(self, tensors: list[Tensor]) -> set[int]:
         """Returns the ids of all tensors and weights that have new values."""
-        changed = set(map(id, changes.tensors))
+        changed = set(map(id, tensors))
         for stage in self._stages:
             renew(stage, changed, self._backend)
         return changed
+
+    def follow(self, tensors: list[Tensor]) -> None:
+        """Takes up what a hook has just written. The user may undo that unseen, so the next call takes them again."""
+        self._watch.forget(tensors)
+        self.take(tensors)
 
     def _model_keeps_copies(self) -> bool:
         """Its code may have rescaled a weight, or put aside something that it computed from one."""

@@ -84,11 +84,16 @@ class ModelWatch:
 
     def accept(self, changes: Changes) -> None:
         """Once the new values have been copied. A tensor that was written meanwhile counts as changed again."""
-        self._snapshot, self._contents = changes.snapshot, dict(changes.contents)
-        for path, checksum in zip(changes.paths, checksums(changes.tensors), strict=True):
-            if checksum != self._contents[path].checksum:
-                self._contents[path] = self._contents[path]._replace(checksum=None)
+        self._snapshot, self._contents = changes.snapshot, changes.contents
+        found = zip(changes.paths, changes.tensors, checksums(changes.tensors), strict=True)
+        self.forget([tensor for path, tensor, checksum in found if checksum != self._contents[path].checksum])
         self.updates += 1
+
+    def forget(self, tensors: Collection[Tensor]) -> None:
+        """These will count as changed, whatever they hold."""
+        ids = set(map(id, tensors))
+        paths = [path for path, tensor in self._snapshot.tensors.items() if id(tensor) in ids] if ids else []
+        self._contents = self._contents | {path: self._contents[path]._replace(checksum=None) for path in paths}
 
     def _differences(self, skipped: Collection[str]) -> Changes:
         old = self._snapshot
