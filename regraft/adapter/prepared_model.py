@@ -136,19 +136,15 @@ class PreparedModel:
         self.adapters, self._absorbed = {name: number for number, name in enumerate(adapters)}, {}
         if (quantized or adapters) and not self._owned:
             faithfulness.require_no_way_back(source, model, self.probe_ids())
-        reads_weights = bool(adapters) and add_adapters(
-            model := twin(model), [*adapters.values()], self.backend, self.dtype
-        )
+        model = twin(model) if adapters else model
+        reads_weights = adapters and add_adapters(model, [*adapters.values()], self.backend, self.dtype)
         paged = None if self.reason else self._paged_if_possible(source, model)
         self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, self.backend.device)
         self.unpaged = model
         for name in (name for name in self.adapters if name not in checked and self.rewrite):
             self._check_adapter(model, name)
-        self.hooks, self._hooked_before = (
-            HookBridge(source, self.model.module, bool(paged)),
-            self._hooked(),
-        )
-        self._updates = None
+        self.hooks = HookBridge(source, self.model.module, can_replay=bool(paged))
+        self._hooked_before, self._updates = self._hooked(), None
         if self._followed and self.rewrite and not reads_weights and not (paged and paged.saw_nan):
             stages = [self._derived, paged.derived] if paged else [self._derived]
             running = [self.model.module, *([paged.wide_module] if paged else [])]

@@ -41,17 +41,14 @@ class HiddenStates:
         """For each column of new tokens, a [rows, tokens, ...] for each layer. `lengths` are the rows' own."""
         width, longest = transcript.prompts.shape[1], max(lengths)
         model = collecting_twin(self._prepared.unpaged) if min(lengths) < longest else None
-        table = side_by_side(self._example).new_zeros(()).repeat(len(requests), width + longest - 1, sum(self._widths))
-        for row, (request, pads, length) in enumerate(zip(requests, transcript.pads, lengths, strict=True)):
-            # The samples of a prompt share its computation.
-            known, end = {**requests[row - row % samples].hidden_states, **request.hidden_states}, width + length - 1  # type: ignore[dict-item]
+        widths = [state[0, 0].numel() for state in self._example]
+        table = side_by_side(self._example).new_zeros(len(requests), width + longest - 1, sum(widths))
+        kept = [request.hidden_states or {} for request in requests]
+        for row, (pads, length) in enumerate(zip(transcript.pads, lengths, strict=True)):
+            known, end = kept[row - row % samples] | kept[row], width + length - 1  # the first sample has the prompt's
             table[row, pads:end] = torch.stack([known[position] for position in range(end - pads)])
             if length < longest:  # transformers feeds it on, with pad tokens
                 table[row, end:] = side_by_side(_states(model, **transcript.row(model, row)))[length - longest :]
-        parts = zip(table.split(self._widths, 2), self._example, strict=True)
+        parts = zip(table.split(widths, 2), self._example, strict=True)
         layers = [part.unflatten(2, like.shape[2:]).to(like.dtype) for part, like in parts]
         return tuple(zip(*(layer.split([width, *[1] * (longest - 1)], 1) for layer in layers), strict=True))
-
-    @property
-    def _widths(self) -> list[int]:
-        return [state[0, 0].numel() for state in self._example]
