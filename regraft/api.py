@@ -61,7 +61,8 @@ def load(
     if tokenizer is None and adapters:  # an adapter that brings none has its base's
         tokenizer = load_tokenizer(base_and_adapter(checkpoint)[0])
     # PEFT's other methods may do anything with a module, so the original stays, and the rewrite is checked against it.
-    return Engine(module, tokenizer, settings, owned=all(each.peft_type == "LORA" for each in adapters))
+    owned = all(each.peft_type == "LORA" for each in adapters)
+    return Engine(module, tokenizer, settings, owned, checkpoint=checkpoint)
 
 
 def wrap(model: torch.nn.Module, tokenizer: Any = None, **options: Unpack[EngineKeywords]) -> Engine:

@@ -119,6 +119,7 @@ class PagedModel:
         positions [tokens].
         rope_lengths [tokens], if the rotary frequencies depend on the length: the length that decides each token's.
         adapters [tokens], if a request has one: the number of each token's LoRA adapter.
+        token_types [tokens], if a request of an encoder has any but 0.
         logit_rows [logit rows]: the rows whose outputs are wanted.
         """
         positions, logit_rows = inputs["positions"], inputs["logit_rows"]
@@ -127,6 +128,8 @@ class PagedModel:
         embedded = inputs.get("embeddings")
         given = {"input_ids": inputs["ids"][None]} if embedded is None else {"inputs_embeds": embedded[None]}
         given["position_ids"] = (positions + self._offset if self._offset else positions)[None]
+        if "token_types" in inputs:
+            given["token_type_ids"] = inputs["token_types"][None]
         with step.running(), selecting(inputs["adapters"][:, None] if "adapters" in inputs else selected.get()):
             out = outputs_of(self.module if module is None else module, head, **given)
             if len(step.attention_pages) != len(self._calls):

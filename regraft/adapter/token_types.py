@@ -1,4 +1,4 @@
-"""Whether token types that are all zero mean the same to a model as none."""
+"""Which models read token types, and whether types that are all zero mean the same to a model as none."""
 
 import inspect
 from typing import Any
@@ -7,6 +7,12 @@ from regraft.adapter.lora.modules import base_of
 
 # In these, a type marks the tokens of a picture or of a prefix that attends both ways, and 0 is plain text.
 _ZERO_IS_TEXT = ("gemma3", "gemma3n", "hrm_text", "shieldgemma2")
+
+
+def count_token_types(model: Any) -> int:
+    """How many an encoder has for the texts of a pair. 0 for any other model."""
+    takes_them = "token_type_ids" in inspect.signature(type(model.base_model).forward).parameters
+    return getattr(model.config, "type_vocab_size", 0) if takes_them and not model.can_generate() else 0
 
 
 def zeros_change_nothing(model: Any, key: str) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from regraft.adapter.check.own_model import outer_additions, require_idle_outer_modules
+from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.lora.files import read_lora
 from regraft.adapter.lora.modules import base_of
 from regraft.engine import keywords as kw
@@ -41,11 +42,20 @@ class Engine:
 
     Attributes:
         tokenizer: The tokenizer, or None.
+        processor: The processor of a model that reads pictures or sound, or None.
         partial_results: What the last interrupted or failed call had finished, in order.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, options: EngineOptions, owned: bool) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        options: EngineOptions,
+        owned: bool,
+        processor: Any = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self.tokenizer, self.processor, self._checkpoint = tokenizer, processor, checkpoint
         self.partial_results: list[Any] = []
         self._name = model.name_or_path or type(model).__name__
         self._defaults: tuple[Any, Any, SamplingDefaults] | None = None
@@ -240,7 +250,7 @@ class Engine:
         if known is None or known[0] is not config or known[1] is not self.tokenizer:
             defaults = SamplingDefaults(config, self.tokenizer, stepper.prepared.logit_width)
             known = self._defaults = config, self.tokenizer, defaults
-        return RequestBuilder(stepper, self.model, self.tokenizer, known[2], self._loop.key)
+        return RequestBuilder(self._loop, stepper, self.model, self.tokenizer, self.processor, known[2])
 
     def submit(
         self, requests: Iterable[Request] = (), *, progress: bool = False, look_for_changes: bool = True

@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from regraft.adapter.token_types import zeros_change_nothing
+from regraft.adapter.lora.modules import base_of
+from regraft.adapter.media.inputs import placeholders_of, reads_media
+from regraft.adapter.token_types import count_token_types, zeros_change_nothing
 from regraft.engine.lifecycle import AnyStepper
+from regraft.engine.loop import Loop
 from regraft.errors import RequestError, UnsupportedModelError
 from regraft.runtime.requests import POOLINGS, EmbedRequest, GenerateRequest, Request, ScoreRequest
 from regraft.sampling import replies
@@ -14,7 +17,7 @@ from regraft.sampling.generation import Generation
 from regraft.sampling.parameters import Sampling, given_fields, per_prompt
 from regraft.sampling.resolution import ResolvedSampling, SamplingDefaults
 from regraft.text import chat, joins
-from regraft.text.prompts import Prompt, PromptReader, refuse, split_prompts
+from regraft.text.prompts import ModelLimits, Prompt, PromptReader, refuse, split_prompts
 
 _Samples = tuple[list[GenerateRequest], bool]
 MAX_SAMPLES_IN_CALL = 1 << 20  # beyond each prompt's first. At about 2 kB each, more would exhaust a small machine
@@ -29,13 +32,22 @@ class RequestBuilder:
     """
 
     def __init__(
-        self, stepper: AnyStepper, model: Any, tokenizer: Any, defaults: SamplingDefaults, key: object
+        self, loop: Loop, stepper: AnyStepper, model: Any, tokenizer: Any, processor: Any, defaults: SamplingDefaults
     ) -> None:
-        self._model, self._tokenizer, self._defaults, self._key = model, tokenizer, defaults, key
+        self._model, self._tokenizer, self._defaults, self._key = model, tokenizer, defaults, loop.key
         self.prepared, self._max_length = stepper.prepared, stepper.max_length
         self._has_encoder = bool(model.config.is_encoder_decoder)
-        sizes = self.prepared.vocabulary, self.prepared.embedding_width, self._max_length
-        self.reader = PromptReader(tokenizer, *sizes, functools.partial(zeros_change_nothing, model))
+        self._processor = processor
+        limits = ModelLimits(
+            self.prepared.vocabulary,
+            self.prepared.embedding_width,
+            self._max_length,
+            functools.partial(zeros_change_nothing, model),
+            count_token_types(base := base_of(model)),
+            base.main_input_name if reads_media(base) else None,
+            placeholders_of(base),
+        )
+        self.reader = PromptReader(tokenizer, limits)
 
     def generate(self, prompts: Any, sampling: Any = None, add_special_tokens: bool = True, **fields: Any) -> _Samples:
         read, single = self.reader.read(prompts, add_special_tokens)
@@ -44,8 +56,11 @@ class RequestBuilder:
 
     def chat(self, messages: Any, sampling: Any = None, tools: Any = None, **fields: Any) -> _Samples:
         template = {name: fields.pop(name, None) for name in ("continue_final_message", "chat_template_kwargs")}
-        prompts, single = chat.render(self._tokenizer, messages, tools=tools, **template, max_length=self._max_length)
-        requests, sampled = self._generating([self.reader.check(prompt) for prompt in prompts], sampling, fields)
+        prompts, single = chat.render(
+            self._tokenizer, messages, tools=tools, **template, max_length=self._max_length, processor=self._processor
+        )
+        checked = [self.reader.check(prompt() if callable(prompt) else prompt) for prompt in prompts]
+        requests, sampled = self._generating(checked, sampling, fields)
         for request in requests:
             request.parse = functools.partial(chat.with_message, self._tokenizer, tools=tools)
         return requests, single and not sampled

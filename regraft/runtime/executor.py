@@ -48,6 +48,7 @@ class StepKind(NamedTuple):
     adapters: bool = False
     hidden_states: bool = False
     stops: tuple[Site, ...] = ()
+    token_types: bool = False
 
 
 class _Failure(NamedTuple):
@@ -90,7 +91,9 @@ class Executor:
     def replay_for(self, inputs: StepInputs, hooks: HookBridge | None = None, record: bool = True) -> Replay | None:
         """With `hooks`, one that stops for them. Without `record`, only one that has been made."""
         stops = hooks.sites if hooks and not inputs.hidden_states else ()
-        kind = StepKind(inputs.head, "adapters" in inputs.named, inputs.hidden_states, stops)
+        kind = StepKind(
+            inputs.head, "adapters" in inputs.named, inputs.hidden_states, stops, "token_types" in inputs.named
+        )
         if "embeddings" in inputs.named or not (record or kind in self._replays):
             return None
         return self._replay(kind, hooks)
@@ -199,6 +202,8 @@ class Executor:
             named["rope_lengths"] = [original] * tokens
         if kind.adapters:
             named["adapters"] = [token % 2 for token in range(tokens)]
+        if kind.token_types:
+            named["token_types"] = [token % 2 for token in range(tokens)]
         segment, pages = Segment(0, tokens, 0, -1, storage.scratch_slot), [storage.scratch_pages]
         inputs = StepInputs(kind.head, [segment], [pages * len(storage.page_pools)], named, kind.hidden_states)
         storage.batch.fill(inputs.segments, inputs.pages)

@@ -55,11 +55,15 @@ def _mixed_inputs(chunks: list[Chunk], model: PagedModel) -> StepInputs:
     kind, rope = kind_of(chunks[0].request), model.rope_scaling
     inputs, embeddings = StepInputs.empty(kind.head), []
     inputs.hidden_states = kind.hidden_states
+    if any(request.prompt.token_types for request, _, _ in chunks):
+        inputs.named["token_types"] = []
     for request, count, wanted in chunks:
         sequence, prompt = request.sequence, request.prompt
         start, end = sequence.computed, sequence.computed + count
         ids = sequence.tokens[start:end] + request.draft[: count - 1]
         inputs.add(sequence, ids, model.positions(prompt.token_ids and sequence.tokens, start, end), wanted)
+        if "token_types" in inputs.named:
+            inputs.named["token_types"] += prompt.token_types[start:end] if prompt.token_types else [0] * count
         if rope.original:
             inputs.named.setdefault("rope_lengths", []).extend(rope.of_tokens(range(start, end), *request.lengths()))
         if kind.embeddings and prompt.embeddings is not None:

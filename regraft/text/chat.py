@@ -5,7 +5,7 @@ import dataclasses
 import numbers
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,8 @@ def render(
     continue_final_message: bool | str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     max_length: int | None = None,
-) -> tuple[list[Prompt | str], bool]:
+    processor: Any = None,
+) -> tuple[Sequence[Prompt | str | Callable[[], Prompt | str]], bool]:
     """Each conversation as a prompt, or in its place the cause of its being bad; and whether a single one was given.
 
     If `continue_final_message` is None, a conversation that ends with the assistant's message is continued, as in

@@ -1,5 +1,6 @@
 """Reads every kind of prompt into token ids or embeddings."""
 
+import dataclasses
 import functools
 import numbers
 import re
@@ -11,7 +12,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from regraft.adapter.media.inputs import InputRow
 from regraft.errors import RequestError, describe
+from regraft.text import model_inputs
 
 _EMPTY = "it is empty; give at least one token"
 _KINDS = "give a string, token ids or a float tensor of embeddings"
@@ -19,6 +22,7 @@ _KINDS = "give a string, token ids or a float tensor of embeddings"
 _DESCRIPTIONS = (
     "offset_mapping", "length", "special_tokens_mask", "overflow_to_sample_mapping", "num_truncated_tokens",
 )  # fmt: skip
+_BATCHES = (torch.Tensor, np.ndarray, list)
 _CAUSES_SHOWN = 5
 _INDICES_SHOWN = 10
 _PIECE = 1 << 14  # characters of a long text that are tokenised at a time, to count its tokens
@@ -34,9 +38,32 @@ class Prompt:
     embeddings: torch.Tensor | None = None  # [tokens, hidden], in the caller's dtype and on the caller's device
     turn: Literal["new", "continued"] | None = None  # in a conversation, the message that the output is to be
     reply: str | None = None  # and the text that this message has so far, with the template's markers
+    token_types: list[int] | None = None  # for an encoder, which of a pair's texts each token is in; None is all 0
+    inputs: InputRow | None = None  # what came with the tokens, or for a speech model in their place
 
     def __len__(self) -> int:
         return len(self.token_ids if self.embeddings is None else self.embeddings)
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    """What a model can be given.
+
+    Attributes:
+        max_length: The limit in tokens, by which a huge text is refused without being tokenised whole.
+        zeros_change_nothing: Whether the model gives the same with and without an input of this name that is all 0.
+        token_types: How many it has, if the engine applies them.
+        main_input: If it reads media, the name of the input that has a row for each request.
+        placeholders: The tokens that stand for media.
+    """
+
+    vocabulary: int
+    hidden_size: int
+    max_length: int | None = None
+    zeros_change_nothing: Callable[[str], bool] = lambda _: False
+    token_types: int = 0
+    main_input: str | None = None
+    placeholders: frozenset[int] = frozenset()
 
 
 def refuse(causes: Mapping[int, str]) -> None:
@@ -92,6 +119,9 @@ class _Row:
     row: Any
     mask: Any
     others: Mapping[Any, Any]  # the output's other keys, with this row's part of each where it has one
+    output: Mapping[Any, Any]
+    number: int
+    count: int
 
 
 def _rows(value: Any, count: int, single: bool) -> list[Any]:
@@ -100,12 +130,17 @@ def _rows(value: Any, count: int, single: bool) -> list[Any]:
     return list(value) if has_rows and len(value) == count else [value] * count
 
 
-def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
-    """The separate prompts, and whether the caller gave one prompt rather than a collection."""
+def split_prompts(prompts: Any, main_input: Any = None) -> tuple[list[Any], bool]:
+    """The separate prompts, and whether the caller gave one prompt rather than a collection.
+
+    A mapping that holds no tokens has a prompt for each row of `main_input`.
+    """
     if isinstance(prompts, Mapping):
         key = next((key for key in ("inputs_embeds", "input_ids") if prompts.get(key) is not None), None)
         if key is None:
-            return [prompts], True
+            count = len(prompts[main_input]) if isinstance(prompts.get(main_input), _BATCHES) else 0
+            rows = [_Row(None, None, {}, prompts, at, count) for at in range(count)]
+            return rows or [prompts], not rows
         rows, single = split_prompts(prompts[key])
         mask = prompts.get("attention_mask")
         others = {
@@ -119,7 +154,8 @@ def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
         if len(masks) != len(rows):
             raise RequestError(f"{key} has {len(rows)} rows but attention_mask has {len(masks)}. Give one for each.")
         parts = ({name: values[at] for name, values in others.items()} for at in range(len(rows)))
-        return [_Row(*each) for each in zip(rows, masks, parts, strict=True)], single
+        numbered = enumerate(zip(rows, masks, parts, strict=True))
+        return [_Row(*each, prompts, at, len(rows)) for at, each in numbered], single
     if isinstance(prompts, str | bytes | bytearray) or _is_scalar(prompts):
         return [prompts], True
     if _is_array(prompts):
@@ -149,32 +185,18 @@ def too_long(tokenizer: Any, text: str, max_length: int | None) -> str | None:
 
 
 class PromptReader:
-    """Reads the prompts of one model.
+    """Reads the prompts of one model."""
 
-    Args:
-        max_length: The limit in tokens, by which a huge text is refused without being tokenised whole.
-        zeros_change_nothing: Whether the model gives the same with and without an input of this name that is all 0.
-    """
-
-    def __init__(
-        self,
-        tokenizer: Any,
-        vocab_size: int,
-        hidden_size: int,
-        max_length: int | None = None,
-        zeros_change_nothing: Callable[[str], bool] = lambda _: False,
-    ) -> None:
-        self._tokenizer = tokenizer
-        self.max_length = max_length
-        self._zeros_change_nothing = functools.cache(zeros_change_nothing)
-        self._vocab_size = vocab_size
-        self._hidden_size = hidden_size
+    def __init__(self, tokenizer: Any, limits: ModelLimits) -> None:
+        self._tokenizer, self._limits, self.max_length = tokenizer, limits, limits.max_length
+        self._zeros_change_nothing = functools.cache(limits.zeros_change_nothing)
+        self._batch: tuple[Any, dict[str, Any], dict[int, str]] = (None, {}, {})  # the last, with its bad rows
 
     def read(
         self, prompts: Any, add_special_tokens: bool = True, allow_empty: bool = False
     ) -> tuple[list[Prompt | str], bool]:
         """Each prompt, or in its place the cause of its being bad; and whether a single prompt was given."""
-        items, single = split_prompts(prompts)
+        items, single = split_prompts(prompts, self._limits.main_input)
         encoded = iter(self._encode([item for item in items if isinstance(item, str)], add_special_tokens))
         results: list[Prompt | str] = []
         for item in items:
@@ -184,17 +206,23 @@ class PromptReader:
                 result = str(error)
             # An empty string is refused even where the tokenizer would make a lone BOS of it.
             is_empty = isinstance(result, Prompt) and (not len(result) or (isinstance(item, str) and not item))
+            is_empty = is_empty and not (result.inputs and "input_ids" not in result.inputs.batch)  # type: ignore[union-attr]
             results.append(_EMPTY if is_empty and not allow_empty else self.check(result))
+        self._batch = None, {}, {}
         return results, single
 
     def check(self, prompt: Prompt | str) -> Prompt | str:
         """The prompt, or the cause if one of its ids is outside the vocabulary. A cause is passed through."""
-        if isinstance(prompt, str) or not (ids := prompt.token_ids) or (min(ids) >= 0 and max(ids) < self._vocab_size):
+        size = self._limits.vocabulary
+        if isinstance(prompt, str) or not (ids := prompt.token_ids) or (min(ids) >= 0 and max(ids) < size):
             return prompt
-        position = next(at for at, token in enumerate(ids) if not 0 <= token < self._vocab_size)
+        replaced = self._limits.placeholders if prompt.inputs else ()
+        outside = (at for at, token in enumerate(ids) if not 0 <= token < size and token not in replaced)
+        if (position := next(outside, None)) is None:
+            return prompt
         return (
             f"token id {ids[position]} at position {position} is outside the model's vocabulary "
-            f"(0 to {self._vocab_size - 1}); use the model's own tokenizer"
+            f"(0 to {size - 1}); use the model's own tokenizer"
         )
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[Prompt | str]:
@@ -239,13 +267,42 @@ class PromptReader:
         return Prompt([int(value) for value in ids])
 
     def _read_row(self, item: _Row) -> Prompt:
-        if unused := [name for name, value in item.others.items() if not self._changes_nothing(name, value)]:
-            raise _BadPromptError(
-                f"it has {', '.join(map(str, unused))}, which the engine does not apply; "
-                "give only input_ids or inputs_embeds, with any attention_mask"
-            )
+        if item.row is None:
+            return Prompt([], inputs=self._input_row(item))
         prompt = self._read_one(item.row)
+        if self._limits.main_input and (self._batch[0] is item.output or self._has_media(item)):
+            prompt = dataclasses.replace(prompt, inputs=self._input_row(item))
+        else:
+            given = {name: value for name, value in item.others.items() if not self._changes_nothing(name, value)}
+            if self._limits.token_types and "token_type_ids" in given:
+                prompt = dataclasses.replace(prompt, token_types=self._types(given.pop("token_type_ids"), len(prompt)))
+            if given:
+                raise _BadPromptError(
+                    f"it has {', '.join(map(str, given))}, which the engine does not apply; "
+                    "give only input_ids or inputs_embeds, with any attention_mask"
+                )
         return prompt if item.mask is None else _unpadded(prompt, item.mask)
+
+    def _has_media(self, item: _Row) -> bool:
+        return not all(self._changes_nothing(name, item.output[name]) for name in item.others)
+
+    def _input_row(self, item: _Row) -> InputRow:
+        if self._batch[0] is not item.output:
+            try:
+                batch = model_inputs.as_batch({key: x for key, x in item.output.items() if key not in _DESCRIPTIONS})
+            except model_inputs.BadInputsError as error:
+                raise _BadPromptError(*error.args) from None
+            self._batch = item.output, batch, model_inputs.faults(batch, item.count)
+        _, batch, causes = self._batch
+        if item.number in causes:
+            raise _BadPromptError(causes[item.number])
+        return InputRow(batch, item.number, item.count)
+
+    def _types(self, given: Any, length: int) -> list[int]:
+        types, count = given.tolist() if hasattr(given, "tolist") else given, self._limits.token_types
+        if not isinstance(types, list | tuple) or len(types) != length or any(x not in range(count) for x in types):
+            raise _BadPromptError(f"its token_type_ids must be a number below {count} for each of its {length} tokens")
+        return list(map(int, types))
 
     def _changes_nothing(self, name: Any, value: Any) -> bool:
         try:
@@ -259,7 +316,7 @@ class PromptReader:
     def _read_mapping(self, item: Mapping[Any, Any]) -> Prompt:
         if "role" in item:
             raise _BadPromptError("it is a chat message; use engine.chat")
-        rows, _ = split_prompts(item)
+        rows, _ = split_prompts(item, self._limits.main_input)
         if len(rows) != 1:
             raise _BadPromptError(f"it is a batch of {len(rows)} prompts; give the batch itself, not in a list")
         if rows[0] is item:
@@ -269,10 +326,10 @@ class PromptReader:
     def _read_embeddings(self, embeddings: torch.Tensor) -> Prompt:
         if embeddings.ndim == 3 and len(embeddings) == 1:
             embeddings = embeddings[0]
-        if embeddings.ndim != 2 or embeddings.shape[1] != self._hidden_size:
+        if embeddings.ndim != 2 or embeddings.shape[1] != self._limits.hidden_size:
             raise _BadPromptError(
                 f"it is a float tensor of shape {list(embeddings.shape)}; "
-                f"give embeddings as [tokens, {self._hidden_size}], and token ids as integers"
+                f"give embeddings as [tokens, {self._limits.hidden_size}], and token ids as integers"
             )
         if not embeddings.isfinite().all():
             raise _BadPromptError("its embeddings hold NaN or infinity; check how they were computed")
@@ -285,6 +342,8 @@ def _unpadded(prompt: Prompt, mask: Any) -> Prompt:
     if not isinstance(flags, list | tuple) or len(flags) != len(prompt) or any(flag not in (0, 1) for flag in flags):
         raise _BadPromptError(f"its attention_mask must be a 0 or a 1 for each of its {len(prompt)} tokens")
     kept = [position for position, flag in enumerate(flags) if flag]
+    if types := prompt.token_types:
+        prompt = dataclasses.replace(prompt, token_types=[types[position] for position in kept])
     if prompt.embeddings is not None:
-        return Prompt([], prompt.embeddings[kept])
-    return Prompt([prompt.token_ids[position] for position in kept])
+        return dataclasses.replace(prompt, embeddings=prompt.embeddings[kept])
+    return dataclasses.replace(prompt, token_ids=[prompt.token_ids[position] for position in kept])

@@ -8,7 +8,7 @@ from regraft import RequestError
 from regraft.engine.request_builder import MAX_SAMPLES_IN_CALL
 from regraft.sampling import schemas
 from regraft.sampling.parameters import MAX_SAMPLES
-from regraft.text.prompts import PromptReader
+from regraft.text.prompts import ModelLimits, PromptReader
 from tests.engine.harness import paged
 from tests.saved import TEMPLATE
 from tests.text.toy_tokenizers import byte_level, word_piece
@@ -53,7 +53,9 @@ def test_a_huge_conversation_is_rendered_once(engine, monkeypatch):
 
 def test_a_long_text_with_few_tokens_is_read():
     tokenizer = word_piece()
-    (prompt,), _ = PromptReader(tokenizer, len(tokenizer), 4, max_length=8).read("the" + " " * 100_000 + "cat")
+    (prompt,), _ = PromptReader(tokenizer, ModelLimits(len(tokenizer), 4, max_length=8)).read(
+        "the" + " " * 100_000 + "cat"
+    )
     assert prompt.token_ids == tokenizer.encode("the cat")
 
 

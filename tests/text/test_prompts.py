@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from regraft.errors import RequestError
-from regraft.text.prompts import Prompt, PromptReader, refuse
+from regraft.text.prompts import ModelLimits, Prompt, PromptReader, refuse
 from tests.text.toy_tokenizers import BOS, byte_level
 
 TOKENIZER = byte_level()
-READER = PromptReader(TOKENIZER, len(TOKENIZER), 4)
+READER = PromptReader(TOKENIZER, ModelLimits(len(TOKENIZER), 4))
 TEXTS = ["the cat sat on the mat", "dog"]
 IDS = [TOKENIZER.encode(text) for text in TEXTS]
 
@@ -104,7 +104,7 @@ def test_a_bad_prompt_is_replaced_by_its_cause(bad, cause):
 
 
 def test_text_needs_a_tokenizer():
-    (text, ids), _ = PromptReader(None, 9, 4).read(["dog", [1]])
+    (text, ids), _ = PromptReader(None, ModelLimits(9, 4)).read(["dog", [1]])
     assert "no tokenizer" in text
     assert isinstance(ids, Prompt)
 

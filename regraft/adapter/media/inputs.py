@@ -1,0 +1,29 @@
+"""A processor's output, and which models read one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_PLACEHOLDER_FIELDS = [f"{medium}_token_{end}" for medium in ("image", "video", "audio") for end in ("id", "index")]
+
+
+@dataclass(frozen=True, eq=False)
+class InputRow:
+    """One request of a processor's output. Only the model's own code knows which media go with which row."""
+
+    batch: Mapping[str, Any]  # as `generate` takes it, with any padding; all its rows hold the same object
+    row: int
+    rows: int
+
+
+def reads_media(model: Any) -> bool:
+    """Whether it takes more than a text to go on from: pictures, sound, or the input of an encoder."""
+    modalities = [model.input_modalities] if isinstance(model.input_modalities, str) else model.input_modalities
+    has_parts = model.config.is_encoder_decoder or model.config.get_text_config(decoder=True) is not model.config
+    return bool(model.can_generate() and (has_parts or set(modalities) != {"text"}))
+
+
+def placeholders_of(model: Any) -> frozenset[int]:
+    """The tokens that stand for a medium's features, as far as the config names them."""
+    named = (getattr(model.config, field, None) for field in _PLACEHOLDER_FIELDS) if reads_media(model) else ()
+    return frozenset(token for token in named if isinstance(token, int) and token >= 0)
