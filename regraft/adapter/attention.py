@@ -31,6 +31,7 @@ def paged_attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, dim] -> [1, tokens, heads, value_dim]"""
@@ -40,7 +41,10 @@ def paged_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     scoring = Scoring(scale, float(softcap or 0), float_parameter(s_aux))
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return step.calls[len(step.attention_pages)].attend(step, queries, keys, values, scoring)[None], None
+    call = step.calls[len(step.attention_pages)]
+    # It is a table from `adapt_biases`, or else the zeros that the probe saw in cross-attention.
+    bias = None if call.mask_spec.cross else float_parameter(position_bias)
+    return call.attend(step, queries, keys, values, scoring, bias)[None], None
 
 
 def plan_calls(seen: Sequence[SeenAttention], backend: Backend) -> list[AttentionCall]:

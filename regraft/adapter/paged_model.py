@@ -18,7 +18,12 @@ from regraft.adapter.check import verify
 from regraft.adapter.check.comparison import EXACT, INTEGERS, MismatchError
 from regraft.adapter.check.probe import Probe
 from regraft.adapter.check.row_check import require_independent_rows
+from regraft.adapter.media import sources
+from regraft.adapter.media.inputs import reads_media
+from regraft.adapter.media.layers import Additions, Field, around_layers, list_of_layers, with_additions
+from regraft.adapter.media.rows import MediaRows, fields_of, media_input
 from regraft.adapter.mixers import adapt_mixers
+from regraft.adapter.positions import adapt_biases, adapt_decoder
 from regraft.adapter.rewrite.quantizing import count_quantized
 from regraft.adapter.rewrite.twin import twin, widen, wrap_outside
 from regraft.attention_backends.paged import AttentionCall
@@ -27,6 +32,7 @@ from regraft.cache.step import Step
 from regraft.cache.storage import Memory, ProbeStorage
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
+from regraft.kernels.batch import Segment
 from regraft.kernels.operations import TakeRows
 from regraft.layers.lora import selected, selecting
 
@@ -73,18 +79,24 @@ class PagedModel:
     """
 
     head_input_width = 0
+    has_position_table = False  # that `adapt_decoder` has found
+    source_may_be_padded = False  # whether an encoder's attention is of the kind that padding does not change
 
     def __init__(self, model: Any, backend: Backend, dtype: torch.dtype, vocabulary: int) -> None:
         self.backend, self.dtype, self.has_head = backend, dtype, model.can_generate()
         self._offset = 0
         self.rounded = rounds_inputs(model, backend, dtype)
+        self.has_source = bool(model.config.is_encoder_decoder)
         probe = Probe.of(model, backend)
         ids = verify.probe_ids(vocabulary, 0, backend.device)
+        if self.has_source:
+            probe.source_length, self.probe_states = sources.PROBE_STATES, sources.probe_states(model, backend.device)
+            self.source_may_be_padded = sources.uses_interface(model.get_encoder())
         with noting_calls(probe.model) as stock_calls:
-            expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
+            expected = self._stock_outputs(probe, ids)
         self.saw_nan = bool(expected.isnan().any())  # then the check of the whole shows little
         self.mask_specs = {seen.mask_spec for seen in probe.attention}
-        self.causal = all(mask_spec.causal for mask_spec in self.mask_specs)
+        self.causal = all(mask_spec.causal or mask_spec.cross for mask_spec in self.mask_specs)
         if self.has_head and not self.causal:
             raise UnsupportedModelError("its attention sees later tokens, so nothing can be cached")
         calls = attention.plan_calls(probe.attention, backend)
@@ -95,6 +107,12 @@ class PagedModel:
         self.replaced = collections.Counter(kinds + adapt_mixers(self.module))
         if not self.replaced:
             raise UnsupportedModelError("it does not call transformers' attention interface")
+        self.layers = list_of_layers(model, probe.attention[0].name) if probe.attention and reads_media(model) else None
+        adapt_biases(self.module, {probe.names[id(x.biased_by)] for x in probe.attention if x.biased_by})
+        if self.has_source:
+            self._adapt_decoder(ids)
+        elif self.layers:
+            around_layers(self.module, self.layers, with_additions)
         self.rope_scaling = lengths.adapt_rotary(self.module)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
             wrap_outside(head, _on_logit_rows)
@@ -108,35 +126,95 @@ class PagedModel:
         with noting_calls(self.wide_module) as paged_calls:
             specs = self._check_whole(probe, ids, expected, vocabulary, errors)
         self.absorbed = stock_calls - paged_calls  # modules whose work a kernel does, so that their hooks cannot fire
+        if self.has_source:  # a hook would see no encoder, and cross-attention on a stand-in for its states
+            self.absorbed = {name for name, _ in model.named_modules()}
         self.error = max(errors)
         self.specs = CacheSpecs([dataclasses.replace(spec, dtype=dtype) for spec in specs.paged], specs.states)
         self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
 
-    def forward(self, memory: Memory, inputs: Mapping[str, Tensor], head: bool, module: Any = None) -> Tensor:
+    def _adapt_decoder(self, ids: Tensor) -> None:
+        def run(model: Any, ids: Tensor) -> None:
+            model(**self.text_inputs(ids[None], self.dtype), use_cache=False)
+
+        if not (self.layers and any(mask_spec.cross for mask_spec in self.mask_specs)):
+            raise UnsupportedModelError("its decoder does not read the encoder through the attention interface")
+        length = lengths.trained_length(self.module)
+        self.has_position_table = adapt_decoder(self.module, self.layers, run, ids, length)
+
+    def text_inputs(self, ids: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+        """The model's own arguments for ids [1, tokens]. An encoder-decoder gets noise as its encoder's states."""
+        return sources.decoder_inputs(ids, self.probe_states.to(dtype)) if self.has_source else {"input_ids": ids}
+
+    def _stock_outputs(self, probe: Probe, ids: Tensor) -> Tensor:
+        inputs = self.text_inputs(ids[None], torch.float32)
+        return probe.watch(functools.partial(outputs_of, head=self.has_head, **inputs))
+
+    def forward(
+        self, memory: Memory, inputs: Mapping[str, Tensor], head: bool, module: Any = None, fields: Sequence[Field] = ()
+    ) -> Tensor:
         """One step, which gives [logit rows, width]. `module` may be `wide_module`, or a twin. The inputs are:
 
         ids [tokens], or in their place embeddings [tokens, hidden].
         positions [tokens].
         rope_lengths [tokens], if the rotary frequencies depend on the length: the length that decides each token's.
         adapters [tokens], if a request has one: the number of each token's LoRA adapter.
+        media [tokens, width], if there are `fields`: what media add to the layers' arguments.
         token_types [tokens], if a request of an encoder has any but 0.
         logit_rows [logit rows]: the rows whose outputs are wanted.
         """
         positions, logit_rows = inputs["positions"], inputs["logit_rows"]
         rope_lengths = inputs.get("rope_lengths", positions)
-        step = Step(self.backend, memory, positions, rope_lengths, logit_rows, calls=self._calls)
-        embedded = inputs.get("embeddings")
-        given = {"input_ids": inputs["ids"][None]} if embedded is None else {"inputs_embeds": embedded[None]}
-        given["position_ids"] = (positions + self._offset if self._offset else positions)[None]
+        step = Step(self.backend, memory, positions, rope_lengths, logit_rows, self._calls, inputs.get("ids"))
+        step.additions = Additions(fields, inputs["media"]) if fields else None
+        embedded, module = inputs.get("embeddings"), self.module if module is None else module
+        given = (
+            self.text_inputs(inputs["ids"][None], module.dtype)
+            if embedded is None
+            else {"inputs_embeds": embedded[None]}
+        )
+        if not self.has_source:
+            given["position_ids"] = (positions + self._offset if self._offset else positions)[None]
         if "token_types" in inputs:
             given["token_type_ids"] = inputs["token_types"][None]
         with step.running(), selecting(inputs["adapters"][:, None] if "adapters" in inputs else selected.get()):
-            out = outputs_of(self.module if module is None else module, head, **given)
+            out = outputs_of(module, head, **given)
             if len(step.attention_pages) != len(self._calls):
                 raise UnsupportedModelError("the number of its attention calls changes from step to step")
             if step.head_input is None:
                 return self.backend.run(TakeRows(), logit_rows, out)
             return torch.cat([out, step.head_input], 1) if self.head_input_width else out
+
+    def write_sources(
+        self, memory: Memory, states: Sequence[Tensor], pages: Sequence[Sequence[Sequence[int]]], module: Any
+    ) -> None:
+        """Stores cross-attention's keys and values for the encoder's `states`, [length, width] for each request."""
+        ends = itertools.accumulate(map(len, states))
+        memory.batch.fill([Segment(end - len(x), len(x), 0) for end, x in zip(ends, states, strict=True)], pages)
+        zero = torch.zeros(1, dtype=torch.long, device=self.backend.device)  # the decoder needs some token to run on
+        step = Step(self.backend, memory, zero, zero + 1, zero, self._calls, zero, writes_sources=True)
+        with step.running():
+            module(**sources.decoder_inputs(zero[None], torch.cat(list(states)).to(module.dtype)), use_cache=False)
+
+    def outputs_with(self, found: MediaRows | sources.Source, token: int) -> Tensor:
+        """[2, vocabulary]: the logits after a prompt and after one more token, from a step for each."""
+        device, media = self.backend.device, found if isinstance(found, MediaRows) else None
+        ids = [*(found.ids if isinstance(found, MediaRows) else found.start), token]
+        states = None if isinstance(found, MediaRows) else found.states
+        source = 1 if states is None else len(states)
+        storage, outputs = ProbeStorage(self.backend, 1, max(len(ids), source)), []
+        if states is not None:
+            self.write_sources(storage, [states], [storage.table(0)], self.module)
+        for start, end in itertools.pairwise([0, len(ids) - 1, len(ids)]):
+            _, numbers = verify.fill(storage, [(0, start, end - start)], device, source)
+            inputs = {
+                "ids": torch.tensor(ids[start:end], device=device),
+                "positions": torch.tensor(media.positions_between(start, end), device=device) if media else numbers,
+                "rope_lengths": torch.full_like(numbers, end),
+                "logit_rows": numbers[-1:] - start,
+                "media": media_input(chunks := [(media, start, end)], fields := fields_of(chunks), device),
+            }
+            outputs.append(self.forward(storage, inputs, True, fields=fields))
+        return torch.cat(outputs)[:, : -self.head_input_width or None]
 
     def append_head_input(self) -> int:
         """From now on each row of logits is followed by the head's input. Returns the width of that."""
@@ -167,9 +245,16 @@ class PagedModel:
 
     def wide_outputs(self, ids: Tensor) -> Tensor:
         """What the self-check compares: the outputs for `ids` in float32, from steps that hold other requests too."""
-        embedding, storage = self.wide_module.get_input_embeddings(), ProbeStorage(self.backend, 3, verify.TOKENS)
         with self._in_float32() as forward:
-            return verify.run_packed(forward, embedding, ids, storage, self.causal)
+            return self._run_packed(forward, ids, ProbeStorage(self.backend, 3, verify.TOKENS))
+
+    def _run_packed(self, forward: Callable[..., Tensor], ids: Tensor, storage: ProbeStorage) -> Tensor:
+        decoder = self.wide_module.get_decoder() if self.has_source else self.wide_module
+        if self.has_source:
+            others = torch.full_like(self.probe_states, torch.nan)
+            pages = [storage.table(request) for request in (1, 0, 2)]
+            self.write_sources(storage, [others, self.probe_states, others], pages, self.wide_module)
+        return verify.run_packed(forward, decoder.get_input_embeddings(), ids, storage, self.causal)
 
     @contextlib.contextmanager
     def _in_float32(self) -> Iterator[Callable[..., Tensor]]:
@@ -187,9 +272,9 @@ class PagedModel:
         for seed, self._offset in attempts:
             if seed:
                 ids = verify.probe_ids(vocabulary, seed, self.backend.device)
-                expected = probe.watch(functools.partial(outputs_of, head=self.has_head, input_ids=ids[None]))
+                expected = self._stock_outputs(probe, ids)
             storage = ProbeStorage(self.backend, 3, verify.TOKENS)
-            actual = verify.run_packed(forward, self.wide_module.get_input_embeddings(), ids, storage, self.causal)
+            actual = self._run_packed(forward, ids, storage)
             if actual.isnan().any() and not expected.isnan().any():
                 raise MismatchError("one request's values leak into another's when they share a step")
             try:

@@ -21,6 +21,8 @@ from regraft.adapter.check.stock_code import restore_stock_code
 from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.lora.modules import add_adapters, with_saved_weights
+from regraft.adapter.media.encoder import MediaEncoder
+from regraft.adapter.media.inputs import writes_text
 from regraft.adapter.paged_model import PagedModel, rounds_inputs
 from regraft.adapter.rewrite.modules import Rewrite
 from regraft.adapter.rewrite.peft_layers import expert_layers, keep_low_rank, settle_peft_layers
@@ -28,27 +30,33 @@ from regraft.adapter.rewrite.quantizing import require_quantized
 from regraft.adapter.rewrite.twin import twin
 from regraft.errors import UnsupportedModelError, describe
 from regraft.kernels import choose_backend
-from regraft.kernels.backend import FLOAT_DTYPES
+from regraft.kernels.backend import FLOAT_DTYPES, Backend
 from regraft.kernels.derived import Derived
 from regraft.layers.lora import selecting
 from regraft.options import EngineOptions
+from regraft.torch_compat import pre_hooks_of
 
 
 def _token_embedding(model: Any) -> Any:
     name = type(model).__name__
+    reads_text = model.main_input_name == "input_ids"
     try:
-        embedding = model.get_input_embeddings()
+        has_encoder = model.config.is_encoder_decoder and not reads_text and model.can_generate()
+        embedding = (model.get_decoder() if has_encoder else model).get_input_embeddings()
     except NotImplementedError:  # custom code need not say which it is
         size = getattr(model.config, "vocab_size", None)
         embedding = next((each for each in model.modules() if getattr(each, "num_embeddings", 0) == size), None)
-    reads_text = model.main_input_name == "input_ids"
-    if not reads_text or getattr(getattr(embedding, "weight", None), "ndim", 0) != 2:
+    if not (reads_text or writes_text(model)) or getattr(getattr(embedding, "weight", None), "ndim", 0) != 2:
         raise UnsupportedModelError(
             f'{name} does not read tokens, as the engine needs. Use model.set_attn_implementation("regraft") instead.'
         )
     if embedding.weight.is_meta and not any(compat.accelerate_hook.name in vars(module) for module in model.modules()):
         raise UnsupportedModelError(f"{name} is on the meta device, with no weights. Load them, or use regraft.load.")
     return embedding
+
+
+def _private_twin(model: Any, backend: Backend) -> Any:
+    return faithfulness.keep_weights_private(twin(model), backend)
 
 
 class PreparedModel:
@@ -61,6 +69,7 @@ class PreparedModel:
 
     rewrite: Rewrite | None
     unpaged: Any  # an ordinary transformers model, on the same kernels
+    _media: MediaEncoder | None = None
     _updates: Updates | None = None  # None if any change takes a rebuild
 
     def __init__(
@@ -86,6 +95,7 @@ class PreparedModel:
 
         self.reason: str | None = None
         self._strict, quantization = options.strict, options.quantization
+        self._quantized = bool(quantization)
         self._absorbed: dict[str, torch.nn.Module] = {}
         self._hooked_before: list[str] = []
         self.parameters = sum(parameter.numel() for parameter in source.parameters())
@@ -140,7 +150,8 @@ class PreparedModel:
         reads_weights = adapters and add_adapters(model, [*adapters.values()], self.backend, self.dtype)
         paged = None if self.reason else self._paged_if_possible(source, model)
         self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, self.backend.device)
-        self.unpaged = model
+        self.unpaged, self._media = model, None
+        self.has_position_table |= bool(paged and paged.has_position_table)
         for name in (name for name in self.adapters if name not in checked and self.rewrite):
             self._check_adapter(model, name)
         self.hooks = HookBridge(source, self.model.module, can_replay=bool(paged))
@@ -155,6 +166,41 @@ class PreparedModel:
         if self.rewrite is None or self.watch.excused or self.hooks.have_written:
             return None
         (other := copy.copy(self))._finish(adapters, checked)  # noqa: SLF001
+        return other
+
+    @property
+    def media(self) -> MediaEncoder:
+        """That of a paged model, which is made on first use. Only the holder of the loop's lock may use it."""
+        assert isinstance(self.model, PagedModel)
+        if self._media is None:
+            own = self.unpaged if self._quantized or self.adapters else self._source
+            stock = functools.partial(_private_twin, own, self.backend)
+            self._media = MediaEncoder(self.model, self.unpaged, stock, self.decoder_vocabulary)
+        return self._media
+
+    @property
+    def decoder_vocabulary(self) -> int:
+        """The ids below this can be fed to the decoder, which may have fewer than an encoder."""
+        return min(self.vocabulary, self.logit_width) if self._source.config.is_encoder_decoder else self.vocabulary
+
+    def require_unhooked_media(self) -> None:
+        """Media are encoded outside the steps, where no hook runs."""
+        if self.hooks.active:
+            encoder, modules = self.media, dict(self._source.named_modules())
+            owners = [name for name in encoder.before_layers if f"{encoder.layers}.".startswith(name and f"{name}.")]
+            inside = [name for name in modules for tower in encoder.towers if f"{name}.".startswith(f"{tower}.")]
+            for name in (name for name in (*inside, *encoder.before_layers) if name in modules):
+                if is_hooked(modules[name]) and (name not in owners or pre_hooks_of(modules[name])):
+                    self._absorbed[name] = modules[name]
+                    raise UnsupportedModelError(f"{name or 'the model'} has a hook, which would not see the media")
+
+    def in_fallback_mode(self, error: Exception, adapters: Mapping[str, LoraFile]) -> Self:
+        """The same rewritten model, for media that the paged steps cannot take. Raises if the engine is strict."""
+        other = copy.copy(self)
+        other._give_up_paging(self._source, error)  # noqa: SLF001
+        other._rewritten = self._rewritten[0], other.reason  # noqa: SLF001
+        other._finish(adapters, adapters)  # noqa: SLF001
+        other._absorbed, other._hooked_before = self._absorbed, self._hooked()  # noqa: SLF001
         return other
 
     def length_limit(self, max_length: int | None) -> int:
@@ -181,6 +227,8 @@ class PreparedModel:
         changed = self._updates.take(changes.tensors)
         self.watch.accept(changes)
         self.hooks.note_update()
+        if self._media:
+            self._media.memory.clear()
         return changed
 
     @true_float32()
@@ -210,7 +258,7 @@ class PreparedModel:
         return [name for name, module in self._absorbed.items() if is_hooked(module)]
 
     def probe_ids(self, seed: int = 0) -> torch.Tensor:
-        return verify.probe_ids(self.vocabulary, seed, self.backend.device)
+        return verify.probe_ids(self.decoder_vocabulary, seed, self.backend.device)
 
     def _try_out(self, model: Any) -> None:
         with contextlib.suppress(Exception):  # a call that meets the error will report it
@@ -256,12 +304,16 @@ class PreparedModel:
     def _paged(self, model: Any) -> PagedModel:
         if self.rewrite is None:
             raise UnsupportedModelError("its weights are offloaded or on several devices")
-        if model.config.is_encoder_decoder:
-            raise UnsupportedModelError("it is an encoder-decoder model")
+        if model.config.is_encoder_decoder and not model.can_generate():
+            raise UnsupportedModelError("it is an encoder-decoder model with no language-model head")
         if self.dtype not in FLOAT_DTYPES:
             raise UnsupportedModelError(f"its weights are {self.dtype}")
         faithfulness.require_stock_attention(model)
-        paged = PagedModel(model, self.backend, self.dtype, self.vocabulary)
+        paged = PagedModel(model, self.backend, self.dtype, self.decoder_vocabulary)
+        if self._may_mix_distant_rows() and paged.has_source:
+            raise UnsupportedModelError(
+                "it is an encoder-decoder model with code from outside Hugging Face's libraries"
+            )
         if self._may_mix_distant_rows():
             self._require_independent_rows(paged)
         return paged
@@ -281,7 +333,7 @@ class PreparedModel:
         def check(seed: int) -> None:
             ids = self.probe_ids(seed)
             with selecting(adapter):
-                expected = faithfulness.wide_outputs(unpaged, self.backend, ids)
+                expected = faithfulness.wide_outputs(unpaged, self.backend, ids, with_encoder=not paged)
                 actual = paged.wide_outputs(ids) if paged else faithfulness.wide_outputs(model, self.backend, ids)
             verify.require_same_outputs("the engine's output", actual, expected, rounded)
 

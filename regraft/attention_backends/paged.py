@@ -25,14 +25,20 @@ class AttentionCall:
         if self.shares_with is not None:
             return step.attention_pages[self.shares_with]
         pages = step.next_pages(PagedSpec(keys.shape[1], keys.shape[2], values.shape[2], self.dtype, self.mask_spec))
-        step.backend.run(CacheWrite(pages), keys, values)
+        if self.mask_spec.cross == step.writes_sources:
+            step.backend.run(CacheWrite(pages), keys, values)
         return pages
 
-    def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """All are [tokens, heads, dim]."""
+    def attend(
+        self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, bias: Tensor | None = None
+    ) -> Tensor:
+        """All are [tokens, heads, dim]. Cross-attention's keys and values count only in the pass that writes them."""
         pages = self.store(step, keys, values)
         step.attention_pages.append(pages)
+        if step.writes_sources:
+            return queries.new_zeros(*queries.shape[:2], values.shape[2])
         if self.latent:
             queries = self.latent.absorb(step.backend, queries)
-        out = step.backend.run(PagedAttention(pages, scoring, self.mask_spec), queries)
+        ahead = () if step.ahead is None else (step.ahead,)
+        out = step.backend.run(PagedAttention(pages, scoring, self.mask_spec, bias), queries, *ahead)
         return self.latent.expand(step.backend, out) if self.latent else out

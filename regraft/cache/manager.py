@@ -1,11 +1,12 @@
 """Which request holds which pages and state slot. This is all plain integers."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from regraft.cache.pool import Pool
 from regraft.cache.prefix import Branches, extend_keys
+from regraft.cache.sources import CachedSource, SourcePages
 from regraft.kernels.operations import MaskSpec
 
 GIVEN_BACK = -1
@@ -31,7 +32,7 @@ class Capacity:
 
     def longest(self, limit: int) -> int:
         """The most tokens, up to `limit`, that a request can have with the cache to itself."""
-        fits = all(self.pages_for(limit, mask_spec) <= self.pages for mask_spec in self.groups)
+        fits = all(self.pages_for(limit, mask_spec) <= self.pages for mask_spec in self.groups if not mask_spec.cross)
         return limit if fits else self.pages * self.page_size
 
 
@@ -50,6 +51,18 @@ class CachedSequence:
     next_slot: int = -1  # where the running step writes
     keys: list[bytes] = field(default_factory=list)
     shared_pages: int = 0  # how many pages of the prompt an earlier prompt had too
+    marks: Mapping[int, bytes] = field(default_factory=dict)  # see `extend_keys`
+    spans: Sequence[range] = ()  # no step may end inside one
+    source: CachedSource | None = None
+
+    @property
+    def page_tables(self) -> list[array]:
+        """For every group, that of the source included."""
+        return [*self.tables, self.source.pages] if self.source else self.tables
+
+    def span_around(self, end: int) -> range | None:
+        """The one that a step would cut if it ended here."""
+        return next((span for span in self.spans if span.start < end < span.stop), None)
 
 
 class CacheManager:
@@ -62,14 +75,16 @@ class CacheManager:
     def reset(self) -> None:
         """Forget all content and all sequences. Those that were open must be made anew, not released."""
         capacity = self.capacity
-        self._pools = [(Pool(capacity.pages, capacity.idle_pages), mask_spec) for mask_spec in capacity.groups]
+        own = (mask_spec for mask_spec in capacity.groups if not mask_spec.cross)
+        self._pools = [(Pool(capacity.pages, capacity.idle_pages), mask_spec) for mask_spec in own]
+        self.sources = SourcePages(Pool(capacity.pages, capacity.idle_pages), self.page_size)
         self._slots = Pool(capacity.slots, capacity.idle_slots)
         self._branches = Branches()
         self._local_groups = [group for group, mask in enumerate(capacity.groups) if mask.window or mask.chunk]
 
     @property
     def pages_in_use(self) -> int:
-        return sum(pool.in_use for pool, _ in self._pools)
+        return sum(pool.in_use for pool, _ in self._pools) + self.sources.pool.in_use
 
     @property
     def states_in_use(self) -> int:
@@ -78,7 +93,8 @@ class CacheManager:
     @property
     def extents(self) -> list[int]:
         """How many pages of each group, and then slots, have ever been handed out."""
-        return [*(pool.extent for pool, _ in self._pools), self._slots.extent]
+        pools = [*(pool for pool, _ in self._pools), self.sources.pool][: len(self.capacity.groups)]
+        return [*(pool.extent for pool in pools), self._slots.extent]
 
     def announce(self, sequence: CachedSequence) -> None:
         """Learn of a prompt before it runs, so that an earlier one can leave its state where the two part."""
@@ -95,6 +111,8 @@ class CacheManager:
 
     def admit(self, sequence: CachedSequence, others: Sequence[CachedSequence]) -> bool:
         """Start a sequence on the longest cached prefix, if there is room for its tokens beside those of `others`."""
+        if sequence.source and not self.sources.admit(sequence.source):
+            return False
         pages = self._cached_pages(sequence)
         sequence.computed = pages * self.page_size
         for pool, mask_spec in self._pools:
@@ -174,6 +192,8 @@ class CacheManager:
                 source, table[-1] = table[-1], pool.take()
                 copies.append((group, source, table[-1]))
             child.tables.append(table)
+        if parent.source and child.source:
+            self.sources.fork(parent.source, child.source)
         if parent.slot >= 0:
             child.slot = self._slots.share(parent.slot)
         return copies
@@ -183,6 +203,8 @@ class CacheManager:
         for table, first, (pool, _) in zip(sequence.tables, sequence.first_held, self._pools, strict=False):
             for page in reversed(table[first:]):  # so that a prefix outlives its continuations
                 pool.give_back(page)
+        if sequence.source:
+            self.sources.release(sequence.source)
         for slot in {sequence.slot, sequence.next_slot} - {-1}:
             self._slots.give_back(slot)
         sequence.computed, sequence.tables, sequence.first_held, sequence.slot, sequence.next_slot = 0, [], [], -1, -1
@@ -198,7 +220,7 @@ class CacheManager:
 
     def _keys(self, sequence: CachedSequence, pages: int) -> list[bytes]:
         assert sequence.salt is not None
-        extend_keys(sequence.keys, sequence.tokens, pages, self.page_size, sequence.salt)
+        extend_keys(sequence.keys, sequence.tokens, pages, self.page_size, sequence.salt, sequence.marks)
         return sequence.keys[:pages]
 
     def _reusable_pages(self, sequence: CachedSequence) -> int:
@@ -239,7 +261,7 @@ class CacheManager:
 
     def _next_snapshot(self, sequence: CachedSequence, count: int) -> int:
         """State can be kept only where a step ends, so steps stop there."""
-        if self.capacity.slots and sequence.salt is not None:
+        if self.capacity.slots and sequence.salt is not None and not sequence.spans:
             full = sequence.computed // self.page_size
             for pages in range(full + 1, (sequence.computed + count) // self.page_size + 1):
                 if self._is_snapshot(sequence, pages):

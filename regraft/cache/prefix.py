@@ -3,13 +3,21 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], pages: int, page_size: int, salt: bytes) -> None:
-    """Make `keys[i]` name the first i + 1 pages of `tokens`, for i below `pages`. Equal keys mean equal content."""
+def extend_keys(
+    keys: list[bytes], tokens: Sequence[int], pages: int, page_size: int, salt: bytes, marks: Mapping[int, bytes] = {}
+) -> None:
+    """Make `keys[i]` name the first i + 1 pages of `tokens`, for i below `pages`. Equal keys mean equal content.
+
+    `marks` name what else goes into the model from a token on, such as a picture.
+    """
     for page in range(len(keys), pages):
-        content = array("q", tokens[page * page_size : (page + 1) * page_size]).tobytes()
+        start, end = page * page_size, (page + 1) * page_size
+        content = array("q", tokens[start:end]).tobytes()
+        if marks:
+            content += b"".join(marks.get(at, b"") for at in range(start, end))
         keys.append(hashlib.sha256((keys[-1] if keys else salt) + content).digest())
 
 

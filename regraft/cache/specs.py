@@ -34,5 +34,6 @@ class CacheSpecs:
 
     @property
     def groups(self) -> list[MaskSpec]:
-        """Calls with the same mask need the same positions, so they share page numbers."""
-        return self.shared_groups or list(dict.fromkeys(spec.mask_spec for spec in self.paged))
+        """Calls with the same mask need the same positions, so they share page numbers. A source's come last."""
+        masks = dict.fromkeys(spec.mask_spec for spec in self.paged)
+        return self.shared_groups or sorted(masks, key=lambda mask_spec: mask_spec.cross)

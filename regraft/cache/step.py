@@ -26,6 +26,10 @@ class Step:
     rope_lengths: Tensor  # [tokens]: the sequence length that decides each token's rotary frequencies
     logit_rows: Tensor  # the rows that the head is to see
     calls: Sequence[Any] = ()  # an `AttentionCall` for each that the pass will make
+    ids: Tensor | None = None  # [tokens], unless the step is given embeddings
+    additions: Any = None  # the `Additions` of media to the layers' arguments
+    ahead: Tensor | None = None  # [tokens]: how many later tokens each sees in the running layer
+    writes_sources: bool = False  # the pass only stores the keys and values of cross-attention
     head_input: Tensor | None = None  # [logit rows, width], once the head has been called
     attention_pages: list[Pages] = field(default_factory=list)  # what each attention call so far has read
     _paged_calls: int = 0

@@ -124,7 +124,7 @@ class ProbeStorage:
     def __init__(self, backend: Backend, requests: int, tokens: int) -> None:
         self.specs = CacheSpecs()
         self._backend, self._requests, self._pages_each = backend, requests, -(-tokens // self.PAGE_SIZE)
-        self.batch = Batch(requests, self._pages_each, 1)
+        self.batch = Batch(requests, self._pages_each, 1)  # each call has memory of its own, so one table serves all
         self._pages: list[Pages] = []
         self._states: list[States] = []
 

@@ -91,6 +91,14 @@ class Lifecycle:
             self.adapters, self.stepper = before, None
             raise
 
+    @true_float32()
+    def fall_back(self, error: Exception) -> None:
+        """Leaves the paged steps, which cannot take some media, on the weights that are packed."""
+        if isinstance(self.stepper, Stepper):
+            prepared = self.stepper.prepared.in_fallback_mode(error, self.adapters)
+            self.stepper = None
+            self.build(prepared=prepared)
+
     def close(self) -> None:
         self.drop_stepper()
         self.options = dataclasses.replace(self.options, speculation=None)  # it holds a proposer's weights

@@ -28,7 +28,7 @@ from regraft.engine.inbox import Inbox, calls_of, forget_fork
 from regraft.engine.lifecycle import AnyStepper, Lifecycle
 from regraft.errors import CheckpointError, RequestError, UnsupportedModelError, describe
 from regraft.runtime.requests import Request, Row
-from regraft.runtime.stepper import StepDiscarded
+from regraft.runtime.stepper import StepDiscarded, Stepper
 
 POLL = 0.005  # seconds between a waiting caller's looks at its results, while another runs the steps
 
@@ -150,6 +150,17 @@ class Loop:
             self.prepare(force=True)
         self.exclusively(rebuild)
 
+    def fall_back(self, error: Exception) -> AnyStepper:
+        """See `Lifecycle.fall_back`."""
+
+        def rebuild() -> None:
+            self._broken = True
+            self.lifecycle.fall_back(error)
+            self._mend()
+
+        self.exclusively(rebuild)
+        return self.stepper
+
     def rows(self) -> list[Row]:
         """Empty for any thread but the one that runs the step."""
         return self.lifecycle.stepper.rows() if self.is_nested and self.lifecycle.stepper else []
@@ -259,6 +270,10 @@ class Loop:
         request.restart()
         if not (request.adapter is None or request.adapter in self.lifecycle.adapters or request.done):
             request.error = RequestError(f"The adapter {request.adapter!r} has been unloaded.", [request.index])
+        if not (request.done or request.prompt.suits(is_paged=isinstance(self.stepper, Stepper))):
+            request.error = RequestError(
+                "The engine's mode has changed since its media were read. Call again.", [request.index]
+            )
         if request.done or request.withdrawn:
             for follower in request.followers:
                 follower.follows = False
@@ -268,7 +283,7 @@ class Loop:
 
     def _end(self, request: Request) -> None:
         if not request.withdrawn:
-            self.counters.prompt_tokens += request.lengths()[0]
+            self.counters.prompt_tokens += request.lengths()[0] + len(request.prompt.source or ())
             self.counters.cached_tokens += request.cached_tokens or 0
             request.outbox.append(request)
         self._open.pop(request, None)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from regraft.adapter.lora.modules import base_of
@@ -10,6 +10,7 @@ from regraft.adapter.media.inputs import placeholders_of, reads_media
 from regraft.adapter.token_types import count_token_types, zeros_change_nothing
 from regraft.engine.lifecycle import AnyStepper
 from regraft.engine.loop import Loop
+from regraft.engine.media_reader import MediaReader, Unread
 from regraft.errors import RequestError, UnsupportedModelError
 from regraft.runtime.requests import POOLINGS, EmbedRequest, GenerateRequest, Request, ScoreRequest
 from regraft.sampling import replies
@@ -22,6 +23,10 @@ from regraft.text.prompts import ModelLimits, Prompt, PromptReader, refuse, spli
 _Samples = tuple[list[GenerateRequest], bool]
 MAX_SAMPLES_IN_CALL = 1 << 20  # beyond each prompt's first. At about 2 kB each, more would exhaust a small machine
 _Request = TypeVar("_Request", bound=Request)
+
+
+def _causes(prompts: Sequence[Unread]) -> dict[int, str]:
+    return {index: prompt for index, prompt in enumerate(prompts) if isinstance(prompt, str)}
 
 
 class RequestBuilder:
@@ -37,13 +42,13 @@ class RequestBuilder:
         self._model, self._tokenizer, self._defaults, self._key = model, tokenizer, defaults, loop.key
         self.prepared, self._max_length = stepper.prepared, stepper.max_length
         self._has_encoder = bool(model.config.is_encoder_decoder)
-        self._processor = processor
+        self._processor, self.media = processor, MediaReader(loop, stepper, base := base_of(model))
         limits = ModelLimits(
             self.prepared.vocabulary,
             self.prepared.embedding_width,
             self._max_length,
             functools.partial(zeros_change_nothing, model),
-            count_token_types(base := base_of(model)),
+            count_token_types(base),
             base.main_input_name if reads_media(base) else None,
             placeholders_of(base),
         )
@@ -59,7 +64,7 @@ class RequestBuilder:
         prompts, single = chat.render(
             self._tokenizer, messages, tools=tools, **template, max_length=self._max_length, processor=self._processor
         )
-        checked = [self.reader.check(prompt() if callable(prompt) else prompt) for prompt in prompts]
+        checked = [prompt if callable(prompt) else self.reader.check(prompt) for prompt in prompts]
         requests, sampled = self._generating(checked, sampling, fields)
         for request in requests:
             request.parse = functools.partial(chat.with_message, self._tokenizer, tools=tools)
@@ -79,14 +84,13 @@ class RequestBuilder:
         requests[0].pieces = []
         return requests[0]
 
-    def _generating(self, prompts: Sequence[Prompt | str], sampling: Any, overrides: Mapping[str, Any]) -> _Samples:
+    def _generating(self, prompts: Sequence[Unread], sampling: Any, overrides: Mapping[str, Any]) -> _Samples:
         """The requests, prompt by prompt, and whether `num_return_sequences` is set for any."""
         self.require_head()
         samplings, shared_seed = per_prompt(sampling, overrides, len(prompts))
         settings: list[ResolvedSampling] = []
         causes: dict[int, str] = {}
-        prompts = list(prompts)
-        for index, (prompt, each) in enumerate(zip(prompts, samplings, strict=True)):
+        for index, each in enumerate(samplings):
             try:
                 repeats = settings and each is samplings[index - 1] and index - 1 not in causes
                 settings.append(settings[-1] if repeats else self._resolve(each))
@@ -95,21 +99,25 @@ class RequestBuilder:
                     raise RequestError(str(error), range(len(prompts))) from None
                 causes[index] = str(error)
                 settings.append(ResolvedSampling())
-            if isinstance(prompt, Prompt) and prompt.turn and (constraint := settings[-1].constraint):
-                prompt = prompts[index] = self.reader.check(replies.at_content(self._tokenizer, prompt, constraint))
+
+        def check(index: int, prompt: Prompt) -> Prompt | str:
+            if prompt.turn and (constraint := settings[index].constraint):
+                prompt = replies.at_content(self._tokenizer, prompt, constraint)
             more, context = (0, 1) if self._has_encoder else (1, len(prompt))
-            if cause := self.fault(prompt, more) or settings[-1].refusal(context):
-                causes[index] = cause
-        refuse(causes)
+            checked = self.reader.check(prompt)
+            return self._input_fault(checked, more) or settings[index].refusal(context) or checked
+
+        prompts = [check(index, each) if isinstance(each, Prompt) else each for index, each in enumerate(prompts)]
+        refuse(causes | _causes(prompts))
         if (more := sum((each.num_return_sequences or 1) - 1 for each in settings)) > MAX_SAMPLES_IN_CALL:
             raise RequestError(
                 f"num_return_sequences asks for {more:,} samples beyond each prompt's first, and the limit for a call "
                 f"is {MAX_SAMPLES_IN_CALL:,}. Split the call.",
                 range(len(prompts)),
             )
-        requests = []
+        requests, ready = [], self._with_media(prompts, [each.adapter for each in settings], check)
         rows: Counter[tuple[int, ...]] = Counter()  # how many requests each set of the caller's processors has so far
-        for index, (prompt, resolved) in enumerate(zip(self._good(prompts), settings, strict=True)):
+        for index, (prompt, resolved) in enumerate(zip(ready, settings, strict=True)):
             count = resolved.num_return_sequences or 1
             shared = tuple(map(id, given_fields(samplings[index]).get("logits_processor", ())))
             requests += self.samples(index, prompt, resolved, count, shared_seed, first_row=rows[shared])
@@ -129,7 +137,8 @@ class RequestBuilder:
         """The first computes the prompt, and the others are forked from it."""
         room, before = self._max_length - len(prompt), prompt.token_ids
         if self._has_encoder:
-            room, context = self._max_length - 1, [self._model.generation_config.decoder_start_token_id or 0]
+            start = (prompt.source or self.media.with_source(Prompt([])).source).start  # type: ignore[union-attr]
+            room, context = self._max_length - len(start), start if context is None else context
         options: dict[str, Any] = {"room": room, "shared_seed": shared_seed, "context": context}
         options["continues_prompt"] = not self._has_encoder and prompt.turn != "new"
         if prompt.turn == "new" and settings.constraint:
@@ -147,12 +156,14 @@ class RequestBuilder:
     def score(
         self, prompts: Any, continuations: Any = None, add_special_tokens: bool = True, adapter: str | None = None
     ) -> tuple[list[ScoreRequest], bool]:
-        requests, single = self._scoring(prompts, continuations, add_special_tokens)
+        requests, single = self._scoring(prompts, continuations, add_special_tokens, self._known_adapter(adapter))
         return self.adopt(requests, adapter), single
 
-    def _scoring(self, prompts: Any, continuations: Any, add_special_tokens: bool) -> tuple[list[ScoreRequest], bool]:
+    def _scoring(
+        self, prompts: Any, continuations: Any, add_special_tokens: bool, adapter: str | None
+    ) -> tuple[list[ScoreRequest], bool]:
         self.require_head()
-        items, single = split_prompts(prompts)
+        items, single = self.reader.split(prompts)
         read, _ = self.reader.read(items, add_special_tokens)
         if continuations is None:
             if self._has_encoder:
@@ -173,21 +184,39 @@ class RequestBuilder:
         targets = [self._continuation(*each) for each in zip(items, read, ends, strict=True)]
         faults = (self._unscorable(*each) for each in zip(read, targets, strict=True))
         refuse({index: cause for index, cause in enumerate(faults) if cause})
-        pairs = zip(self._good(read), self._good(targets), strict=True)
+        has_inputs = any(prompt.inputs for prompt in self._good(read))
+        ready = self._with_media(read, [adapter] * len(read)) if has_inputs else self._good(read)
+        pairs = zip(ready, self._good(targets), strict=True)
         return [ScoreRequest(at, prompt, end.token_ids) for at, (prompt, end) in enumerate(pairs)], single and one_end
 
     def embed(self, prompts: Any, pooling: str | None, add_special_tokens: bool = True) -> list[EmbedRequest]:
         if pooling not in POOLINGS:
             raise RequestError(f"pooling must be 'mean', 'first', 'last' or None, not {pooling!r}.")
         read, _ = self.reader.read(prompts, add_special_tokens)
-        refuse({index: cause for index, prompt in enumerate(read) if (cause := self.fault(prompt, 0))})
-        return self.adopt([EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(self._good(read))])
+        refuse({index: cause for index, prompt in enumerate(read) if (cause := self._input_fault(prompt, 0))})
+        ready = self._with_media(read, [None] * len(read))
+        return self.adopt([EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(ready)])
 
     def adopt(self, requests: list[_Request], adapter: str | None = None) -> list[_Request]:
         """Marks requests that have been checked against this engine's model as its own, and gives them the adapter."""
         for request in requests:
             request.engine_key, request.adapter = self._key, self._known_adapter(adapter)
+            request.prompt = self.media.with_source(request.prompt, getattr(request, "targets", None))
         return requests
+
+    def _with_media(
+        self,
+        prompts: Sequence[Unread],
+        adapters: Sequence[str | None],
+        check: Callable[[int, Prompt], Prompt | str] = lambda _, prompt: prompt,
+    ) -> list[Prompt]:
+        """Encodes the media of prompts that have no fault so far."""
+        read = self.media.read(prompts, adapters, check)
+        refuse(_causes(read))
+        return self._good(read)
+
+    def _input_fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:
+        return self.fault(prompt, more_tokens) or self.media.fault(prompt)  # type: ignore[arg-type]
 
     def _known_adapter(self, name: str | None) -> str | None:
         adapters = self.prepared.adapters
@@ -231,11 +260,13 @@ class RequestBuilder:
         scored = prompt if continuation is None else continuation
         if scored.embeddings is not None or (prompt.embeddings is not None and self.prepared.reason):
             return "embeddings cannot be scored; give text or token ids"
+        if scored.inputs:
+            return "a processor's output can be only the prompt; give the text to score as continuations"
         if (token := max(scored.token_ids[continuation is None :], default=0)) >= (width := self.prepared.logit_width):
             return f"the model predicts only ids below {width}, so {token} has no score; leave it out"
         if self._has_encoder and (cause := self.fault(scored, 0)):
             return f"in its continuation, {cause}"
-        return self.fault(prompt, 0 if continuation is None or self._has_encoder else len(continuation))
+        return self._input_fault(prompt, 0 if continuation is None or self._has_encoder else len(continuation))
 
     @staticmethod
     def _good(prompts: Sequence[Prompt | str]) -> list[Prompt]:

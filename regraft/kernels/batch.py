@@ -19,6 +19,7 @@ class Segment(NamedTuple):
     position: int  # of the first row
     source_slot: int = -1  # the recurrent state before the first row; -1 is all zeros
     target_slot: int = 0  # where the state after the last row goes
+    source_length: int = 1  # how many keys cross-attention sees
 
     @property
     def rows(self) -> slice:

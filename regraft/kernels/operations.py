@@ -72,6 +72,7 @@ class MaskSpec:
     window: int = 0  # keys less than this far away
     chunk: int = 0  # keys in the same run of this many positions
     causal: bool = True
+    cross: bool = False  # all keys of the request's source, in place of its own tokens'
 
     def first_visible(self, position: int) -> int:
         first = max(position - self.window + 1, 0) if self.window else 0
@@ -93,6 +94,9 @@ class Scoring:
     scale: float
     softcap: float = 0.0  # 0 is none
     sinks: Tensor | None = None  # float32 [query heads]: one more logit in each softmax, with no value
+
+
+CROSS = MaskSpec(causal=False, cross=True)
 
 
 class Operation:
@@ -189,11 +193,18 @@ class CacheWrite(Operation):
 
 @dataclass(frozen=True, eq=False)
 class PagedAttention(Operation):
-    """queries [T, query heads, key_dim] -> [T, query heads, value_dim]. The step's own keys are already written."""
+    """queries [T, query heads, key_dim] -> [T, query heads, value_dim]. The step's own keys are already written.
+
+    With a causal mask, a second input [T] may say how many later tokens of its segment each query sees too. No query
+    sees further than a later one does.
+    """
 
     pages: Pages
     scoring: Scoring
     mask_spec: MaskSpec
+    # float32 [query heads, 2 * reach + 1], added to the scores: for keys from `reach` before the query to as far after
+    # it. Keys that are further away get the nearest.
+    bias: Tensor | None = None
 
     def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
         return (inputs[0].shape[1], self.pages.value_dim)

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from regraft.adapter.changes.hook_stops import HookStops
 from regraft.adapter.changes.hooks import HookBridge, Site, any_hooked
-from regraft.adapter.check.comparison import MismatchError
+from regraft.adapter.check.comparison import MismatchError, noise
 from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.verify import require_same_outputs
 from regraft.adapter.hidden_states import reporting_twin
+from regraft.adapter.media.layers import AHEAD, Field
+from regraft.adapter.media.sources import MOST_STATES, PROBE_STATES
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.rewrite.twin import twin
 from regraft.cache.manager import Capacity
@@ -26,6 +28,7 @@ from regraft.replay import Replay, UnrecordableError, as_tensors, record
 from regraft.runtime.scheduler import Limits
 from regraft.runtime.step_inputs import StepInputs
 
+_LONGEST_SPAN = 4096  # a step with a longer one runs the model's own code
 _MOST_HOOKED = 4  # recordings with stops; a search over layers would else keep one for each
 
 
@@ -49,6 +52,7 @@ class StepKind(NamedTuple):
     hidden_states: bool = False
     stops: tuple[Site, ...] = ()
     token_types: bool = False
+    fields: tuple[Field, ...] = ()
 
 
 class _Failure(NamedTuple):
@@ -66,7 +70,9 @@ class Executor:
     ) -> None:
         self._model, self._limits, self._vocabulary = model, limits, vocabulary
         self._max_tokens = max(limits.tokens, max_length if limits.whole_prompts else 0)
-        self._allocate = functools.partial(Storage, layout, capacity.pages, capacity.slots, limits.requests, max_length)
+        self._max_span = limits.tokens + min(max_length, _LONGEST_SPAN)
+        longest = max(max_length, MOST_STATES * model.has_source)
+        self._allocate = functools.partial(Storage, layout, capacity.pages, capacity.slots, limits.requests, longest)
         # The native kernels keep activations in float32, except in a float16 model, whose overflows must show.
         self._wide = model.backend.name == "cpu" and model.dtype != torch.float16
         self._storage: Storage | None = None
@@ -92,11 +98,25 @@ class Executor:
         """With `hooks`, one that stops for them. Without `record`, only one that has been made."""
         stops = hooks.sites if hooks and not inputs.hidden_states else ()
         kind = StepKind(
-            inputs.head, "adapters" in inputs.named, inputs.hidden_states, stops, "token_types" in inputs.named
+            inputs.head,
+            "adapters" in inputs.named,
+            inputs.hidden_states,
+            stops,
+            "token_types" in inputs.named,
+            inputs.fields,
         )
         if "embeddings" in inputs.named or not (record or kind in self._replays):
             return None
-        return self._replay(kind, hooks)
+        return self._replay(kind, hooks) if len(inputs.named["ids"]) <= self._largest(kind) else None
+
+    def _largest(self, kind: StepKind) -> int:
+        """The most tokens that a recording takes."""
+        has_spans = any(field.places[0].argument == AHEAD for field in kind.fields)
+        return self._max_span if has_spans else self._max_tokens
+
+    def write_sources(self, states: list[Tensor], pages: list[Any]) -> None:
+        """See `PagedModel.write_sources`."""
+        self._model.write_sources(self.storage, states, pages, self._module(self._wide))
 
     def _replay(self, kind: StepKind, hooks: HookBridge | None = None) -> Replay | None:
         if (found := self._replays.get(kind)) is None:
@@ -189,7 +209,7 @@ class Executor:
     def _forward(self, inputs: StepInputs, module: Any = None) -> Tensor:
         module = self._module(False, inputs.hidden_states) if module is None else module
         return self._model.forward(
-            self.storage, as_tensors(inputs.named, self._model.backend.device), inputs.head, module
+            self.storage, as_tensors(inputs.named, self._model.backend.device), inputs.head, module, inputs.fields
         )
 
     def _rehearsal(self, kind: StepKind, tokens: int, logit_rows: list[int]) -> StepInputs:
@@ -197,15 +217,28 @@ class Executor:
         storage, choices = self.storage, random.Random(tokens)
         ids = [choices.randrange(self._vocabulary // 8, self._vocabulary // 2 + 1) for _ in range(tokens)]
         # The largest trace may be longer than a table of positions. On a GPU, a read past it ends the CUDA context.
-        named = {"ids": ids, "positions": [token % 8 for token in range(tokens)], "logit_rows": logit_rows}
+        named: dict[str, Any] = {
+            "ids": ids,
+            "positions": [token % 8 for token in range(tokens)],
+            "logit_rows": logit_rows,
+        }
         if original := self._model.rope_scaling.original:
             named["rope_lengths"] = [original] * tokens
         if kind.adapters:
             named["adapters"] = [token % 2 for token in range(tokens)]
         if kind.token_types:
             named["token_types"] = [token % 2 for token in range(tokens)]
-        segment, pages = Segment(0, tokens, 0, -1, storage.scratch_slot), [storage.scratch_pages]
-        inputs = StepInputs(kind.head, [segment], [pages * len(storage.page_pools)], named, kind.hidden_states)
+        if kind.fields:
+            media = noise(tokens, sum(field.width for field in kind.fields), device=self._model.backend.device) / 4
+            for field, columns in zip(kind.fields, media.split([field.width for field in kind.fields], 1), strict=True):
+                if field.places[0].argument == AHEAD:
+                    columns.zero_()[0] = 1
+            named["media"] = media
+        pages: list[Any] = [[storage.scratch_pages] * len(storage.page_pools)]
+        if self._model.has_source:
+            self.write_sources([self._model.probe_states], pages)
+        segment = Segment(0, tokens, 0, -1, storage.scratch_slot, PROBE_STATES)
+        inputs = StepInputs(kind.head, [segment], pages, named, kind.hidden_states, kind.fields)
         storage.batch.fill(inputs.segments, inputs.pages)
         return inputs
 
@@ -218,16 +251,19 @@ class Executor:
 
         def forward(inputs: Mapping[str, Tensor]) -> Tensor:
             with stops.recording(module) if stops else contextlib.nullcontext():
-                return model.forward(self.storage, inputs, head, module)
+                return model.forward(self.storage, inputs, head, module, kind.fields)
 
         # The user's hooks are on the model's own module, and must neither be recorded nor meet a rehearsal.
         if kind.stops or (module is model.module and any_hooked(module)):
             module = twin(module)
         if hooks and kind.stops:
             narrow = twin(model.module)
-            stops = HookStops(hooks, narrow, lambda *size: model.forward(self.storage, example(*size), head, narrow))
-        largest = self._max_tokens, self._limits.logit_rows if head else self._max_tokens
-        replay = record(forward, example, model.backend, largest, self.storage if head else None)
+            stops = HookStops(
+                hooks, narrow, lambda *size: model.forward(self.storage, example(*size), head, narrow, kind.fields)
+            )
+        most = self._largest(kind)
+        largest = most, self._limits.logit_rows if head else most
+        replay = record(forward, example, model.backend, largest, self.storage if head and not kind.fields else None)
 
         other = self._rehearsal(kind, 5, [1, 2, 4])
         expected, actual = self._forward(other, module), replay.run(other.named, 1)

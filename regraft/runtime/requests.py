@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from regraft.cache.manager import CachedSequence
+from regraft.cache.sources import CachedSource
 from regraft.sampling.generation import Generation
 from regraft.sampling.sampler import Choice, token_scores
 from regraft.text.prompts import Prompt
@@ -51,8 +52,18 @@ class Request(ABC):
 
     def restart(self) -> None:
         """Start again with nothing cached."""
-        given = self.prompt.token_ids or [0] * len(self.prompt)
-        self.sequence, self.draft = CachedSequence(given + self.later_tokens(), len(given)), []
+        given = self.prompt.decoder_ids
+        sequence = CachedSequence(given + self.later_tokens(), len(given))
+        if media := self.prompt.media:
+            sequence.marks, sequence.spans = media.marks, media.spans
+        if source := self.prompt.source:
+            sequence.source = CachedSource(len(source))
+        self.sequence, self.draft = sequence, []
+
+    @property
+    def feeds_embeddings(self) -> bool:
+        """To the decoder."""
+        return self.prompt.embeddings is not None and self.prompt.source is None
 
     def later_tokens(self) -> list[int]:
         """The tokens after the prompt that go through the model."""
@@ -169,11 +180,15 @@ class ScoreRequest(PrefillRequest):
         self.targets = targets
         self._scores: list[tuple[float, bool]] = []
 
+    @property
+    def _given(self) -> int:
+        return len(self.prompt.source.start if self.prompt.source else self.prompt)
+
     def later_tokens(self) -> list[int]:
         return self.targets[:-1]
 
     def lengths(self) -> tuple[int, int]:
-        return (len(self.prompt) + len(self.targets),) * 2
+        return (self._given + len(self.targets),) * 2
 
     @property
     def complete(self) -> bool:
@@ -181,7 +196,7 @@ class ScoreRequest(PrefillRequest):
 
     @property
     def first_wanted(self) -> int:
-        return len(self.prompt) - 1 + len(self._scores)
+        return self._given - 1 + len(self._scores)
 
     def summary(self, outputs: Tensor) -> list[tuple[float, bool]] | Exception:
         try:

@@ -47,7 +47,7 @@ class Limits:
 
 def kind_of(request: Request) -> Kind:
     sequence = request.sequence
-    embeddings = request.prompt.embeddings is not None and sequence.computed < sequence.prompt_length
+    embeddings = request.feeds_embeddings and sequence.computed < sequence.prompt_length
     return Kind(request.head, embeddings, request.hidden_states is not None)
 
 
@@ -147,8 +147,12 @@ class Scheduler:
 
     def _salt(self, request: Request) -> None:
         request.rope_length = self._rope_scaling.of_cache(*request.lengths())
-        shared = self._share_prefixes and request.prompt.embeddings is None and request.hidden_states is None
-        request.sequence.salt = f"{request.rope_length} {request.adapter!r}".encode() if shared else None
+        shared = self._share_prefixes and not request.feeds_embeddings and request.hidden_states is None
+        salt = f"{request.rope_length} {request.adapter!r}".encode()
+        if (source := request.prompt.source) and request.sequence.source:
+            salt += source.name
+            request.sequence.source.name = salt if self._share_prefixes else None
+        request.sequence.salt = salt if shared else None
         request.sequence.reusable = request.first_wanted
 
     def _requeue(self, request: Request) -> None:
@@ -185,7 +189,13 @@ class Scheduler:
                 break
             if not limits.whole_prompts:
                 count = min(count, tokens, request.first_wanted - sequence.computed + rows if kind.head else count)
-            count = self.cache.reserve(sequence, count, keep_state=bool(request.draft))
+            if sequence.spans and (span := sequence.span_around(sequence.computed + count)):
+                # The step grows to hold a span that no other prompt's tokens come before.
+                grows = span.start <= sequence.computed and all(chunk.count == chunk.wanted for chunk in chunks)
+                count = max((span.stop if grows else span.start) - sequence.computed, 0)
+            count = count and self.cache.reserve(sequence, count, keep_state=bool(request.draft))
+            if sequence.spans and (span := sequence.span_around(sequence.computed + count)):  # for lack of pages
+                count = max(span.start - sequence.computed, 0)
             if not count:
                 admit = False
                 continue

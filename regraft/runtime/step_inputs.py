@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from regraft.adapter.media.layers import Field
+from regraft.adapter.media.rows import fields_of, media_input
 from regraft.adapter.paged_model import PagedModel
 from regraft.cache.manager import CachedSequence
 from regraft.kernels.batch import Segment
@@ -24,6 +26,7 @@ class StepInputs:
     pages: list[Sequence[Sequence[int]]]  # [segment][page group]
     named: dict[str, Any]
     hidden_states: bool = False  # whether those of every layer and token are wanted too
+    fields: tuple[Field, ...] = ()  # of the input "media"
 
     @classmethod
     def empty(cls, head: bool = True) -> "StepInputs":
@@ -35,11 +38,17 @@ class StepInputs:
         """Appends tokens that follow the sequence's cached ones, and `uncommitted` more. The last `wanted` are read."""
         named, row = self.named, len(self.named["ids"])
         start, source = sequence.computed + uncommitted, sequence.next_slot if uncommitted else sequence.slot
-        self.segments.append(Segment(row, len(ids), start, source, max(sequence.next_slot, 0)))
-        self.pages.append(sequence.tables)
+        self.segments.append(
+            Segment(row, len(ids), start, source, max(sequence.next_slot, 0), _source_length(sequence))
+        )
+        self.pages.append(sequence.page_tables)
         named["ids"] += ids
         named["positions"] += positions
         named["logit_rows"] += range(row + len(ids) - wanted, row + len(ids))
+
+
+def _source_length(sequence: CachedSequence) -> int:
+    return sequence.source.length if sequence.source else 1
 
 
 def step_inputs(chunks: list[Chunk], model: PagedModel, adapters: Mapping[Any, int], decoding: bool) -> StepInputs:
@@ -61,13 +70,19 @@ def _mixed_inputs(chunks: list[Chunk], model: PagedModel) -> StepInputs:
         sequence, prompt = request.sequence, request.prompt
         start, end = sequence.computed, sequence.computed + count
         ids = sequence.tokens[start:end] + request.draft[: count - 1]
-        inputs.add(sequence, ids, model.positions(prompt.token_ids and sequence.tokens, start, end), wanted)
+        if prompt.media:
+            inputs.add(sequence, ids, prompt.media.positions_between(start, end), wanted)
+        else:
+            inputs.add(sequence, ids, model.positions(prompt.token_ids and sequence.tokens, start, end), wanted)
         if "token_types" in inputs.named:
             inputs.named["token_types"] += prompt.token_types[start:end] if prompt.token_types else [0] * count
         if rope.original:
             inputs.named.setdefault("rope_lengths", []).extend(rope.of_tokens(range(start, end), *request.lengths()))
         if kind.embeddings and prompt.embeddings is not None:
             embeddings.append(prompt.embeddings[start:end].to(model.backend.device, model.dtype))
+    media = [(request.prompt.media, start := request.sequence.computed, start + count) for request, count, _ in chunks]
+    if fields := fields_of(media):
+        inputs.fields, inputs.named["media"] = fields, media_input(media, fields, model.backend.device)
     if embeddings:
         inputs.named["embeddings"] = torch.cat(embeddings)
     return inputs
@@ -76,10 +91,14 @@ def _mixed_inputs(chunks: list[Chunk], model: PagedModel) -> StepInputs:
 def _decode_inputs(chunks: list[Chunk]) -> StepInputs:
     """One token for each request, at a fraction of the cost: with a small model on a GPU, the host bounds a step."""
     sequences = [chunk.request.sequence for chunk in chunks]
-    segments = [Segment(row, 1, each.computed, each.slot, max(each.next_slot, 0)) for row, each in enumerate(sequences)]
+    segments = [
+        Segment(row, 1, each.computed, each.slot, max(each.next_slot, 0), _source_length(each))
+        for row, each in enumerate(sequences)
+    ]
+    shifts = [media.shift if (media := chunk.request.prompt.media) else 0 for chunk in chunks]
     named = {
         "ids": [each.tokens[-1] for each in sequences],
-        "positions": [each.computed for each in sequences],
+        "positions": [each.computed + shift for each, shift in zip(sequences, shifts, strict=True)],
         "logit_rows": list(range(len(sequences))),
     }
-    return StepInputs(True, segments, [each.tables for each in sequences], named)
+    return StepInputs(True, segments, [each.page_tables for each in sequences], named)

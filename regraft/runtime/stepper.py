@@ -20,6 +20,7 @@ from regraft.runtime.ranks import SingleRank
 from regraft.runtime.requests import GenerateRequest, PrefillRequest, Request, Row
 from regraft.runtime.scheduler import Chunk, Plan, Scheduler
 from regraft.runtime.sizing import advice_on_memory, plan_sizes
+from regraft.runtime.source_work import SourceWork
 from regraft.runtime.speculation.proposer import Proposer
 from regraft.runtime.speculation.setup import make_proposer
 from regraft.runtime.step_inputs import StepInputs, step_inputs
@@ -67,16 +68,19 @@ class Stepper:
         self._prefix_cache, wanted_length = options.prefix_cache, prepared.length_limit(options.max_length)
         layout, capacity, limits = plan_sizes(model, options, wanted_length, ranks)
         self.max_length, self.max_requests = capacity.longest(wanted_length), limits.requests
+        self.max_source_length = capacity.pages * capacity.page_size
         self.scheduler = Scheduler(CacheManager(capacity), limits, model.rope_scaling)
         with advice_on_memory(limits.tokens, limits.requests):
             self._proposer = make_proposer(options.speculation, prepared, self.max_length, options.cache_tokens)
-            self.executor = Executor(model, layout, capacity, limits, self.max_length, prepared.vocabulary)
+            self.executor = Executor(model, layout, capacity, limits, self.max_length, prepared.decoder_vocabulary)
         ranks.require_same_replay(self.executor.replay(model.has_head) is not None)
         self.resets = 0
         self.reset()
 
     def add(self, request: Request) -> None:
-        if not request.follows:
+        if self.model.has_source and not request.head:
+            self._sources.to_embed.append(request)  # type: ignore[arg-type]
+        elif not request.follows:
             self.scheduler.add(request)
 
     def drop_withdrawn(self) -> None:
@@ -85,6 +89,7 @@ class Stepper:
     def reset(self, give_back_memory: bool = False) -> None:
         """Forgets every request and all that is cached, whatever state an interrupted step has left."""
         self.resets += 1
+        self._sources = SourceWork(self.prepared, self.executor, self.scheduler)
         self.tickets: deque[Ticket] = deque()  # oldest first
         self._in_model: list[Chunk] = []
         self._hooked = self.prepared.hooks.active  # the loop resets the stepper whenever hooks come or go
@@ -113,6 +118,9 @@ class Stepper:
     def step(self) -> list[Request]:
         """Advances some requests, and returns those that have ended."""
         try:
+            if self._sources.to_embed:
+                self._counters.steps += 1
+                return self._sources.embed()
             proposed = self._propose(self._proposer) if self._proposer and not self._hooked else []
             plan, tickets, ended = self._plan(), self.tickets, []
             if plan.chunks:
@@ -161,6 +169,7 @@ class Stepper:
         replay = self._replay_with_hooks(plan, inputs) if self._hooked else executor.replay_for(inputs)
         if not plan.decoding:  # which is only on a GPU, whose memory is all taken at the start
             executor.storage.prepare(self.scheduler.cache.extents)
+            self._sources.write([request for request, _, _ in plan.chunks])
         self._in_model = plan.chunks
         with self._ranks.passing_activations():
             outputs = executor.run(inputs, replay)

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from regraft.adapter.media.inputs import InputRow
+from regraft.adapter.media.rows import MediaRows
+from regraft.adapter.media.sources import Source
 from regraft.errors import RequestError, describe
 from regraft.text import model_inputs
 
@@ -40,9 +42,24 @@ class Prompt:
     reply: str | None = None  # and the text that this message has so far, with the template's markers
     token_types: list[int] | None = None  # for an encoder, which of a pair's texts each token is in; None is all 0
     inputs: InputRow | None = None  # what came with the tokens, or for a speech model in their place
+    # For the paged steps, `inputs` become one of these.
+    media: MediaRows | None = None
+    source: Source | None = None  # any prompt of an encoder-decoder
 
     def __len__(self) -> int:
-        return len(self.token_ids if self.embeddings is None else self.embeddings)
+        return len(self.token_ids or self.source or () if self.embeddings is None else self.embeddings)
+
+    def suits(self, is_paged: bool) -> bool:
+        """Whether its media are in the form that an engine in this mode takes."""
+        is_encoded = self.media is not None or (self.source is not None and self.source.text is None)
+        return self.inputs is None if is_paged else not is_encoded
+
+    @property
+    def decoder_ids(self) -> list[int]:
+        """The tokens that the output follows in the decoder, with zeros for embeddings."""
+        if self.source is not None:
+            return self.source.start
+        return self.media.ids if self.media else self.token_ids or [0] * len(self)
 
 
 @dataclass(frozen=True)
@@ -192,11 +209,15 @@ class PromptReader:
         self._zeros_change_nothing = functools.cache(limits.zeros_change_nothing)
         self._batch: tuple[Any, dict[str, Any], dict[int, str]] = (None, {}, {})  # the last, with its bad rows
 
+    def split(self, prompts: Any) -> tuple[list[Any], bool]:
+        """See `split_prompts`."""
+        return split_prompts(prompts, self._limits.main_input)
+
     def read(
         self, prompts: Any, add_special_tokens: bool = True, allow_empty: bool = False
     ) -> tuple[list[Prompt | str], bool]:
         """Each prompt, or in its place the cause of its being bad; and whether a single prompt was given."""
-        items, single = split_prompts(prompts, self._limits.main_input)
+        items, single = self.split(prompts)
         encoded = iter(self._encode([item for item in items if isinstance(item, str)], add_special_tokens))
         results: list[Prompt | str] = []
         for item in items:
@@ -316,7 +337,7 @@ class PromptReader:
     def _read_mapping(self, item: Mapping[Any, Any]) -> Prompt:
         if "role" in item:
             raise _BadPromptError("it is a chat message; use engine.chat")
-        rows, _ = split_prompts(item, self._limits.main_input)
+        rows, _ = self.split(item)
         if len(rows) != 1:
             raise _BadPromptError(f"it is a batch of {len(rows)} prompts; give the batch itself, not in a list")
         if rows[0] is item:

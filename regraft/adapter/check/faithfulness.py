@@ -13,6 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from regraft.adapter import compat
 from regraft.adapter.check import verify
 from regraft.adapter.check.probe import quiet_about_kernels
+from regraft.adapter.media.sources import decoder_inputs, probe_states
 from regraft.adapter.paged_model import outputs_of
 from regraft.adapter.rewrite.twin import is_plain, twin, widen
 from regraft.errors import UnsupportedModelError, describe
@@ -50,9 +51,12 @@ def keep_weights_private(model: Any, backend: Backend) -> Any:
     return model
 
 
-def unpaged_outputs(model: Any, ids: Tensor) -> Tensor:
-    """ids [tokens] -> [tokens, width]"""
+def unpaged_outputs(model: Any, ids: Tensor, with_encoder: bool = True) -> Tensor:
+    """ids [tokens] -> [tokens, width]. An encoder that is left out, or reads no text, has noise as its output."""
     with quiet_about_kernels():
+        if model.config.is_encoder_decoder and not (with_encoder and model.main_input_name == "input_ids"):
+            states = probe_states(model, ids.device).to(model.dtype)
+            return model(**decoder_inputs(ids[None], states), use_cache=False)[0][0]
         if model.config.is_encoder_decoder:
             return model(input_ids=ids[None], decoder_input_ids=ids[None], use_cache=False)[0][0]
         return outputs_of(model, model.can_generate(), input_ids=ids[None])
@@ -67,8 +71,8 @@ def wide_twin(model: Any, backend: Backend) -> Any:
     return model
 
 
-def wide_outputs(model: Any, backend: Backend, ids: Tensor) -> Tensor:
-    return unpaged_outputs(wide_twin(model, backend), ids)
+def wide_outputs(model: Any, backend: Backend, ids: Tensor, with_encoder: bool = True) -> Tensor:
+    return unpaged_outputs(wide_twin(model, backend), ids, with_encoder)
 
 
 def check_rewrite(original: Any, rewritten: Any, backend: Backend, vocabulary: int, rounded: bool) -> None:

@@ -19,11 +19,11 @@ from regraft.adapter import mixers
 from regraft.adapter.rewrite.twin import override, own_code, twin, widen
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
-from regraft.kernels.operations import MaskSpec
+from regraft.kernels.operations import CROSS, MaskSpec
 from regraft.torch_compat import tree_map_only
 
 NAME = "regraft_probe"
-_UNDERSTOOD = {"scaling", "softcap", "s_aux"}
+_UNDERSTOOD = {"scaling", "softcap", "s_aux", "position_bias"}
 # The window and causality are read from the mask, which is what eager attention obeys.
 _HARMLESS = {"sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
 
@@ -76,6 +76,7 @@ class SeenAttention:
     rule: MaskRule | None
     mask_spec: MaskSpec
     latent_inputs: tuple[Tensor, Tensor] | None  # what the keys and values were expanded from
+    biased_by: Any = None  # the module whose `compute_bias` gave the `position_bias`
 
 
 @dataclass
@@ -96,6 +97,8 @@ class Probe:
     names: dict[int, str] = field(default_factory=dict)
     masks: list[tuple[Tensor, MaskRule, MaskSpec]] = field(default_factory=list)
     expansion: tuple[Any, Any] = (None, (None, None))
+    biases: list[tuple[Tensor, nn.Module]] = field(default_factory=list)
+    source_length: int = 0  # of an encoder-decoder, and not the number of tokens
 
     @classmethod
     def of(cls, model: nn.Module, backend: Backend) -> "Probe":
@@ -106,10 +109,12 @@ class Probe:
                 override(module, "forward", _watch_functions)
             if hasattr(module, "expand_kv"):
                 override(module, "expand_kv", _watch_expansion)
+            if hasattr(module, "compute_bias") and hasattr(module, "relative_attention_max_distance"):
+                override(module, "compute_bias", _watch_bias)
         return probe
 
     def watch(self, forward: Callable[[Any], Tensor]) -> Tensor:
-        self.attention, self.masks = [], []
+        self.attention, self.masks, self.biases = [], [], []
         token = _current.set(self)
         try:
             with quiet_about_kernels():
@@ -155,12 +160,20 @@ def _attention(
     eager = own_code(module).__globals__.get("eager_attention_forward")
     if eager is None:
         raise UnsupportedModelError(f"{name} has no `eager_attention_forward` to check against")
-    if len(query) != 1 or query.shape[2] != key.shape[2]:
-        raise UnsupportedModelError(f"{name} attends to something other than the tokens of its input")
     rule, spec = made[0] if made else (None, MaskSpec(causal=False))
+    if key.shape[2] == probe.source_length and spec == MaskSpec(causal=False):
+        spec = CROSS
+    if len(query) != 1 or (query.shape[2] != key.shape[2] and spec != CROSS):
+        raise UnsupportedModelError(f"{name} attends to something other than the tokens of its input")
+    bias = kwargs.get("position_bias")
+    biased_by = next((owner for each, owner in probe.biases if each is bias), None)
+    if bias is not None and (biased_by is not None or bias.any() if spec == CROSS else biased_by is None):
+        raise UnsupportedModelError(f"{name} passes `position_bias` to its attention function")
     inputs, (expanded_key, expanded_value) = probe.expansion
     latent_inputs = inputs if expanded_key is key and expanded_value is value else None
-    probe.attention.append(SeenAttention(module, name, eager, query, key, value, kwargs, rule, spec, latent_inputs))
+    arguments = {keyword: given for keyword, given in kwargs.items() if keyword != "position_bias"}
+    seen = SeenAttention(module, name, eager, query, key, value, arguments, rule, spec, latent_inputs, biased_by)
+    probe.attention.append(seen)
     return eager(module, query, key, value, attention_mask, **kwargs)
 
 
@@ -176,6 +189,16 @@ def _watch_expansion(original: Callable) -> Callable:
         return result
 
     return expand_kv
+
+
+def _watch_bias(original: Callable) -> Callable:
+    def compute_bias(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        bias = original(self, *args, **kwargs)
+        if probe := _current.get(None):
+            probe.biases.append((bias, self))
+        return bias
+
+    return compute_bias
 
 
 def _watch_functions(original: Callable) -> Callable:

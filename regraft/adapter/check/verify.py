@@ -10,6 +10,8 @@ from torch import Tensor
 from regraft.adapter import attention, mixers
 from regraft.adapter.check.comparison import EXACT, ROUNDED, MismatchError, noise, require_close
 from regraft.adapter.check.probe import SeenAttention, SeenFunction
+from regraft.adapter.media.sources import PROBE_STATES
+from regraft.adapter.positions import bias_by_distance
 from regraft.attention_backends.paged import AttentionCall
 from regraft.cache.step import Step
 from regraft.cache.storage import ProbeStorage
@@ -21,7 +23,7 @@ TOKENS = 12
 SEEDS = (0, 1)
 _QUERIES = 6
 _LONGEST_SPAN = 1 << 13  # a longer window is read from the mask's rule, and not run
-_ROUNDED_MODEL = 0.25  # of the spread of the outputs, when every product rounds its inputs
+ROUNDED_MODEL = 0.25  # of the spread of the outputs, when every product rounds its inputs
 
 # In each step, the (request, first position, length) of each segment. Request 0 is compared, and the others are NaN.
 _CHUNKED = [[(1, 0, 2), (0, 0, 7), (2, 0, 1)], [(2, 1, 1), (0, 7, TOKENS - 7)]]
@@ -42,11 +44,13 @@ def on_any_probe(check: Callable[[int], Any]) -> Any:
         return check(SEEDS[1])
 
 
-def fill(storage: ProbeStorage, plan: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, Tensor]:
+def fill(
+    storage: ProbeStorage, plan: Sequence[tuple[int, int, int]], device: torch.device, source: int = PROBE_STATES
+) -> tuple[Tensor, Tensor]:
     """Returns the request and the position of each row."""
     segments, rows = [], list[tuple[int, int]]()
     for request, position, length in plan:
-        segments.append(Segment(len(rows), length, position, request if position else -1, request))
+        segments.append(Segment(len(rows), length, position, request if position else -1, request, source))
         rows += [(request, at) for at in range(position, position + length)]
     storage.batch.fill(segments, [storage.table(request) for request, _, _ in plan])
     requests, positions = torch.tensor(rows, device=device).T.contiguous()
@@ -54,7 +58,7 @@ def fill(storage: ProbeStorage, plan: Sequence[tuple[int, int, int]], device: to
 
 
 def _step(backend: Backend, storage: ProbeStorage, position: int, length: int, *calls: AttentionCall) -> Step:
-    _, positions = fill(storage, [(0, position, length)], backend.device)
+    _, positions = fill(storage, [(0, position, length)], backend.device, position + length)
     return Step(backend, storage, positions, positions, positions, calls=calls)
 
 
@@ -66,13 +70,16 @@ def check_attention(
     for each, call in zip(seen, calls, strict=True):
         settings = [value for value in each.arguments.values() if isinstance(value, int | float)]
         shapes = each.queries.shape, each.keys.shape, each.values.shape
-        distinct.setdefault((type(each.module), each.mask_spec, *shapes, *settings), (each, call))
+        distinct.setdefault(
+            (type(each.module), each.mask_spec, each.biased_by is None, *shapes, *settings), (each, call)
+        )
     for each, call in distinct.values():
         yield _check_call(each, dataclasses.replace(call, shares_with=None), backend, rounded)
 
 
 def _check_call(seen: SeenAttention, call: AttentionCall, backend: Backend, rounded: bool) -> float:
     device, span = backend.device, seen.rule.span if seen.rule else 0
+    span = max(span, getattr(seen.biased_by, "relative_attention_max_distance", 0))
     length = TOKENS + (span if span <= _LONGEST_SPAN else 0)
     positions, first = torch.arange(length, device=device), length - _QUERIES
     visible = torch.ones(_QUERIES, length, dtype=torch.bool, device=device)
@@ -92,13 +99,20 @@ def _check_call(seen: SeenAttention, call: AttentionCall, backend: Backend, roun
     scale = (seen.arguments.get("scaling") or dim**-0.5) * dim**0.5 * keys.std()
     queries = like(seen.queries, _QUERIES, 3) * max(seen.arguments.get("softcap") or 0, 2) / scale
     mask = torch.where(visible, 0, torch.finfo(torch.float32).min).float()[None, None]
-    expected = seen.eager(seen.module, queries, keys, values, mask, **seen.arguments)[0]
+    bias, table = {}, None
+    if owner := seen.biased_by:
+        bias = {"position_bias": owner.compute_bias(_QUERIES, length, past_seen_tokens=first)}
+        table = bias_by_distance(owner, owner.compute_bias)
+    expected = seen.eager(seen.module, queries, keys, values, mask, **seen.arguments, **bias)[0]
 
-    storage = ProbeStorage(backend, 1, length)
-    call.store(_step(backend, storage, 0, first), *(tensor[0, :, :first].transpose(0, 1) for tensor in cached))
+    storage, before = ProbeStorage(backend, 1, length), length if call.mask_spec.cross else first
+    writing = dataclasses.replace(_step(backend, storage, 0, before), writes_sources=call.mask_spec.cross)
+    call.store(writing, *(tensor[0, :, :before].transpose(0, 1) for tensor in cached))
     with _step(backend, storage, first, _QUERIES, call).running():
         key, value = (tensor[:, :, first:] for tensor in cached)
-        actual, _ = attention.paged_attention(seen.module, queries, key, value, None, **seen.arguments)
+        actual, _ = attention.paged_attention(
+            seen.module, queries, key, value, None, position_bias=table, **seen.arguments
+        )
     tolerance = ROUNDED if rounded and call.latent else EXACT
     return require_close(f"paged attention in {seen.name}", actual, expected, tolerance)
 
@@ -138,6 +152,6 @@ def require_same_outputs(what: str, actual: Tensor, expected: Tensor, rounded: b
     actual, expected = actual.float().where(kept, 0), expected.float().where(kept, 0)
     errors = (actual - expected).square().mean(1).sqrt() / expected.std(1).clamp_min(1e-30)
     error = (errors.mean() if rounded else errors.max()).item()
-    if not error <= (_ROUNDED_MODEL if rounded else EXACT):
+    if not error <= (ROUNDED_MODEL if rounded else EXACT):
         raise MismatchError(f"{what} differs from the model's own by {error:.2g} of the outputs' spread")
     return error

@@ -23,6 +23,11 @@ def reads_media(model: Any) -> bool:
     return bool(model.can_generate() and (has_parts or set(modalities) != {"text"}))
 
 
+def writes_text(model: Any) -> bool:
+    modalities = model.output_modalities
+    return bool(model.can_generate() and modalities in ("text", ("text",), ["text"]))
+
+
 def placeholders_of(model: Any) -> frozenset[int]:
     """The tokens that stand for a medium's features, as far as the config names them."""
     named = (getattr(model.config, field, None) for field in _PLACEHOLDER_FIELDS) if reads_media(model) else ()

@@ -92,6 +92,8 @@ class ShardedModel(PreparedModel):
 
     def _paged(self, model: Any) -> PagedModel:
         shard, rewrite = self.shard, self.rewrite
+        if model.config.is_encoder_decoder:
+            raise UnsupportedModelError("it is an encoder-decoder model")
         if rewrite is None:
             return super()._paged(model)
         self.vocabulary, self.logit_width = shard.vocabulary, shard.logit_width

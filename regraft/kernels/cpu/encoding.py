@@ -179,10 +179,14 @@ def _cache_write(op: ops.CacheWrite, out: Rows, keys: Rows, values: Rows) -> Wor
     return instruction(Opcode.cache_write, *_pages(op.pages, op.pages.heads), *keys.words, *values.words)
 
 
-def _paged_attention(op: ops.PagedAttention, out: Rows, queries: Rows) -> Words:
+def _paged_attention(op: ops.PagedAttention, out: Rows, queries: Rows, ahead: Rows | None = None) -> Words:
     heads = queries.shape[0]
     _require_shape(queries, heads - heads % op.pages.heads, op.pages.key_dim)
-    settings = [*scoring(op.scoring), op.mask_spec.window, op.mask_spec.chunk, op.mask_spec.causal]
+    mask, (bias_heads, distances) = op.mask_spec, (heads, 0) if op.bias is None else op.bias.shape
+    if bias_heads != heads:
+        raise ValueError(f"a kernel expected a bias for {heads} heads, and got one for {bias_heads}")
+    settings = [*scoring(op.scoring), mask.window, mask.chunk, mask.causal, mask.cross, floats(op.bias), distances // 2]
+    settings += ahead.words if ahead else (0, 0)
     return instruction(Opcode.paged_attention, *_pages(op.pages, heads), *queries.words, *out.words, *settings)
 
 

@@ -24,17 +24,24 @@ def cache_write(op: ops.CacheWrite, keys: Tensor, values: Tensor) -> Tensor:
     return keys.new_empty(len(keys), 0)
 
 
-def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
+def paged_attention(op: ops.PagedAttention, queries: Tensor, ahead: Tensor | None = None) -> Tensor:
     parts = []
     for index, segment in enumerate(op.pages.batch.segments):
         begin, end = op.mask_spec.first_visible(segment.position), segment.position + segment.length
+        end = segment.source_length if op.mask_spec.cross else end
         slots, where = _locate(op.pages, index, begin, end)
         keys, values = slots[where].float().transpose(0, 1)[None].split([op.pages.key_dim, op.pages.value_dim], -1)
         positions = torch.arange(begin, end, device=queries.device)
-        blocks = queries[segment.rows].float().split(QUERY_BLOCK), positions[-segment.length :].split(QUERY_BLOCK)
-        for block, at in zip(*blocks, strict=True):
-            mask = op.mask_spec.mask(at, positions)[None, None]
-            parts.append(plain_attention(block.transpose(0, 1)[None], keys, values, mask, op.scoring, False)[0])
+        for rows in torch.arange(segment.first_row, segment.rows.stop, device=queries.device).split(QUERY_BLOCK):
+            at = rows - segment.first_row + segment.position
+            mask, distance = op.mask_spec.mask(at, positions)[None], positions - at[:, None]
+            if ahead is not None:
+                mask |= (distance > 0) & (distance <= ahead[rows, None])
+            if op.bias is not None:
+                reach = op.bias.shape[1] // 2
+                mask = op.bias[:, distance.clamp(-reach, reach) + reach].where(mask, -torch.inf)
+            block = queries[rows].float().transpose(0, 1)[None]
+            parts.append(plain_attention(block, keys, values, mask[None], op.scoring, False)[0])
     return torch.cat(parts)
 
 

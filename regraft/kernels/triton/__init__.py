@@ -110,7 +110,9 @@ class TritonBackend(Backend):
         match operation:
             case ops.Linear() if products.tile_for(len(inputs[0])) and products.can_read(operation, inputs[0].dtype):
                 return "Triton", products.linear
-            case ops.PagedAttention() if self.flash and self.flash.serves_pages(operation, inputs[0].dtype):
+            case ops.PagedAttention() if (
+                self.flash and len(inputs) == 1 and self.flash.serves_pages(operation, inputs[0].dtype)
+            ):
                 return "flash-attn", self.flash.paged_attention
             case ops.SelectiveScan() if self.mamba and self.mamba.serves_selective(operation):
                 return _LONG_PROMPTS, self.mamba.selective_scan

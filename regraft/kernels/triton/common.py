@@ -83,6 +83,11 @@ def load_rows(segments, segment):
 
 
 @triton.jit
+def load_source_length(segments, segment):
+    return tl.load(segments + segment * FIELDS + 5).to(tl.int32)
+
+
+@triton.jit
 def load_slots(segments, segment):
     entry = segments + segment * FIELDS
     return tl.load(entry + 3), tl.load(entry + 4)

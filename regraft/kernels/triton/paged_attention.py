@@ -17,6 +17,7 @@ from regraft.kernels.triton.common import (
     dense_rows,
     find_tile,
     load_rows,
+    load_source_length,
     only_if,
     processors,
 )
@@ -43,12 +44,12 @@ def _visible(positions, end, window, chunk, CAUSAL: tl.constexpr):
     return low, high
 
 
-@triton.jit(do_not_specialize=["table_stride", "count", "group", "window", "chunk", "shortest_split"])
+@triton.jit(do_not_specialize=["table_stride", "count", "group", "window", "chunk", "reach", "shortest_split"])
 def _attend(
-    queries, out, log_weights, pages, tables, segments, sinks,
+    queries, out, log_weights, pages, tables, segments, sinks, bias, ahead,
     query_stride, page_stride, slot_stride, table_stride,
-    count, group, scale, softcap, window, chunk, shortest_split,
-    PAGE_SIZE: tl.constexpr, CAUSAL: tl.constexpr, SINGLE: tl.constexpr,
+    count, group, scale, softcap, window, chunk, reach, shortest_split,
+    PAGE_SIZE: tl.constexpr, CAUSAL: tl.constexpr, CROSS: tl.constexpr, SINGLE: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr,
     VALUES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -66,7 +67,10 @@ def _attend(
     members = first + tl.arange(0, QUERIES)
     present = members < length * group
     tokens, heads = tl.minimum(members // group, length - 1), head * group + members % group
-    low, high = _visible(position + tokens, position + length, window, chunk, CAUSAL)
+    keys_end = load_source_length(segments, segment) if CROSS else position + length
+    low, high = _visible(position + tokens, keys_end, window, chunk, CAUSAL)
+    if ahead is not None:
+        high = tl.minimum(high + tl.load(ahead + first_row + tokens).to(tl.int32), keys_end)
     # Pages before `begin` may have been given back, and slots from `end` on may hold anything.
     begin, end = tl.min(low), tl.max(high)
     if SINGLE:
@@ -90,6 +94,9 @@ def _attend(
         page = tl.load(table + at // PAGE_SIZE, at < end, 0).to(tl.int64)
         keys = pages + (page * page_stride + at % PAGE_SIZE * slot_stride + head * (KEY_DIM + VALUE_DIM))
         scores = score(main, rest, keys, at < end, scale, softcap, KEY_REST, KEY_DIM)
+        if bias is not None:
+            distances = tl.minimum(tl.maximum(at[None, :] - (position + tokens)[:, None], -reach), reach)
+            scores += tl.load(bias + heads[:, None] * (2 * reach + 1) + reach + distances)
         scores = tl.where((at[None, :] >= low[:, None]) & (at[None, :] < high[:, None]), scores, float("-inf"))
         values = load_part(keys + KEY_DIM, at < end, 0, VALUES, VALUE_DIM).to(main.dtype)
         greatest, weight, total = absorb(greatest, weight, total, scores, values)
@@ -129,21 +136,22 @@ def _splitting(op: ops.PagedAttention, programs: int, device: torch.device) -> t
     return min(max(wanted, FEWEST_SPLITS), MOST_SPLITS, cdiv(longest, shortest)), shortest
 
 
-def paged_attention(op: ops.PagedAttention, queries: Tensor) -> Tensor:
+def paged_attention(op: ops.PagedAttention, queries: Tensor, ahead: Tensor | None = None) -> Tensor:
     pages, step = op.pages, Segments.of(op.pages.batch, queries)
     group, tables = queries.shape[1] // pages.heads, step.pages[pages.group]
     queries = dense_rows(queries, group * pages.heads, pages.key_dim)
     out = queries.new_empty(*queries.shape[:2], pages.value_dim)
     sizes = pages.key_dim, pages.value_dim, max(queries.itemsize, pages.data.itemsize)
+    ahead, reach = None if ahead is None else ahead.contiguous(), 0 if op.bias is None else op.bias.shape[1] // 2
 
     def attend(grid: tuple[int, ...], into: Tensor, log_weights: Tensor | None, shortest: int, config: dict) -> None:
         _attend[grid](
-            queries, into, log_weights, pages.data, tables, step.table, op.scoring.sinks,
+            queries, into, log_weights, pages.data, tables, step.table, op.scoring.sinks, op.bias, ahead,
             queries.stride(0), pages.data.stride(0), pages.data.shape[1] // pages.page_size, tables.stride(0),
             step.total, group, float(op.scoring.scale), float(op.scoring.softcap) or None,
-            op.mask_spec.window, op.mask_spec.chunk, shortest,
-            PAGE_SIZE=pages.page_size, CAUSAL=op.mask_spec.causal, SINGLE=log_weights is not None,
-            **config, **early_start(out),
+            op.mask_spec.window, op.mask_spec.chunk, reach, shortest,
+            PAGE_SIZE=pages.page_size, CAUSAL=op.mask_spec.causal, CROSS=op.mask_spec.cross,
+            SINGLE=log_weights is not None, **config, **early_start(out),
         )  # fmt: skip
 
     if step.single < step.total:

@@ -59,9 +59,9 @@ class Builder:
         self._kinds = {tokens: TOKENS, logit_rows: LOGIT_ROWS}
         self._products: dict[int, RowNode] = {}
 
-    def input(self, count: int) -> Cells:
-        self.graph.inputs.append(self.graph.new_value(self._kinds[count], 1))
-        return self._cells(self.graph.inputs[-1], count)[:, 0]
+    def input(self, shape: Sequence[int]) -> Cells:
+        self.graph.inputs.append(self.graph.new_value(self._kinds[shape[0]], math.prod(shape[1:])))
+        return self._cells(self.graph.inputs[-1], shape[0]).reshape(shape)
 
     def finish(self, cells: Cells) -> Graph:
         """The output is [logit rows, width]."""

@@ -41,7 +41,7 @@ def lower(tape: Tape, inputs: Mapping[str, Tensor], pool: ConstantPool, backend:
     lowering = _Lowering(tape, pool, Builder(tape, pool, backend, len(inputs["ids"]), len(inputs["logit_rows"])))
     tensors = {value: inputs[name].clone() for name, value in tape.inputs.items()}
     for tensor in tensors.values():
-        lowering.write(tensor, lowering.builder.input(len(tensor)))
+        lowering.write(tensor, lowering.builder.input(tensor.shape))
 
     def resolved(item: Any) -> Any:
         return tensors[item] if type(item) is Value else computed(item)

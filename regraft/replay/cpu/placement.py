@@ -45,7 +45,8 @@ class Placement:
         last_bundle = {value: index for index, bundle in enumerate(bundles) for node in bundle for value in node.reads}
         last_bundle[graph.output] = len(bundles)
         arena, ending = _Arena(), collections.defaultdict(list)
-        self.places = {value: Place(arena.take(max_rows[graph.values[value].rows]), 1) for value in graph.inputs}
+        inputs = {value: graph.values[value] for value in graph.inputs}
+        self.places = {value: Place(arena.take(max_rows[x.rows] * x.width), x.width) for value, x in inputs.items()}
         self.scratch_floats = 0
         for index, bundle in enumerate(bundles):
             scratch, last_node = _Arena(), {value: node for node in bundle for value in node.reads}

@@ -76,7 +76,8 @@ class CpuReplay(Replay):
                 self._parts.append(array("q", part))
         tape.derived += encoder.derived
         tape.forget_constants()
-        buffers = (encoder.tensor(graph.whole(value), ()).numpy() for value in graph.inputs)
+        shapes = (tuple(example[name].shape[1:]) for name in tape.inputs)
+        buffers = (encoder.tensor(graph.whole(x), shape).numpy() for x, shape in zip(graph.inputs, shapes, strict=True))
         self._inputs = dict(zip(tape.inputs, buffers, strict=True))
         output = encoder.tensor(graph.whole(graph.output), (graph.values[graph.output].width,))
         # A step's weights push PyTorch's code out of the caches, so even a slice takes tens of microseconds.

@@ -248,7 +248,7 @@ class _Fusion:
         attention = self._tape.calls[index + 1]
         if not isinstance(attention.operation, ops.PagedAttention) or attention.operation.pages is not pages:
             return
-        (keys, values), (queries,) = self._tape.calls[index].args, attention.args
+        (keys, values), (queries, *others) = self._tape.calls[index].args, attention.args
         for part, sources in self._parts_behind([queries, keys], _ROTARY):
             forms = list(map(self._form, sources))
             if len(sources) != 4 or any(len(form.growing) != 1 or form.dtype not in FLOAT_DTYPES for form in forms):
@@ -263,7 +263,7 @@ class _Fusion:
                 call = Call(function, [*inputs, values], {}, [turned], operation, has_effect=True)
                 self._replace("rotary with cache write", index, part, call)
                 if self._replaced.get(index) is call:
-                    attention.args = [turned]
+                    attention.args = [turned, *others]
                 return
 
     def _as_rotary(

@@ -46,6 +46,8 @@ class DraftProposer(Proposer):
             raise UnsupportedModelError(
                 f"The draft model cannot use the paged cache: {prepared.reason}. Choose another."
             )
+        if model.has_source:
+            raise UnsupportedModelError("The draft model is an encoder-decoder. Choose a decoder.")
         # Models of one family pad their vocabularies differently, but by little.
         if not 0.9 < prepared.vocabulary / main.vocabulary < 1.1:
             raise ValueError(

@@ -25,6 +25,8 @@ def make_proposer(choice: Any, prepared: PreparedModel, max_length: int, cache_t
     model = prepared.model
     if not isinstance(model, PagedModel) or not model.has_head:
         refuse_speculation(prepared)
+    if isinstance(choice, Draft) and model.has_source:
+        raise UnsupportedModelError('A draft model cannot read an encoder-decoder\'s source. Use speculation="ngram".')
     if isinstance(choice, Draft):
         return DraftProposer(choice, prepared, max_length, cache_tokens or DRAFT_CACHE_TOKENS)
     if isinstance(choice, Medusa):

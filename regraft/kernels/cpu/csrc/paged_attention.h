@@ -44,7 +44,10 @@ struct PagedAttention {
   Rows queries, out;
   Scoring scoring;
   i64 window, chunk;  // 0 is none
-  i64 causal;
+  i64 causal, cross;
+  const float* bias;  // [query_heads][2 * reach + 1], or null
+  i64 reach;
+  Rows ahead;  // how many later tokens each query sees; null for none
 };
 
 inline void run(const CacheWrite& op, const Worker& worker) {
@@ -77,12 +80,22 @@ inline void run(const CacheWrite& op, const Worker& worker) {
   });
 }
 
-struct HideUnusedSlots {
+// Adds any bias by distance, and hides the unused slots at the end of each page.
+struct AdjustScores {
   i64 page_size;
-  bool active() const { return page_size % BLOCK != 0; }
-  void operator()(const Query&, float* scores, i64 first_slot, i64 begin, i64 end) const {
-    for (i64 i = begin, slots = round_up(page_size, BLOCK); i < end; i++) {
-      if ((first_slot + i) % slots >= page_size) scores[i] = -INFINITY;
+  bool has_bias;
+  i64 reach;
+  bool active() const { return has_bias || page_size % BLOCK != 0; }
+  void operator()(const Query& query, float* scores, i64 first_slot, i64 begin, i64 end) const {
+    const float* bias = static_cast<const float*>(query.mask);
+    i64 slots = round_up(page_size, BLOCK), page = (first_slot + begin) / slots, within = (first_slot + begin) % slots;
+    for (i64 i = begin; i < end; i++) {
+      if (within >= page_size) {
+        scores[i] = -INFINITY;
+      } else if (has_bias) {
+        scores[i] += bias[std::clamp(page * page_size + within - query.position, -reach, reach) + reach];
+      }
+      if (++within == slots) within = 0, page++;
     }
   }
 };
@@ -122,7 +135,7 @@ class PagedAttender {
         pages_(op.pages),
         heads_(op.pages.heads),
         worker_(worker),
-        spans_(heads_, op.scoring, HideUnusedSlots{pages_.page_size}) {}
+        spans_(heads_, op.scoring, AdjustScores{pages_.page_size, op.bias != nullptr, op.reach}) {}
 
   void run() {
     const AttentionPlan& plan = current_plan();
@@ -147,7 +160,9 @@ class PagedAttender {
   static constexpr i64 RUN_QUERIES = ON_AMX<D> ? 192 : 96, MEET_QUERIES = 48, MOST_PART_FLOATS = 4 << 20;
 
   std::pair<i64, i64> visible_slots(const Segment& segment, i64 token) const {
+    if (op_.cross) return {0, pages_.slot(segment.source_length - 1) + 1};
     i64 position = segment.position + token, begin = 0, end = position + 1;
+    if (op_.ahead.data) end += std::min(i64(*op_.ahead[segment.first_row + token]), segment.length - 1 - token);
     if (!op_.causal) end = std::min(segment.position + segment.length, op_.window ? position + op_.window : INT64_MAX);
     if (op_.window) begin = std::max<i64>(position - op_.window + 1, 0);
     if (op_.chunk) {
@@ -158,12 +173,14 @@ class PagedAttender {
     return {pages_.slot(begin), pages_.slot(end - 1) + 1};
   }
 
+  const float* bias_of(i64 head) const { return op_.bias ? op_.bias + head * (2 * op_.reach + 1) : nullptr; }
+
   // Layers that follow one another mostly have the same plan.
   const AttentionPlan& current_plan() const {
     auto inputs = [](const PagedAttention& op) {
       const Pages& pages = op.pages;
       return std::tie(pages.table, pages.page_size, pages.dtype, pages.heads.query_heads, pages.heads.key_heads,
-                      pages.heads.value_dim, op.window, op.chunk, op.causal);
+                      pages.heads.value_dim, op.window, op.chunk, op.causal, op.cross);
     };
     static thread_local const AttentionPlan* plan;
     auto last = static_cast<const PagedAttention*>(std::exchange(worker_.last_attention, &op_));
@@ -274,7 +291,8 @@ class PagedAttender {
       auto [begin, end] = visible_slots(segment, token);
       fetch_ahead(op_.queries[segment.first_row + token] + key_head * group * heads_.key_dim, group * heads_.key_dim);
       for (i64 head = key_head * group; head < (key_head + 1) * group; head++, result += heads_.result_size()) {
-        list.add(op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, result);
+        list.add(op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, result, bias_of(head),
+                 segment.position + token);
         start_result(result, heads_, op_.scoring, head);
       }
     }
@@ -320,10 +338,11 @@ class PagedAttender {
       QueryList& list = QueryList::of_this_thread();
       for (i64 v = meet.first_visit; v < meet.first_visit + meet.visits; v++) {
         const AttentionPlan::Decoder& decoder = plan.decoders[plan.visits[v].decoder];
-        const float* row = op_.queries[pages_.segments[decoder.segment].first_row];
+        const Segment& segment = pages_.segments[decoder.segment];
+        const float* row = op_.queries[segment.first_row];
         for (i64 head = task % key_heads * group; head < (task % key_heads + 1) * group; head++) {
           list.add(row + head * heads_.key_dim, decoder.begin, decoder.end,
-                   part(plan, decoder, plan.visits[v].span, head));
+                   part(plan, decoder, plan.visits[v].span, head), bias_of(head), segment.position);
         }
       }
       Span<D> span = std::exchange(next, task + 1 < last ? span_of_task(task + 1) : Span<D>{});
@@ -355,7 +374,7 @@ class PagedAttender {
   const Pages& pages_;
   const Heads& heads_;
   const Worker& worker_;
-  SpanAttention<D, HideUnusedSlots> spans_;
+  SpanAttention<D, AdjustScores> spans_;
 };
 
 inline void run(const PagedAttention& op, const Worker& worker) {

@@ -23,8 +23,9 @@ struct Scoring {
 struct Query {
   const float* values;
   i64 begin, end;    // the slots it sees
-  const void* mask;  // its row of an explicit mask, if there is one
+  const void* mask;  // its row of an explicit mask or of a bias, if there is one
   float* result;     // [value_width] weighted values, then the greatest score and the sum of weights
+  i64 position = 0;
 };
 
 inline void start_result(float* result, const Heads& heads, const Scoring& scoring, i64 head) {
@@ -181,9 +182,10 @@ struct QueryList {
   Scratch results;
 
   // Field by field: copying a Query that was just built would stall until its stores had completed.
-  void add(const float* values, i64 begin, i64 end, float* result) {
+  void add(const float* values, i64 begin, i64 end, float* result, const void* mask, i64 position) {
     Query& query = queries.emplace_back();
     query.values = values, query.begin = begin, query.end = end, query.result = result;
+    query.mask = mask, query.position = position;
   }
 
   static QueryList& of_this_thread() {

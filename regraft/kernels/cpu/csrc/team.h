@@ -24,7 +24,7 @@ INLINE void fetch_ahead(const T* address, i64 count) {
 
 // The rows of one request in a step. The fields are the columns of `Batch.segments`.
 struct Segment {
-  i64 first_row, length, position, source_slot, target_slot;
+  i64 first_row, length, position, source_slot, target_slot, source_length;
 };
 
 // What one thread shows to the others. A line takes up to 300 ns to pass between cores, so they mostly just read it.

@@ -1,0 +1,182 @@
+"""Turns a processor's output into what the paged steps need, with the model's own towers, projector and positions."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from regraft.adapter import compat, switch
+from regraft.adapter.check import verify
+from regraft.adapter.check.comparison import EXACT
+from regraft.adapter.check.probe import quiet_about_kernels
+from regraft.adapter.media import towers
+from regraft.adapter.media.layers import Place
+from regraft.adapter.media.rows import MediaRows, media_rows
+from regraft.adapter.media.sources import MOST_STATES, Source, encode_texts
+from regraft.adapter.media.watching import LayerCalls, LayerWatcher
+from regraft.adapter.paged_model import PagedModel
+from regraft.adapter.rewrite.twin import override, twin
+from regraft.errors import UnsupportedModelError
+
+_TOKENS = 13  # no other axis of a layer's argument is likely to have this size
+
+
+class Prepared(NamedTuple):
+    """What `generate` hands to its decoding loop."""
+
+    ids: Tensor  # [rows, tokens]; of an encoder-decoder, the decoder's
+    inputs: dict[str, Any]  # the model's others
+
+
+class _AtLoop(Exception):
+    """Leaves `generate` with its loop's arguments."""
+
+
+def _leave(original: Callable) -> Callable:
+    def loop(self: Any, ids: Tensor, *, logits_processor: Any, **arguments: Any) -> None:
+        for name in ("stopping_criteria", "generation_config", "synced_gpus", "streamer"):
+            arguments.pop(name, None)
+        raise _AtLoop(Prepared(ids, arguments), logits_processor)
+
+    return loop
+
+
+def _without_options(config: Any) -> GenerationConfig:
+    """The special tokens, and what a `generate` of the model's own reads. The engine's sampler applies the rest."""
+    usual = vars(GenerationConfig())
+    kept = {name: value for name, value in vars(config).items() if name not in usual or name.endswith("_token_id")}
+    bare = GenerationConfig(max_new_tokens=1)
+    vars(bare).update(copy.deepcopy(kept))
+    return bare
+
+
+class MediaEncoder:
+    """A twin of a paged model that runs all that comes before the decoder's layers. Only the loop's holder calls it.
+
+    `stock` gives a twin on the user's own weights and attention, with which each tower is compared on first use.
+    Its methods raise UnsupportedModelError if the steps could not give the model's answer.
+    """
+
+    def __init__(self, paged: PagedModel, unpaged: Any, stock: Callable[[], Any], vocabulary: int) -> None:
+        if paged.layers is None:
+            raise UnsupportedModelError("its decoder's layers are not in a list, where media could join them")
+        self._paged, self.layers, self._vocabulary, self._checked = paged, paged.layers, vocabulary, set[Any]()
+        self._stock = stock
+        self.module = model = twin(unpaged, switch.NAME)
+        override(model, compat.sample.name, _leave)
+        self._watcher, self.memory = LayerWatcher(model, paged.layers), towers.TowerMemory()
+        self._rounded = paged.rounded or paged.dtype != torch.float32
+
+        ids = verify.probe_ids(vocabulary, 0, paged.backend.device).repeat(2)[None, :_TOKENS]
+        called: list[str] = []
+        with contextlib.ExitStack() as hooks, quiet_about_kernels():
+            for name, module in model.named_modules():
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: called.append(name)))
+            usual = self._watcher.watch(model, paged.text_inputs(ids, model.dtype) | {"use_cache": False}, True)
+        self._axes = {place: axis for place, x in usual.arguments.items() if (axis := _token_axis(x)) is not None}
+        self.towers = towers.tower_names(model, called, paged.layers)
+        for name in self.towers:
+            own = functools.partial(lambda name: stock().get_submodule(name), name)
+            tolerance = verify.ROUNDED_MODEL if self._rounded else EXACT
+            towers.install(model.get_submodule(name), towers.Tower(name, self.memory, own, tolerance))
+        self.before_layers = called[: next(at for at, name in enumerate(called) if name.startswith(f"{paged.layers}."))]
+
+    def prepare(self, batch: Mapping[str, Any], generation_config: Any) -> Prepared:
+        """Runs the model's `generate` up to its loop. Raises ValueError, or what the model does, for bad inputs."""
+        model = self.module
+        model.generation_config = _without_options(generation_config)
+        try:
+            model.generate(**self._all_on_device(batch), synced_gpus=False)
+        except _AtLoop as stop:
+            prepared, processors = stop.args
+        else:
+            raise UnsupportedModelError("it has a decoding loop of its own")
+        if processors:
+            name = type(processors[0]).__name__
+            raise ValueError(f"these inputs need {name}; use regraft.patch and the model's own generate")
+        return prepared
+
+    def run_stock(self, batch: Mapping[str, Any], generation_config: Any) -> None:
+        """Raises whatever the user's model does for these inputs."""
+        model = self._stock()
+        model.generation_config = _without_options(generation_config)
+        model.generate(**self._all_on_device(batch), synced_gpus=False)
+
+    def _all_on_device(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._on_device(x) if isinstance(x, Tensor) else x for name, x in batch.items()}
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._paged.backend.device, self._paged.dtype if tensor.is_floating_point() else None)
+
+    def encode_texts(self, texts: Sequence[list[int] | Tensor]) -> list[Tensor]:
+        """The encoder's states, [length, width] for each."""
+        like = self._on_device(torch.empty(0))
+        with self.memory.unused():  # the cache remembers a text's keys and values
+            return encode_texts(self.module.get_encoder(), texts, like, self._paged.source_may_be_padded)
+
+    def rows_of(self, prepared: Prepared, rows: Sequence[int]) -> list[MediaRows | Source]:
+        """What each of these rows needs beside its tokens."""
+        ids, inputs = prepared.ids, {name: x for name, x in prepared.inputs.items() if name != "cache"}
+        given = self.module.prepare_inputs_for_generation(ids, is_first_iteration=True, **inputs | {"use_cache": False})
+        calls = self._watcher.watch(self.module, given)
+        mask = inputs.get("decoder_attention_mask" if self._paged.has_source else "attention_mask")
+        mask = torch.ones_like(ids) if mask is None else mask
+        if mask.shape != ids.shape or not ids.shape[1]:
+            raise UnsupportedModelError("its generate does not hand token ids to the decoder beside the media")
+        kept = {row: mask[row].nonzero()[:, 0] for row in rows}
+        found: Any = (self._sources if self._paged.has_source else self._media)(prepared, mask, calls, kept)
+        for row, each in zip(rows, found, strict=True):
+            layout = (tuple(each.values), bool(each.spans)) if isinstance(each, MediaRows) else ()
+            kind = frozenset(name for name, value in inputs.items() if value is not None), layout
+            if kind not in self._checked and mask[row, -1]:
+                self._check(Prepared(ids, inputs), row, each)
+                self._checked.add(kind)
+        return found
+
+    def _media(self, prepared: Prepared, mask: Tensor, calls: LayerCalls, kept: dict[int, Tensor]) -> list[MediaRows]:
+        ids = prepared.ids.where(prepared.ids < self._vocabulary, 0)
+        positions = torch.arange(ids.shape[1], device=ids.device) if calls.positions is None else calls.positions
+        positions = positions.long().expand_as(ids)
+        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask, "use_cache": False}
+        both = calls.arguments, self._watcher.watch(self.module, inputs).arguments, self._axes
+        return [
+            media_rows(*both, row, at, ids[row, at].tolist(), positions[row, at].tolist()) for row, at in kept.items()
+        ]
+
+    def _sources(self, prepared: Prepared, mask: Tensor, calls: LayerCalls, kept: dict[int, Tensor]) -> list[Source]:
+        states = prepared.inputs["encoder_outputs"][0]
+        seen = calls.arguments.get(Place(0, "encoder_attention_mask"))
+        if states.ndim != 3 or (seen is not None and (seen.ndim != 4 or seen.shape[3] != states.shape[1])):
+            raise UnsupportedModelError("its decoder does not attend to the encoder's states as they are")
+        sources = []
+        for row, at in kept.items():
+            own = states[row] if seen is None else states[row][seen[row % len(seen), 0, -1] == 0]
+            if not 0 < len(own) <= MOST_STATES:
+                raise ValueError(f"the encoder makes {len(own)} states of it, and the engine takes 1 to {MOST_STATES}")
+            sources.append(Source(prepared.ids[row, at].tolist(), states=own))
+        return sources
+
+    def _check(self, prepared: Prepared, row: int, found: MediaRows | Source) -> None:
+        """Compares two paged steps, the prompt and one more token, with the same on the model's own cache."""
+        model, (ids, inputs) = self.module, prepared
+        inputs, expected = inputs | {"use_cache": True}, []
+        token = verify.probe_ids(self._vocabulary, 0, ids.device)[:1]
+        with quiet_about_kernels():
+            for first in (True, False):
+                rest = {"is_first_iteration": first, "next_sequence_length": None if first else 1}
+                outputs = model(**model.prepare_inputs_for_generation(ids, **rest, **inputs))
+                expected.append(outputs.logits[row, -1])
+                inputs = compat.update_model_kwargs(model)(outputs, inputs, self._paged.has_source)
+                ids = torch.cat([ids, token.expand(len(ids), 1)], 1)
+        actual = self._paged.outputs_with(found, int(token))
+        verify.require_same_outputs("with media, its packed output", actual, torch.stack(expected), self._rounded)
+
+
+def _token_axis(value: Any) -> int | None:
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    return value.shape.index(_TOKENS) if is_float and value.shape.count(_TOKENS) == 1 else None

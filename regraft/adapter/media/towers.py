@@ -1,0 +1,221 @@
+"""The modules that only media pass through, each with a memory of what it gave for the media that it has seen."""
+
+import contextlib
+import hashlib
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from regraft.adapter.check.comparison import MismatchError
+from regraft.adapter.rewrite.twin import override
+from regraft.layers.lora import selected
+from regraft.torch_compat import tree_flatten, tree_unflatten
+
+MEMORY_BYTES = 1 << 28
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+def digest(*items: Any) -> bytes:
+    """A name for tensors by their content, and for plain values."""
+    total = hashlib.sha256()
+    for item in items:
+        if isinstance(item, Tensor):
+            total.update(repr((item.shape, item.dtype)).encode())
+            total.update(item.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        else:
+            total.update(repr((item,)).encode())
+    return total.digest()
+
+
+class _Tree(NamedTuple):
+    """A call's arguments, or its result."""
+
+    leaves: list[Any]
+    structure: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "_Tree":
+        return cls(*tree_flatten(value))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    @property
+    def value(self) -> Any:
+        return tree_unflatten(self.leaves, self.structure)
+
+    def holding(self, tensors: Iterable[Tensor]) -> "_Tree":
+        new = iter(tensors)
+        return _Tree([next(new) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves], self.structure)
+
+    def split(self, shares: Callable[[Tensor], Sequence[int]]) -> list["_Tree"]:
+        """Along each tensor's first axis, in proportion to its shares. Raises ValueError if one does not divide."""
+        columns = []
+        for tensor in self.tensors:
+            sizes = [divmod(share * len(tensor), sum(shares(tensor))) for share in shares(tensor) if tensor.ndim]
+            if not sizes or any(rest for _, rest in sizes):
+                raise ValueError("a tensor has no part for each item")
+            columns.append(tensor.split([size for size, _ in sizes]))
+        return [self.holding(parts) for parts in zip(*columns, strict=True)]
+
+
+def _joined(trees: Sequence[_Tree]) -> _Tree:
+    """In new memory, since the model's code may write to it."""
+    if len(trees) == 1:
+        return trees[0].holding(map(Tensor.clone, trees[0].tensors))
+    return trees[0].holding(map(torch.cat, zip(*(tree.tensors for tree in trees), strict=True)))
+
+
+def _shares(tensors: Sequence[Tensor]) -> list[int]:
+    """How a call's first axis divides among pictures: evenly, or as a grid of patches for each of them says."""
+    rows = {len(tensor) if tensor.ndim else 0 for tensor in tensors}
+    for grid in tensors:
+        is_grid = len(rows) == 2 and grid.ndim == 2 and not grid.is_floating_point()
+        if is_grid and rows == {len(grid), int(grid.prod(1).sum())}:
+            return grid.prod(1).tolist()
+    return [1] * rows.pop() if len(rows) == 1 else []
+
+
+class TowerMemory:
+    """The results that were used last, up to `MEMORY_BYTES`."""
+
+    def __init__(self) -> None:
+        self.results: OrderedDict[bytes, _Tree] = OrderedDict()
+        self._bytes, self.in_use = 0, True
+
+    @contextlib.contextmanager
+    def unused(self) -> Iterator[None]:
+        try:
+            self.in_use = False
+            yield
+        finally:
+            self.in_use = True
+
+    def clear(self) -> None:
+        self.results, self._bytes = OrderedDict(), 0
+
+    def find(self, key: bytes) -> _Tree | None:
+        if key in self.results:
+            self.results.move_to_end(key)
+        return self.results.get(key)
+
+    def keep(self, key: bytes, result: _Tree) -> None:
+        if key not in self.results and (size := sum(each.nbytes for each in result.tensors)) <= MEMORY_BYTES:
+            self.results[key], self._bytes = _joined([result]), self._bytes + size
+        while self._bytes > MEMORY_BYTES and self.results:
+            self._bytes -= sum(each.nbytes for each in self.results.popitem(last=False)[1].tensors)
+
+
+class Tower:
+    """Runs a module only on the pictures or sounds that it has not seen, and checks it on first use.
+
+    `stock` gives the module as the user has it. The check also shows whether a call's items can be run apart.
+    """
+
+    def __init__(self, name: str, memory: TowerMemory, stock: Callable[[], Any], tolerance: float) -> None:
+        self._name, self.memory, self._stock, self._tolerance = name, memory, stock, tolerance
+        self._checked: set[bytes] = set()  # the kinds of call
+        self._separable: dict[bytes, bool] = {}
+
+    def __call__(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        def run(call: _Tree, module: Callable[..., Any] = forward) -> _Tree:
+            args, kwargs = call.value
+            return _Tree.of(module(*args, **kwargs))
+
+        call = _Tree.of((args, kwargs))
+        plain = [leaf.ndim if isinstance(leaf, Tensor) else leaf for leaf in call.leaves]
+        kind = digest(self._name, selected.get(), str(call.structure), *(x for x in plain if isinstance(x, _PLAIN)))
+        if not self.memory.in_use or not all(isinstance(leaf, _PLAIN) for leaf in plain):
+            return self._whole(run, call, kind).value
+        if len(shares := _shares(call.tensors)) > 1 and self._separable.get(kind, True):
+            return self._by_item(run, call, kind, shares).value
+        if (result := self.memory.find(key := digest(kind, *call.tensors))) is not None:
+            return _joined([result]).value
+        self._keep(key, result := self._whole(run, call, kind))
+        return result.value
+
+    def _keep(self, key: bytes, result: _Tree) -> None:
+        if all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in result.leaves):
+            self.memory.keep(key, result)
+
+    def _whole(self, run: Callable[..., _Tree], call: _Tree, kind: bytes) -> _Tree:
+        if kind in self._checked:
+            return run(call)
+        expected = run(_joined([call]), self._stock())
+        if not self._agree(result := run(call), expected):
+            raise MismatchError(f"{self._name} gives other features on the engine's kernels than on its own")
+        self._checked.add(kind)
+        return result
+
+    def _by_item(self, run: Callable[..., _Tree], call: _Tree, kind: bytes, shares: list[int]) -> _Tree:
+        items = call.split(lambda tensor: [1] * len(shares) if len(tensor) == len(shares) else shares)
+        keys = [digest(kind, *item.tensors) for item in items]
+        if kind not in self._separable:
+            # Equal items would hide a tower that mixes them, as some mix the frames of a film.
+            result = run(call) if len(set(keys)) > 1 else None
+            if result is not None:
+                self._separable[kind] = self._can_separate(run, result, items, keys, shares)
+            if result is None or not self._separable[kind]:
+                return self._whole(run, call, kind)
+            self._checked.add(kind)
+            return result
+        known = {key: self.memory.find(key) for key in keys}
+        new = {key: at for at, key in enumerate(keys) if known[key] is None}
+        try:
+            if new:
+                result = run(_joined([items[at] for at in new.values()]))
+                known |= zip(new, result.split(lambda _: [shares[at] for at in new.values()]), strict=True)
+            joined = _joined([known[key] for key in keys])  # type: ignore[misc]
+        except (ValueError, RuntimeError):  # the parts of different calls need not fit each other
+            return run(call)
+        for key in new:
+            self._keep(key, known[key])  # type: ignore[arg-type]
+        return joined
+
+    def _can_separate(
+        self, run: Callable[..., _Tree], result: _Tree, items: list[_Tree], keys: list[bytes], shares: list[int]
+    ) -> bool:
+        try:
+            parts, alone = result.split(lambda _: shares), run(_joined(items[-1:]), self._stock())
+        except (ValueError, RuntimeError, IndexError, TypeError):
+            return False
+        if separable := self._agree(parts[-1], alone):
+            for key, part in zip(keys, parts, strict=True):
+                self._keep(key, part)
+        return separable
+
+    def _agree(self, actual: _Tree, expected: _Tree) -> bool:
+        if [each.shape for each in actual.tensors] != [each.shape for each in expected.tensors]:
+            return False
+        pairs = ((a.float(), b.float()) for a, b in zip(actual.tensors, expected.tensors, strict=True))
+        return not any((ours - theirs).norm() > self._tolerance * theirs.norm() for ours, theirs in pairs)
+
+
+def _through_tower(original: Callable) -> Callable:
+    return lambda self, /, *args, **kwargs: self.tower(original.__get__(self), args, kwargs)
+
+
+def tower_names(model: nn.Module, called: Collection[str], layers: str) -> list[str]:
+    """The outermost modules with weights that a pass over text has not `called`."""
+    ancestors = {".".join(parts[:end]) for name in called for parts in [name.split(".")] for end in range(len(parts))}
+    used = {id(model.get_submodule(name)) for name in itertools.chain(called, ancestors)}
+
+    def search(owner: nn.Module, path: str) -> Iterator[str]:
+        for name, child in owner.named_children():
+            if id(child) in used or type(child).forward is nn.Module.forward:
+                yield from search(child, f"{path}{name}.") if path + name != layers else ()
+            elif next(child.parameters(), None) is not None:
+                yield path + name
+
+    return list(search(model, ""))
+
+
+def install(module: nn.Module, tower: Tower) -> None:
+    if "tower" not in vars(module):  # it may have two names
+        vars(module)["tower"] = tower
+        override(module, "__call__", _through_tower)

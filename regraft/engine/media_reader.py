@@ -1,0 +1,143 @@
+"""Readies the prompts that have media, or a source, for the paged steps."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+
+from regraft.adapter.media.encoder import MediaEncoder
+from regraft.adapter.media.inputs import InputRow, placeholders_of
+from regraft.adapter.media.rows import MediaRows
+from regraft.adapter.media.sources import Source
+from regraft.engine.lifecycle import AnyStepper
+from regraft.engine.loop import Loop
+from regraft.errors import UnsupportedModelError, describe
+from regraft.layers.lora import selecting
+from regraft.runtime.stepper import Stepper
+from regraft.text.prompts import Prompt
+
+Result = TypeVar("Result")
+Unread = Prompt | str | Callable[[], Prompt | str]  # a conversation's media are read only when their turn comes
+
+# `generate` would take these, and the engine's sampler never see them.
+_NOT_INPUTS = {*vars(GenerationConfig()), *inspect.signature(GenerationMixin.generate).parameters, "labels", "cache"}
+
+
+class MediaReader:
+    """Runs the towers for one call, between the steps of others."""
+
+    def __init__(self, loop: Loop, stepper: AnyStepper, model: Any) -> None:
+        self._loop, self._stepper, self._model = loop, stepper, model
+        self._placeholders = placeholders_of(model)
+
+    def with_encoder(self, work: Callable[[MediaEncoder], Result], adapter: str | None = None) -> Result:
+        """What `work` returns or raises. Its errors are not a step's, so they leave other calls as they are."""
+        prepared, outcome = self._stepper.prepared, list[Any]()
+
+        def attempt() -> None:
+            try:
+                prepared.require_unhooked_media()
+                with selecting(prepared.adapters[adapter] if adapter else None):
+                    outcome.extend([work(prepared.media), None])
+            except Exception as error:
+                outcome.extend([None, error])
+
+        self._loop.exclusively(attempt)
+        if outcome[1] is not None:
+            raise outcome.pop()
+        return outcome[0]
+
+    def fault(self, prompt: Prompt) -> str | None:
+        """What can be told with no work."""
+        if prompt.inputs is None:
+            if not self._placeholders or self._placeholders.isdisjoint(prompt.token_ids):
+                return self.source_fault(len(prompt)) if self._model.config.is_encoder_decoder else None
+            token = min(self._placeholders.intersection(prompt.token_ids))
+            return f"it has the placeholder {token} and no media; give the processor's whole output"
+        if options := sorted(_NOT_INPUTS.intersection(prompt.inputs.batch)):
+            return f"it has {', '.join(options)} among the model's inputs; give sampling options as keywords"
+        if self._loop.lifecycle.options.ranks > 1:
+            return f"it has {', '.join(prompt.inputs.batch)}, and on several ranks the engine reads only text"
+        return None
+
+    def source_fault(self, length: int) -> str | None:
+        if isinstance(self._stepper, Stepper) and length > (most := self._stepper.max_source_length):
+            return f"its source needs {length} tokens of the cache, which holds {most}; raise cache_tokens"
+        return None
+
+    def with_source(self, prompt: Prompt, targets: list[int] | None = None) -> Prompt:
+        """For an encoder-decoder's text. The model may take the decoder's first token from the `targets`."""
+        if not self._model.config.is_encoder_decoder or prompt.source is not None or prompt.inputs:
+            return prompt
+        config = self._model.generation_config
+        start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        if targets and hasattr(self._model, "prepare_decoder_input_ids_from_labels"):
+            start = int(self._model.prepare_decoder_input_ids_from_labels(torch.tensor([targets]))[0, 0])
+        text = prompt.token_ids if prompt.embeddings is None else prompt.embeddings
+        return dataclasses.replace(prompt, source=Source([start or 0], text))
+
+    def read(
+        self, prompts: Sequence[Unread], adapters: Sequence[str | None], check: Callable[[int, Prompt], Prompt | str]
+    ) -> list[Prompt | str]:
+        """Each prompt as the stepper takes it, or the cause of its being bad. `check` sees those that were unread.
+
+        If the paged steps cannot take the media, the engine goes into fallback mode.
+        """
+        read: list[Prompt | str] = []
+        batches: dict[tuple[int, str | None], tuple[Any, list[MediaRows | Source] | str]] = {}
+        for index, (given, adapter) in enumerate(zip(prompts, adapters, strict=True)):
+            prompt = given() if callable(given) else given
+            prompt = check(index, prompt) if callable(given) and isinstance(prompt, Prompt) else prompt
+            if isinstance(prompt, Prompt) and (inputs := prompt.inputs) and isinstance(self._stepper, Stepper):
+                key = id(inputs.batch), adapter
+                try:
+                    _, found = batches.get(key) or (None, self._encoded(inputs, adapter))
+                except UnsupportedModelError as error:
+                    self._stepper = self._loop.fall_back(error)
+                    return self.read(prompts, adapters, check)
+                if not callable(given):
+                    batches[key] = inputs, found
+                prompt = found if isinstance(found, str) else self._holding(prompt, found[inputs.row])
+            read.append(self.with_source(prompt) if isinstance(prompt, Prompt) else prompt)
+        return read
+
+    def _holding(self, prompt: Prompt, found: MediaRows | Source) -> Prompt | str:
+        if isinstance(found, Source):
+            return self.source_fault(len(found)) or dataclasses.replace(prompt, inputs=None, source=found)
+        # `at_content` may have put tokens after those that the processor gave.
+        return dataclasses.replace(prompt, inputs=None, media=found.extended(prompt.token_ids[len(found.ids) :]))
+
+    def _encoded(self, inputs: InputRow, adapter: str | None) -> list[MediaRows | Source] | str:
+        config, batch = self._model.generation_config, inputs.batch
+
+        def encode(encoder: MediaEncoder) -> list[MediaRows | Source]:
+            try:
+                prepared = encoder.prepare(batch, config)
+                if len(prepared.ids) != inputs.rows:
+                    raise ValueError(f"the model makes {len(prepared.ids)} requests of its {inputs.rows}")
+                return encoder.rows_of(prepared, range(inputs.rows))
+            except (UnsupportedModelError, ValueError, MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                encoder.run_stock(batch, config)  # if that fails too, the inputs are at fault
+                raise UnsupportedModelError(f"its media do not run on the engine ({describe(error)})") from error
+
+        try:
+            found = self.with_encoder(encode, adapter)
+        except (UnsupportedModelError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            self._loop.lifecycle.require_open()
+            return f"the model cannot read {'it' if inputs.rows == 1 else 'their batch'} ({describe(error)})"
+        if (unused := _media_in(batch)) and all(isinstance(each, MediaRows) and not each.rows for each in found):
+            return f"it has {unused} and no placeholder for them; make it with the model's processor"
+        return found
+
+
+def _media_in(batch: Mapping[str, Any]) -> str:
+    floats = (name for name, each in batch.items() if isinstance(each, Tensor) and each.is_floating_point())
+    return ", ".join(name for name in floats if name != "attention_mask" and batch[name].numel())
