@@ -5,7 +5,8 @@
 
 from .checks import measure, uncached_logprobs
 from .core import CORE_TYPES, END, PLACEHOLDER, START, VIDEO, VOCAB
-from .inputs import VIDEO_TYPES, batched, sample_inputs, sample_video
+from .inputs import batched, sample_inputs, sample_video
+from .media import VIDEO_TYPES
 from .models import EXCLUDED, MODEL_TYPES, tiny_model
 
 __all__ = [

@@ -3,6 +3,8 @@
 VOCAB, HIDDEN, TOWER, PATCH, SIDE, MELS, FRAMES = 512, 64, 32, 4, 16, 8, 48
 # Ordinary tokens lie below all of these, and `tiny_model` stops `generate` from writing one.
 SPECIAL = PLACEHOLDER, VIDEO, START, END = 508, 509, 510, 511
+# The other types have more special tokens, which start here.
+RESERVED = 480
 
 _TOKENS = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
