@@ -33,9 +33,12 @@ get_parameter_plan = find("transformers.distributed.parallel_utils", "_get_param
 
 # Generating.
 sample = Attribute(_GENERATION, "_sample")
+beam_search = Attribute(_GENERATION, "_beam_search")
+prepare_encoder = Attribute(_GENERATION, "_maybe_prepare_encoder_kwargs_for_generation")
 prepare_generation_config = Attribute(_GENERATION, "_prepare_generation_config")
 update_model_kwargs = Attribute(_GENERATION, "_update_model_kwargs_for_generation")
 pad_token_tensor = Attribute(_GENERATION, "_pad_token_tensor")
+eos_token_tensor = Attribute(_GENERATION, "_eos_token_tensor")
 prefix_function = Attribute("transformers:PrefixConstrainedLogitsProcessor", "_prefix_allowed_tokens_fn")
 prefix_beams = Attribute("transformers:PrefixConstrainedLogitsProcessor", "_num_beams")
 

@@ -12,8 +12,9 @@ from regraft.engine.lifecycle import AnyStepper
 from regraft.engine.loop import Loop
 from regraft.engine.media_reader import MediaReader, Unread
 from regraft.errors import RequestError, UnsupportedModelError
-from regraft.runtime.requests import POOLINGS, EmbedRequest, GenerateRequest, Request, ScoreRequest
+from regraft.runtime.requests import POOLINGS, BeamRequest, EmbedRequest, GenerateRequest, Request, ScoreRequest
 from regraft.sampling import replies
+from regraft.sampling.beams import BeamSearch
 from regraft.sampling.generation import Generation
 from regraft.sampling.parameters import Sampling, given_fields, per_prompt
 from regraft.sampling.resolution import ResolvedSampling, SamplingDefaults
@@ -79,6 +80,8 @@ class RequestBuilder:
             raise RequestError("tools and template arguments apply only to a conversation. Give a list of messages.")
         else:
             requests, _ = self.generate(prompt, sampling, **fields)
+        if not isinstance(requests[0] if requests else None, GenerateRequest | None):
+            raise RequestError("A beam search knows its output only at the end, so it has no stream. Pass num_beams=1.")
         if len(requests) != 1:
             raise RequestError(f"A stream has one output, and this has {len(requests)}. Use engine.as_completed.")
         requests[0].pieces = []
@@ -133,8 +136,8 @@ class RequestBuilder:
         shared_seed: bool,
         context: Any = None,
         first_row: int = 0,
-    ) -> list[GenerateRequest]:
-        """The first computes the prompt, and the others are forked from it."""
+    ) -> list[Any]:
+        """The first computes the prompt, and the others are forked from it. Or they are the best of a beam search."""
         room, before = self._max_length - len(prompt), prompt.token_ids
         if self._has_encoder:
             start = (prompt.source or self.media.with_source(Prompt([])).source).start  # type: ignore[union-attr]
@@ -143,10 +146,14 @@ class RequestBuilder:
         options["continues_prompt"] = not self._has_encoder and prompt.turn != "new"
         if prompt.turn == "new" and settings.constraint:
             options["is_answer"] = replies.is_all_content(self._tokenizer, settings.constraint)
+        options["source"] = before if self._has_encoder else None
         generations = (
             Generation(index, sample, before, settings, self._tokenizer, row=first_row + sample, **options)
             for sample in range(count)
         )
+        if settings.num_beams > 1:
+            search = BeamSearch(next(generations))
+            return self.adopt([BeamRequest(prompt, search, rank) for rank in range(count)], settings.adapter)
         leader, *followers = (GenerateRequest(prompt, generation) for generation in generations)
         leader.followers = followers
         for follower in followers:

@@ -5,138 +5,64 @@ puts the tokens together a column at a time, so streamers and stopping criteria 
 """
 
 import functools
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria, StopStringCriteria
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers import StopStringCriteria
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from regraft.adapter import compat
-from regraft.adapter.lora.modules import base_of
-from regraft.adapter.prepared_model import PreparedModel
 from regraft.adapter.rewrite.twin import twin
-from regraft.engine.engine import Engine
-from regraft.engine.request_builder import RequestBuilder
 from regraft.engine.submission import Submission
+from regraft.patching.call import LoopCall
 from regraft.patching.hidden_states import HiddenStates
-from regraft.patching.limits import NotServedError, padding, require_no_other_inputs, require_row_by_row
-from regraft.patching.stock_check import disagreement
-from regraft.patching.transcript import Transcript, filled_on_first_use
+from regraft.patching.limits import NotServedError
+from regraft.patching.transcript import Transcript
 from regraft.runtime.requests import GenerateRequest
 from regraft.sampling.generation import Generation
 from regraft.sampling.resolution import ResolvedSampling
-from regraft.text.prompts import Prompt
 
 # A generation's raw logits and processed scores at a position.
 Observed = dict[tuple[Generation, int], tuple[Tensor, Tensor]]
-
-_disagreements: weakref.WeakKeyDictionary[PreparedModel, dict[int, str | None]] = weakref.WeakKeyDictionary()
 
 
 def _observe(observed: Observed, generation: Generation, token: int, logits: Tensor, scores: Tensor) -> None:
     observed[generation, len(generation.token_ids) - 1] = logits, scores
 
 
-def _read_prompts(builder: RequestBuilder, inputs: Tensor, pads: list[int], new_tokens: int) -> list[Prompt]:
-    prompts, _ = builder.reader.read([row[count:] for row, count in zip(inputs, pads, strict=True)])
-    for prompt in prompts:
-        if isinstance(prompt, str):
-            raise NotServedError(f"in a row of its input, {prompt}")
-        if builder.fault(prompt, new_tokens):
-            raise NotServedError("its output could run past engine.max_length; lower max_new_tokens")
-    return prompts  # type: ignore[return-value]
+class DecodingCall(LoopCall):
+    """The engine in place of transformers' greedy and sampling loop."""
 
-
-def _require_same_as_stock(prepared: PreparedModel, rows: int) -> None:
-    if prepared.reason:  # transformers would at least run the rows together
-        raise NotServedError(f"the engine is in fallback mode, because {prepared.reason}")
-    known = _disagreements.setdefault(prepared, {})
-    rows = rows if prepared.watch.has_users_code else 2  # such code may treat the rows of a batch apart
-    if rows not in known:
-        known[rows] = disagreement(prepared, rows)
-    if reason := known[rows]:
-        raise NotServedError(reason)
-
-
-class DecodingCall:
-    """The engine in place of transformers' decoding loop, with that loop's arguments.
-
-    Raises NotServedError, with no effect, if the call is not served.
-    """
-
-    def __init__(
-        self,
-        engine: Engine,
-        input_ids: Tensor,
-        *,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        streamer: Any = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        output_hidden_states: Any = None,  # the config has it too
-        **model_inputs: Any,
-    ) -> None:
-        require_no_other_inputs(model_inputs)
-        require_row_by_row(logits_processor, len(input_ids))
-        inputs = input_ids if inputs_embeds is None else inputs_embeds
-        if input_ids.ndim != 2 or not len(input_ids) or input_ids.shape[1] not in (0, inputs.shape[1]):
-            raise NotServedError("its input_ids are not a batch of sequences, as long as any inputs_embeds")
-        pads = padding(inputs, attention_mask, position_ids)
-        self._engine, builder = engine, engine.request_builder()
-        prepared = self._prepared = builder.prepared
-        _require_same_as_stock(prepared, len(input_ids))
-        if engine.options.ranks > 1 and any(isinstance(each, MaxTimeCriteria) for each in stopping_criteria):
-            raise NotServedError("it sets max_time, on which ranks would not agree")
-
-        self._input_ids, self._criteria, self._streamer = input_ids, stopping_criteria, streamer
-        self._inputs, self._pads, self._processors = inputs, pads, logits_processor
-        self._model, self._cache = base_of(engine.model), model_inputs.get("cache")
-        self._config = config = generation_config
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, rows = self._config, len(self._input_ids)
         # With no EOS criterion, transformers lets a row that has stopped run on until all have.
-        self._pads_stopped_rows = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+        self._pads_stopped_rows = any(hasattr(criterion, "eos_token_id") for criterion in self._criteria)
         if self._pads_stopped_rows and compat.pad_token_tensor(config) is None:
             raise NotServedError("it has an EOS criterion but no pad_token_id")
-        lengths = [each.max_length for each in stopping_criteria if type(each) is MaxLengthCriteria]
-        new_tokens = max(min(lengths, default=config.max_length) - input_ids.shape[1], 1)
-        if 0 < (original := prepared.model.rope_scaling.original) < inputs.shape[1] + new_tokens:  # type: ignore[union-attr]
-            raise NotServedError(f"past {original} tokens, the rotary frequencies depend on the whole batch")
-        samples = config.num_return_sequences  # `generate` has repeated each row this many times
-        prompts = _read_prompts(builder, inputs[::samples], pads[::samples], new_tokens)
-
         wants_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
-        self._observed: Observed | None = {} if wants_scores else None
-        settings = self._settings(logits_processor, new_tokens)
-        self._requests: list[GenerateRequest] = []
-        for index, (prompt, row) in enumerate(zip(prompts, input_ids[::samples].tolist(), strict=True)):
-            self._requests += builder.samples(index, prompt, settings, samples, shared_seed=True, context=row)
+        if wants_scores and self._media and rows > 1 and self._pads_stopped_rows:
+            raise NotServedError("it has media or an encoder, and asks for the scores of rows that may stop apart")
         self._hidden_states = None
         if config.return_dict_in_generate and config.output_hidden_states:
-            if engine.options.ranks > 1:
-                raise NotServedError("it asks for hidden states on several ranks")
-            self._hidden_states = HiddenStates(prepared, config)
-            for request in self._requests:
-                request.hidden_states = {}
+            if self._engine.options.ranks > 1 or self._media:
+                raise NotServedError("it asks for hidden states on several ranks, with media or with an encoder")
+            self._hidden_states = HiddenStates(self._prepared, config)
 
-    def _settings(self, processors: Any, new_tokens: int) -> ResolvedSampling:
-        eos = [each.eos_token_id.view(-1).tolist() for each in self._criteria if type(each) is EosTokenCriteria]
+        self._observed: Observed | None = {} if wants_scores else None
         # If rows must wait for others to end, no column is complete until they do. The engine has to stop those.
-        queues = len(self._input_ids) > self._engine.max_requests
-        stop_strings = [each for each in self._criteria if type(each) is StopStringCriteria]
-        return ResolvedSampling.stock(
-            processors,
-            self._config.num_return_sequences,
-            stopping_criteria=tuple(stop_strings) if queues and self._pads_stopped_rows else (),
-            do_sample=bool(self._config.do_sample),
-            max_new_tokens=new_tokens,
-            eos_token_ids=frozenset(token for tokens in eos for token in tokens if token >= 0),
-            seed=int(torch.randint(1 << 62, (), device="cpu")) if self._config.do_sample else None,
+        stops_rows = rows > self._engine.max_requests and self._pads_stopped_rows
+        settings = ResolvedSampling.stock(
+            self._processors,
+            samples := config.num_return_sequences,
+            stopping_criteria=tuple(each for each in self._criteria if stops_rows and type(each) is StopStringCriteria),
             observer=None if self._observed is None else functools.partial(_observe, self._observed),
+            **self._sampling_fields(),
         )
+        self._requests: list[GenerateRequest] = self._requests_of(samples, samples, settings)
+        for request in self._requests if self._hidden_states else ():
+            request.hidden_states = {}
 
     def run(self) -> Any:
         with self._engine.submit(look_for_changes=False) as submission:
@@ -171,11 +97,12 @@ class DecodingCall:
             self._streamer.end()
         if not as_dict:
             return sequences
-        transcript = Transcript(self._inputs.clone(), self._pads, sequences[:, self._input_ids.shape[1] : -1].clone())
+        transcript = self._transcript(sequences[:, self._input_ids.shape[1] : -1])
         if self._observed is not None and min(lengths) < max(lengths):
             self._score_padding(transcript, lengths, sequences, scores, logits)
-        if (cache := self._cache) is not None:
-            cache = filled_on_first_use(cache, self._model, self._prepared.watch, transcript)
+        cache = self._cache_after(transcript)
+        if self._has_encoder:
+            return GenerateEncoderDecoderOutput(sequences=sequences, scores=scores, logits=logits, cache=cache)
         wanted = self._hidden_states
         states: Any = wanted and wanted.assembled(requests, config.num_return_sequences, lengths, transcript)
         return GenerateDecoderOnlyOutput(

@@ -15,12 +15,14 @@ from regraft.adapter.changes.hooks import any_hooked
 from regraft.adapter.check.gathered import ShardedError
 from regraft.adapter.check.own_model import outer_additions
 from regraft.adapter.lora.modules import base_of
+from regraft.adapter.media.inputs import reads_media
 from regraft.errors import UnsupportedModelError
 from regraft.torch_compat import pre_hooks_of
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 # `generate` adds these itself, and none of them changes its result.
-_BOOKKEEPING = ("cache", "logits_to_keep", "tokenizer", "use_cache")
+_BOOKKEEPING = ("cache", "logits_to_keep", "tokenizer", "use_cache", "attention_mask", "position_ids")
+_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 # They treat each row by itself, or the engine knows how to take one row's part.
 _ROW_BY_ROW = (
@@ -31,6 +33,7 @@ _ROW_BY_ROW = (
     hf.RepetitionPenaltyLogitsProcessor, hf.SequenceBiasLogitsProcessor, hf.SuppressTokensAtBeginLogitsProcessor,
     hf.SuppressTokensLogitsProcessor, hf.TemperatureLogitsWarper, hf.TopHLogitsWarper, hf.TopKLogitsWarper,
     hf.TopPLogitsWarper, hf.TypicalLogitsWarper, hf.WatermarkLogitsProcessor,
+    hf.WhisperTimeStampLogitsProcessor,
 )  # fmt: skip
 # They hold a second sequence for each row.
 _PAIRED = (
@@ -75,11 +78,12 @@ def served_by_all(synced: bool, device: torch.device) -> Iterator[None]:
 
 def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """What can be told before `generate` has prepared the call."""
-    is_stock = getattr(stock, "__func__", None) is GenerationMixin.generate
-    if not is_stock or compat.sample(type(model)) is not compat.sample(GenerationMixin):
+    function = getattr(stock, "__func__", None)
+    # Such as Whisper's, which calls the usual one for each window of a sound.
+    is_around_it = function is type(model).generate and function.__module__.startswith("transformers.models.")
+    has_own_loop = any(loop(type(model)) is not loop(GenerationMixin) for loop in (compat.sample, compat.beam_search))
+    if has_own_loop or not (function is GenerationMixin.generate or (is_around_it and reads_media(model))):
         raise NotServedError("the model has a generate of its own")
-    if model.config.is_encoder_decoder:
-        raise NotServedError("it is an encoder-decoder model")
     preparer = getattr(model.prepare_inputs_for_generation, "__self__", None)
     if preparer is None or preparer is not model:
         raise NotServedError("the model's prepare_inputs_for_generation has been replaced")
@@ -92,24 +96,24 @@ def require_plain_call(model: Any, stock: Any, args: Sequence[Any], kwargs: Mapp
 
     named = inspect.signature(stock).bind(*args, **kwargs).arguments
     others = named.get("kwargs", {})
-    if named.get("custom_generate") is not None or others.get("cache_implementation") == "paged":
+    if (named | others).get("custom_generate") is not None or others.get("cache_implementation") == "paged":
         raise NotServedError("it asks for another decoding loop")
     if any(others.get(name) is not None for name in _CACHES):
         raise NotServedError("it was given a cache")
     config, _ = compat.prepare_generation_config(model)(named.get("generation_config"), **others)
-    if (mode := config.get_generation_mode(named.get("assistant_model"))) not in ("greedy_search", "sample"):
+    if (mode := config.get_generation_mode((named | others).get("assistant_model"))) not in _MODES:
         raise NotServedError(f"it asks for {mode.value.replace('_', ' ')}")
     if config.is_assistant:
         raise NotServedError("the model is another's assistant")
-    if config.cache_implementation == "quantized":
-        raise NotServedError("it asks for a quantised cache")
 
 
-def require_no_other_inputs(model_inputs: Mapping[str, Any]) -> None:
-    for name, value in model_inputs.items():
-        is_unset = value is None or value is False or (isinstance(value, Mapping) and not value)
-        if name not in _BOOKKEEPING and not is_unset:
-            raise NotServedError(f"it sets {name}")
+def other_inputs(model_inputs: Mapping[str, Any], takes_media: bool) -> list[str]:
+    """The names of those that are set, beside the text. Only media are served."""
+    unset = {name for name, x in model_inputs.items() if x is None or x is False or (isinstance(x, Mapping) and not x)}
+    names = [name for name in model_inputs if name not in _BOOKKEEPING and name not in unset]
+    if refused := [name for name in names if not takes_media or name.startswith("output_")]:
+        raise NotServedError(f"it sets {refused[0]}")
+    return names
 
 
 def require_row_by_row(processors: Sequence[Any], rows: int) -> None:
@@ -117,7 +121,7 @@ def require_row_by_row(processors: Sequence[Any], rows: int) -> None:
     for processor in processors:
         name = getattr(processor, "__name__", type(processor).__name__)
         # The engine gives each row a copy of SynthID's processor, where the caller's own would keep its state.
-        if isinstance(processor, (*_PAIRED, hf.SynthIDTextWatermarkLogitsProcessor)):
+        if isinstance(processor, (*_PAIRED, hf.SynthIDTextWatermarkLogitsProcessor, hf.WhisperNoSpeechDetection)):
             raise NotServedError(f"it uses {name}")
         if rows > 1 and type(processor) not in _ROW_BY_ROW:
             raise NotServedError(f"the logits processor {name} may need the whole batch at once")

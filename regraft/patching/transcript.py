@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from regraft.adapter.changes.watch import ModelWatch
+from regraft.adapter.media.encoder import Prepared, stock_passes
 from regraft.adapter.paged_model import outputs_of
 from regraft.adapter.rewrite.twin import twin
 
@@ -22,6 +23,7 @@ class Transcript:
     prompts: Tensor  # ids [rows, width], or embeddings [rows, width, hidden]
     pads: list[int]  # at the left of each row
     new_tokens: Tensor  # [rows, count], without the last column, which is never fed
+    media: dict[str, Any] | None = None  # all other inputs, if there are media or an encoder's states
 
     def row(self, model: Any, row: int) -> dict[str, Any]:
         """The model's input for one row, without its padding at the left."""
@@ -38,6 +40,9 @@ class Transcript:
     @torch.no_grad()
     def filled(self, model: Any, cache: Any) -> Any:
         model = twin(model)  # hooks that came after the call have no part in its cache
+        if self.media is not None:
+            stock_passes(model, Prepared(self.prompts, self.media | {"cache": cache}), self.new_tokens)
+            return cache
         model.generation_config = GenerationConfig()
         name, inputs = self._inputs(model, slice(None))
         mask = torch.arange(inputs.shape[1]) >= torch.tensor(self.pads)[:, None]

@@ -25,7 +25,8 @@ def record(
     """Traces `forward`, and has the backend lower the tape. Raises UnrecordableError if either cannot.
 
     `example(tokens, logit_rows)` gives inputs of that size: "logit_rows" has an integer for each of those, and every
-    other one an integer or a row of floats for each token. `largest` is the greatest size. With `storage`, decode steps on a GPU become graphs.
+    other one an integer or a row of floats for each token. `largest` is the greatest size. With `storage`,
+    decode steps on a GPU become graphs.
     """
     if isinstance(backend, CpuBackend):
         inputs = example(3, 2)

@@ -12,12 +12,13 @@ import torch
 from regraft.adapter.sharding.ranks import Ranks
 from regraft.errors import RankError
 from regraft.parallel_linear.collectives import PendingMessages
-from regraft.runtime.requests import GenerateRequest, Request
+from regraft.runtime.requests import BeamRequest, GenerateRequest, Request
 from regraft.sampling import constraints
 
 # Threads may submit their calls in another order on each rank, so a call with no match waits this long for one.
 _PATIENCE, _PAUSE = 100, 0.02  # rounds, and seconds between them
 _SETTINGS = ["stop_strings", "logprobs", "top_logprobs", "do_sample", "temperature", "top_k", "top_p", "min_p"]
+_SETTINGS += ["num_beams", "length_penalty", "early_stopping"]
 _GIVEN = ["min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", *constraints.FIELDS]
 _SEED_BYTES = 4  # at the end of a fingerprint
 
@@ -28,9 +29,10 @@ def fingerprint(requests: Sequence[Request]) -> bytes:
     for request in requests:
         facts: list = [type(request).__name__, request.prompt.token_ids, request.adapter]
         facts += [getattr(request, name, None) for name in ("targets", "pooling")]
-        if isinstance(request, GenerateRequest):
-            settings = request.generation.settings
-            facts += [request.generation.limit, sorted(settings.eos_token_ids)]
+        if isinstance(request, GenerateRequest | BeamRequest):
+            generation = request.generation if isinstance(request, GenerateRequest) else request.search.generation
+            settings = generation.settings
+            facts += [generation.limit, sorted(settings.eos_token_ids)]
             facts += [getattr(settings, name) for name in _SETTINGS]
             if settings.given:
                 facts += [getattr(settings.given, name) for name in _GIVEN]

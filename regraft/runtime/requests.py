@@ -1,4 +1,4 @@
-"""The three kinds of work: generating, scoring and embedding.
+"""The kinds of work: generating, searching, scoring and embedding.
 
 Ctrl-C may come between any two lines, so each kind commits its progress with one assignment or append, and `restart`
 derives everything else from that.
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from regraft.cache.manager import CachedSequence
 from regraft.cache.sources import CachedSource
+from regraft.sampling.beams import BeamSearch
 from regraft.sampling.generation import Generation
 from regraft.sampling.sampler import Choice, token_scores
 from regraft.text.prompts import Prompt
@@ -36,6 +37,8 @@ class Request(ABC):
     head = True  # whether it reads logits, or hidden states
     followers: Sequence["GenerateRequest"] = ()  # other samples of the prompt, which wait for this one to compute it
     follows = False
+    places: float = 1  # how many running requests it will stand for, as a prompt does for its beams
+    is_idle = False  # it has nothing to compute, and keeps its cache only until others are ready
 
     def __init__(self, index: int, prompt: Prompt) -> None:
         self.index, self.prompt = index, prompt
@@ -152,6 +155,29 @@ class GenerateRequest(Request):
 
     def _result(self) -> Completion:
         completion = self.generation.completion(self.cached_tokens or 0)
+        return self.parse(completion) if self.parse else completion
+
+
+class BeamRequest(Request):
+    """The output of a beam search that has this `rank` among its best. Its result is a Completion."""
+
+    def __init__(self, prompt: Prompt, search: BeamSearch, rank: int) -> None:
+        super().__init__(search.generation.index, prompt)
+        self.search, self.rank = search, rank
+        self.parse: Callable[[Completion], Completion] | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self.search.state.has_ended
+
+    @property
+    def first_wanted(self) -> int:
+        return self.search.steps
+
+    def _result(self) -> Completion:
+        completion = self.search.generation.with_output(self.search.best(self.rank).choices).completion(
+            self.cached_tokens or 0
+        )
         return self.parse(completion) if self.parse else completion
 
 

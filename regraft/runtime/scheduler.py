@@ -76,9 +76,10 @@ class Scheduler:
         self.cache.announce(request.sequence)
         self.waiting.insert(0 if first else len(self.waiting), request)
 
-    def fork(self, parent: Request, child: GenerateRequest) -> list[tuple[int, int, int]]:
+    def fork(self, parent: Request, child: Request) -> list[tuple[int, int, int]]:
         """Start `child` from all that `parent` has computed, or queue it. Returns the pages to copy."""
         child.rope_length, child.sequence.salt = parent.rope_length, parent.sequence.salt
+        child.sequence.keys = parent.sequence.keys[: parent.sequence.computed // self.cache.page_size]
         copies = self.cache.fork(parent.sequence, child.sequence) if len(self.running) < self.limits.requests else None
         if copies is None:
             self.add(child, first=True)
@@ -114,9 +115,13 @@ class Scheduler:
                 return Plan(ahead, depth=1, decoding=True)
         if self._rope_scaling.original:
             for request in self.running[::-1]:
-                if self._rope_scaling.of_cache(*request.lengths()) != request.rope_length:
+                if not request.is_idle and self._rope_scaling.of_cache(*request.lengths()) != request.rope_length:
                     self._requeue(request)
         chunks = self._chunks(in_flight, admit=True)
+        while not chunks and not in_flight and (idle := [each for each in self.running if each.is_idle]):
+            self.running.remove(idle[-1])
+            self.cache.release(idle[-1].sequence)
+            chunks = self._chunks(in_flight, admit=True)
         # Requests with no room wait while others finish. Only when nobody can move does the youngest make way.
         while not chunks and not in_flight and len(self.running) > 1:
             self._requeue(self.running[-1])
@@ -163,7 +168,7 @@ class Scheduler:
         self.waiting.appendleft(request)
 
     def _next_kind(self) -> Kind | None:
-        kinds = sorted({kind_of(request) for request in self.running})
+        kinds = sorted({kind_of(request) for request in self.running if not request.is_idle})
         later = [kind for kind in kinds if self._last_kind is None or kind > self._last_kind]
         return (later or kinds)[0] if kinds else None
 
@@ -173,7 +178,7 @@ class Scheduler:
         # Each stage of a pipeline gets an equal batch, so that none idles.
         most = -(-min(len(self.running) + len(self.waiting), limits.requests) // limits.stages)
         # Decoding comes first, so that a long prompt does not stall it.
-        ready = [each for each in self.running if each not in in_flight] if in_flight else self.running
+        ready = [each for each in self.running if not each.is_idle and each not in in_flight]
         queue = deque(sorted(ready, key=lambda each: len(each.sequence.tokens) - each.sequence.computed > 1))
         while tokens > 0 and rows > 0 and (queue or admit) and len(chunks) < most:
             request = queue.popleft() if queue else self._admit()
@@ -209,6 +214,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.limits.requests:
             return None
         request, others = self.waiting[0], [each.sequence for each in self.running]
+        if self.running and round(sum([each.places for each in self.running]) + request.places) > self.limits.requests:
+            return None
         if request.sequence.shared_pages and any(self.cache.will_provide(other, request.sequence) for other in others):
             return None
         if not self.cache.admit(request.sequence, others):

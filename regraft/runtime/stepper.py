@@ -14,16 +14,18 @@ from regraft.cache.step import Step
 from regraft.kernels.transfers import to_device
 from regraft.options import EngineOptions
 from regraft.replay import Replay
+from regraft.runtime.beams import Beam, Searches
 from regraft.runtime.counters import Counters
 from regraft.runtime.executor import Executor
 from regraft.runtime.ranks import SingleRank
-from regraft.runtime.requests import GenerateRequest, PrefillRequest, Request, Row
+from regraft.runtime.requests import BeamRequest, GenerateRequest, PrefillRequest, Request, Row
 from regraft.runtime.scheduler import Chunk, Plan, Scheduler
 from regraft.runtime.sizing import advice_on_memory, plan_sizes
 from regraft.runtime.source_work import SourceWork
 from regraft.runtime.speculation.proposer import Proposer
 from regraft.runtime.speculation.setup import make_proposer
 from regraft.runtime.step_inputs import StepInputs, step_inputs
+from regraft.sampling.beams import candidates
 from regraft.sampling.sampler import Pending
 
 
@@ -42,6 +44,8 @@ class Ticket:
     prefills: dict[PrefillRequest, slice] = field(default_factory=dict)  # each one's rows of the outputs
     samples: dict[GenerateRequest, int] = field(default_factory=dict)  # each one's first row
     drafts: dict[GenerateRequest, list[int]] = field(default_factory=dict)  # the proposals in the rows after that
+    beams: dict[Beam, int] = field(default_factory=dict)  # each one's row
+    candidates: Pending = Pending()  # noqa: RUF009  one for each of `beams`
     summaries: Pending = Pending()  # noqa: RUF009  one for each of `prefills`
     choices: Pending = Pending()  # noqa: RUF009  one for each of `samples`
 
@@ -78,18 +82,22 @@ class Stepper:
         self.reset()
 
     def add(self, request: Request) -> None:
-        if self.model.has_source and not request.head:
+        if isinstance(request, BeamRequest):
+            self._searches.add(request)
+        elif self.model.has_source and not request.head:
             self._sources.to_embed.append(request)  # type: ignore[arg-type]
         elif not request.follows:
             self.scheduler.add(request)
 
     def drop_withdrawn(self) -> None:
+        self._searches.drop_withdrawn()
         self._drop_ended(also_waiting=True)
 
     def reset(self, give_back_memory: bool = False) -> None:
         """Forgets every request and all that is cached, whatever state an interrupted step has left."""
         self.resets += 1
         self._sources = SourceWork(self.prepared, self.executor, self.scheduler)
+        self._searches = Searches(self.scheduler, self.executor)
         self.tickets: deque[Ticket] = deque()  # oldest first
         self._in_model: list[Chunk] = []
         self._hooked = self.prepared.hooks.active  # the loop resets the stepper whenever hooks come or go
@@ -153,7 +161,9 @@ class Stepper:
     def _plan(self) -> Plan:
         replay = self.executor.replay(self.model.has_head) if self._needs_only_ids else None
         started, preemptions = time.perf_counter(), self.scheduler.preemptions
-        in_flight = {request for ticket in self.tickets for request in (*ticket.prefills, *ticket.samples)}
+        in_flight = {
+            request for ticket in self.tickets for request in (*ticket.prefills, *ticket.samples, *ticket.beams)
+        }
         plan = self.scheduler.plan(in_flight, can_run_ahead=replay is not None and replay.has_graphs)
         self._counters.preemptions += self.scheduler.preemptions - preemptions
         self._counters.scheduling_seconds += time.perf_counter() - started
@@ -214,12 +224,18 @@ class Stepper:
                     continue
             elif wanted and isinstance(request, PrefillRequest):
                 ticket.prefills[request] = slice(first, row)
+            elif wanted and isinstance(request, Beam):
+                ticket.beams[request] = first
             self.scheduler.cache.commit(request.sequence, count)
         self._counters.scheduling_seconds += time.perf_counter() - started
         if prefills := ticket.prefills:
             outputs = self._logits(ticket.outputs) if next(iter(prefills)).head else ticket.outputs
             room = sum(32 + 16 * (rows.stop - rows.start) for rows in prefills.values())
             ticket.summaries = self._ranks.on_outputs(lambda: [x.summary(outputs[prefills[x]]) for x in prefills], room)
+        if beams := [(beam.search, beam.tokens) for beam in ticket.beams]:
+            logits = self._rows_of(ticket.outputs, list(ticket.beams.values()))
+            room = sum(64 * search.candidates_each for search, _ in beams)
+            ticket.candidates = self._ranks.decide(lambda: candidates(logits, beams), room)
         if ticket.samples:
             ticket.choices = self._sample(ticket.outputs, ticket.samples)
 
@@ -227,12 +243,14 @@ class Stepper:
         """The outputs without the head's input, which follows each row of logits if Medusa heads read it."""
         return outputs[:, :-extra] if (extra := self.model.head_input_width) else outputs
 
-    def _sample(self, outputs: Tensor, samples: dict[GenerateRequest, int]) -> Pending:
-        rows, logits = list(samples.values()), self._logits(outputs)
+    def _rows_of(self, outputs: Tensor, rows: list[int]) -> Tensor:
+        logits = self._logits(outputs)
         if rows != list(range(rows[0], rows[0] + len(rows))):
-            logits = logits[to_device(rows, logits.device)]
-        elif len(rows) < logits.shape[0]:
-            logits = logits[rows[0] : rows[-1] + 1]
+            return logits[to_device(rows, logits.device)]
+        return logits[rows[0] : rows[-1] + 1] if len(rows) < logits.shape[0] else logits
+
+    def _sample(self, outputs: Tensor, samples: dict[GenerateRequest, int]) -> Pending:
+        logits = self._rows_of(outputs, list(samples.values()))
         on_device = self.model.backend.name == "triton" or not logits.is_cpu
         return self._ranks.sample(logits, [request.generation for request in samples], on_device)
 
@@ -252,6 +270,9 @@ class Stepper:
                     self.executor.copy_pages(self.scheduler.fork(leader, follower))
         if ended := [request for request in (*ticket.prefills, *ticket.samples) if request.done]:
             self._drop_ended()
+        for beam, found in zip(ticket.beams, ticket.candidates.wait(), strict=True):
+            ended += self._searches.take(beam, found)
+            self._counters.generated_tokens += 1
         self._counters.scheduling_seconds += time.perf_counter() - started
         return ended
 
@@ -293,7 +314,10 @@ class Stepper:
         """A request that cannot move with the cache to itself was accepted before a rebuild made the cache smaller."""
         first = next(iter(self.scheduler.running or self.scheduler.waiting), None)
         stuck = [] if first is None else [first, *first.followers]
+        error = MemoryError(f"The cache now holds only {self.max_length} tokens. Free memory and refresh.")
+        if isinstance(first, Beam):
+            return [*self._searches.take(first, error)]
         for request in stuck:
-            request.error = MemoryError(f"The cache now holds only {self.max_length} tokens. Free memory and refresh.")
+            request.error = error
         self._drop_ended(also_waiting=True)
         return stuck

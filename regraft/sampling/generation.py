@@ -1,5 +1,6 @@
 """The state of one sample while it is generated."""
 
+import copy
 import hashlib
 import secrets
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ class Generation:
         continues_prompt: Whether the output's text follows on from the prompt's. A chat's reply does not, nor does an
             encoder-decoder's output.
         is_answer: Whether the output is, as it stands, the content of a chat's reply.
+        source: The ids that an encoder has read, for the processors that look at those.
         row: The row of a batch that the caller's logits processors take it for.
     """
 
@@ -56,12 +58,14 @@ class Generation:
         context: Sequence[int] | None = None,
         continues_prompt: bool = True,
         is_answer: bool = False,
+        source: Sequence[int] | None = None,
         row: int = 0,
     ) -> None:
         self.index, self.sample, self.prompt_ids = index, sample, prompt_ids
         self.settings, self._tokenizer = settings, tokenizer
         self._continues_prompt, self._is_answer, self._row = continues_prompt, is_answer, row
         self._context = prompt_ids if context is None else context
+        self._source = self._context if source is None else source
         if cause := settings.refusal(len(self._context)):
             raise RequestError(f"Prompt {index}: {cause}.", [index])
 
@@ -88,8 +92,8 @@ class Generation:
 
     def processors(self, device: torch.device) -> list[Processor]:
         if self._processors is None:
-            make, context = self.settings.make_processors, self._context
-            target = Target(self.index, self.sample, context, self.limit, device, self._continues_prompt, self._row)
+            make, where = self.settings.make_processors, (self._continues_prompt, self._row, self._source)
+            target = Target(self.index, self.sample, self._context, self.limit, device, *where)
             self._processors = make(target) if make else []
         return self._processors
 
@@ -99,6 +103,32 @@ class Generation:
             self._context_array = np.array(self._context, dtype=np.int64)
         new = np.array([*self.token_ids, *appended], dtype=np.int64)
         return torch.from_numpy(np.concatenate([self._context_array, new])[None]).to(device)
+
+    def which_end(self, outputs: Sequence[Sequence[int]]) -> list[bool]:
+        """For outputs of one length that could take the place of this one's, which is empty."""
+        settings = self.settings
+        ends = [len(tokens) >= self.limit or tokens[-1] in settings.eos_token_ids for tokens in outputs]
+        if settings.stopping_criteria:
+            rows = torch.cat([self.input_ids(torch.device("cpu"), *tokens) for tokens in outputs])
+            verdicts = torch.stack([criterion(rows, None) for criterion in settings.stopping_criteria]).any(0)
+            ends = [end or verdict for end, verdict in zip(ends, verdicts.tolist(), strict=True)]
+        if settings.stop_strings:
+            ends = [end or self._has_stop_string(tokens) for end, tokens in zip(ends, outputs, strict=True)]
+        return ends
+
+    def _has_stop_string(self, tokens: Sequence[int]) -> bool:
+        stream = TextStream(self._decoder(), self.settings.stop_strings)
+        for token in tokens:
+            stream.push(token)
+        return stream.stopped
+
+    def with_output(self, choices: Sequence[Choice]) -> "Generation":
+        """A copy of this empty one that has taken these tokens."""
+        other = copy.copy(self)
+        other.token_ids, other._logprobs, other._stream = [], [], None  # noqa: SLF001
+        for choice in choices:
+            other.accept(choice)
+        return other
 
     def accept(self, choice: Choice) -> None:
         """Appends the token. Raises only what the observer or the tokenizer raises."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -19,6 +19,8 @@ from regraft.sampling.schemas import schema_text
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 MAX_SAMPLES = 1 << 14  # of one prompt. Each is an object that is made before any work starts
+MAX_BEAMS = 256  # a step's candidates grow with its square
+_MOST_PENALTY = 16
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -31,6 +33,7 @@ class Sampling:
         max_new_tokens: With no length here or in the checkpoint, output runs to EOS or `engine.max_length`.
         temperature: A positive one turns sampling on unless `do_sample=False`; 0 is greedy.
         top_k: Off unless it is set here or in the checkpoint; 0 turns it off.
+        num_beams: More than 1 is a beam search, which returns its best `num_return_sequences` outputs.
         logits_processor: Callables `(input_ids[1, length], scores[1, vocabulary]) -> scores`.
         ignore_eos: Go on after an EOS token.
         seed: Makes sampling repeatable. torch's global generator is never used.
@@ -54,6 +57,9 @@ class Sampling:
     eos_token_id: int | Sequence[int] | None = None
     stop_strings: str | Sequence[str] | None = None
     num_return_sequences: int | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
     logits_processor: Processor | Sequence[Processor] | None = None
     skip_special_tokens: bool | None = None
     ignore_eos: bool | None = None
@@ -139,6 +145,9 @@ _RULES: dict[str, _Rule] = {
     "eos_token_id": (partial(_one_or_many, read=_COUNT[0]), "a token id or a list of them"),
     "stop_strings": (partial(_one_or_many, read=_stop_string), "a string or a list of strings, none of them empty"),
     "num_return_sequences": (partial(_integer, least=1, most=MAX_SAMPLES), f"an integer from 1 to {MAX_SAMPLES:,}"),
+    "num_beams": (partial(_integer, least=1, most=MAX_BEAMS), f"an integer from 1 to {MAX_BEAMS}"),
+    "length_penalty": (partial(_number, least=-_MOST_PENALTY, most=_MOST_PENALTY), f"a number within ±{_MOST_PENALTY}"),
+    "early_stopping": (lambda value: value if value == "never" else _flag(value), 'True, False or "never"'),
     "logits_processor": (partial(_one_or_many, read=_processor), "a callable (input_ids, scores) or a list of them"),
     "skip_special_tokens": _FLAG,
     "ignore_eos": _FLAG,

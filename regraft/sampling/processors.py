@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Target:
     device: torch.device
     continues_text: bool = True  # whether the output follows on from the prompt's text, or starts one
     row: int = 0  # its place among the call's requests that have the same processors from the caller
+    source: Sequence[int] = (0,)  # the ids that an encoder has read, or with no encoder the context
 
 
 Factory = Callable[[Target], list[Processor]]
@@ -96,6 +98,7 @@ class ProcessorChain:
     eos: Sequence[int]
     vocab_size: int
     includes_filters: bool  # something comes after or between the FILTERS, so transformers has to apply those too
+    fewest_kept: int = 1  # by a filter. A beam needs a token that does not end it
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], eos: Sequence[int], do_sample: bool, vocab_size: int) -> ProcessorChain:
@@ -103,10 +106,11 @@ class ProcessorChain:
         if fields.get("min_new_tokens") is not None:
             options.pop("min_length", None)
         rare = _active(fields, _RARE_WARPERS) if do_sample else {}
-        includes_filters = do_sample and bool(rare or "watermarking_config" in options)
+        has_beams = (fields.get("num_beams") or 1) > 1
+        includes_filters = do_sample and bool(rare or "watermarking_config" in options or has_beams)
         if includes_filters:
             options |= rare | _active(fields, _FILTERS)
-        return cls(options, eos, vocab_size, includes_filters)
+        return cls(options, eos, vocab_size, includes_filters, max(len(eos) + 1, 2) if has_beams else 1)
 
     @property
     def checkpoint_fields(self) -> list[str]:
@@ -143,7 +147,7 @@ class ProcessorChain:
         begin = length + (length <= 1 and "forced_bos_token_id" in self.options)
 
         def on_prompt(kind: Any) -> Callable[[Any], Processor | None]:
-            return lambda value: kind(value, torch.tensor([target.context], device=device)) if length else None
+            return lambda value: kind(value, torch.tensor([target.source], device=device)) if target.source else None
 
         return {
             "sequence_bias": hf.SequenceBiasLogitsProcessor,
@@ -163,15 +167,18 @@ class ProcessorChain:
         }
 
     def _after_callers(self, target: Target) -> dict[str, Callable[[Any], Processor | None]]:
+        def keeping(kind: Any) -> Callable[[Any], Processor]:
+            return functools.partial(kind, min_tokens_to_keep=self.fewest_kept)
+
         return {
             "temperature": hf.TemperatureLogitsWarper,
             "top_h": hf.TopHLogitsWarper,
-            "top_k": hf.TopKLogitsWarper,
-            "top_p": hf.TopPLogitsWarper,
-            "min_p": hf.MinPLogitsWarper,
-            "typical_p": hf.TypicalLogitsWarper,
-            "epsilon_cutoff": hf.EpsilonLogitsWarper,
-            "eta_cutoff": lambda epsilon: hf.EtaLogitsWarper(epsilon, device=target.device),
+            "top_k": keeping(hf.TopKLogitsWarper),
+            "top_p": keeping(hf.TopPLogitsWarper),
+            "min_p": keeping(hf.MinPLogitsWarper),
+            "typical_p": keeping(hf.TypicalLogitsWarper),
+            "epsilon_cutoff": keeping(hf.EpsilonLogitsWarper),
+            "eta_cutoff": keeping(functools.partial(hf.EtaLogitsWarper, device=target.device)),
             "watermarking_config": lambda config: config.construct_processor(self.vocab_size, target.device),
         }
 
@@ -214,10 +221,10 @@ def _for_row(processor: Any, row: int, target: Target) -> Processor:
         return kind(lambda _, ids: compat.prefix_function(processor)(row // compat.prefix_beams(processor), ids), 1)
     if kind is hf.EncoderRepetitionPenaltyLogitsProcessor:
         narrowed = copy.copy(processor)
-        narrowed.encoder_input_ids = torch.tensor([target.context], device=target.device)
+        narrowed.encoder_input_ids = torch.tensor([target.source], device=target.device)
         return narrowed
     if kind is hf.EncoderNoRepeatNGramLogitsProcessor:
-        return kind(processor.ngram_size, torch.tensor([target.context], device=target.device))
+        return kind(processor.ngram_size, torch.tensor([target.source], device=target.device))
     if kind is hf.SynthIDTextWatermarkLogitsProcessor:  # remembers the tokens that it has seen
         return copy.deepcopy(processor)
     return processor

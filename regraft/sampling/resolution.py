@@ -20,10 +20,11 @@ Observer = Callable[[Any, int, torch.Tensor, torch.Tensor], None]
 _CACHE_SIZE = 256
 
 _INHERITED = """max_new_tokens min_new_tokens repetition_penalty no_repeat_ngram_size eos_token_id stop_strings
-    num_return_sequences""".split()
+    num_return_sequences num_beams""".split()
+_OF_BEAMS = ("length_penalty", "early_stopping")
 # Fields that ask for another decoding loop, each with the value at which it does nothing.
 _NOT_SERVED = {
-    "num_beams": 1,
+    "num_beam_groups": 1,
     "guidance_scale": 1,
     "penalty_alpha": 0,
     "token_healing": False,
@@ -58,6 +59,10 @@ class ResolvedSampling:
     top_p: float = 1.0
     min_p: float = 0.0
 
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+
     stopping_criteria: tuple[Criterion, ...] = ()
     observer: Observer | None = None
 
@@ -84,7 +89,8 @@ class ResolvedSampling:
         A generation stands for row `index * samples_per_prompt + sample` of that batch.
         """
         chain, filters = list(logits_processor), dict[str, Any]()
-        if fields["do_sample"] and not fields.get("observer"):  # an observer is owed the scores that warpers produce
+        # An observer is owed the scores that warpers produce, and beams add them up.
+        if fields["do_sample"] and not fields.get("observer") and "num_beams" not in fields:
             chain, filters = processors.split_filters(chain)
         make = processors.from_batch(chain, samples_per_prompt) if chain else None
         return cls(make_processors=make, **fields, **filters)
@@ -121,8 +127,12 @@ class SamplingDefaults:
         do_sample = _samples(config, given)
         # Greedy decoding never reads the filters, so whatever a checkpoint has in them is no fault.
         options = _inherited(config, given, [*_INHERITED, *(processors.FILTERS if do_sample else ())]) | given
+        if has_beams := options.get("num_beams", 1) > 1:
+            options = _inherited(config, given, _OF_BEAMS) | options
         _refuse_other_loops({**config, **options}, do_sample)
         self._refuse_impossible(options, given, do_sample)
+
+        _refuse_for_beams(options, given, has_beams)
 
         samples = options.get("num_return_sequences")
         eos = tuple(token for token in options.get("eos_token_id", ()) if token < self._vocab_size)
@@ -156,7 +166,7 @@ class SamplingDefaults:
             given=sampling,
             make_processors=self._grammars.constrain(given, eos, make) if constrained else make,
             do_sample=do_sample,
-            **{name: options[name] for name in own_filters if name in options},
+            **{name: options[name] for name in (*own_filters, "num_beams", *_OF_BEAMS) if name in options},
         )
 
     def _refuse_impossible(self, options: Mapping[str, Any], given: Mapping[str, Any], do_sample: bool) -> None:
@@ -166,11 +176,21 @@ class SamplingDefaults:
             )
         if options.get("stop_strings") and not self._has_tokenizer:
             raise RequestError("stop_strings needs a tokenizer. Give one to regraft.wrap, or stop on eos_token_id.")
-        if options.get("num_return_sequences", 1) > 1 and not do_sample:
+        if options.get("num_return_sequences", 1) > 1 and not do_sample and options.get("num_beams", 1) == 1:
             raise RequestError(
                 f"num_return_sequences={options['num_return_sequences']} would repeat one greedy output. "
                 "Pass do_sample=True or a positive temperature."
             )
+
+
+def _refuse_for_beams(options: Mapping[str, Any], given: Mapping[str, Any], has_beams: bool) -> None:
+    if not has_beams:
+        if idle := [name for name in _OF_BEAMS if given.get(name) not in (None, getattr(ResolvedSampling, name))]:
+            raise RequestError(f"{idle[0]} applies only to a beam search. Pass num_beams, or leave it out.")
+    elif (samples := options.get("num_return_sequences", 1)) > options["num_beams"]:
+        raise RequestError(f"num_return_sequences={samples} is above num_beams={options['num_beams']}. Lower it.")
+    elif clash := next((name for name in constraints.FIELDS if name in given), None):
+        raise RequestError(f"{clash} does not work with a beam search. Pass num_beams=1.")
 
 
 def _samples(config: Mapping[str, Any], given: Mapping[str, Any]) -> bool:

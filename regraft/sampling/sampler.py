@@ -67,7 +67,7 @@ def _choose_row(raw: np.ndarray, generation: Generation) -> Choice:
         return Choice(host_draws.draw(raw, peak, settings, generation.uniform())[0] if settings.do_sample else token)
     logits = torch.from_numpy(raw)
     _check_logits(raw_peak, generation, logits.device)
-    scores = _processed(logits, generation)
+    scores = processed(logits, generation)
     if scores is not logits:
         values = scores.numpy()
         token = int(values.argmax())
@@ -92,11 +92,11 @@ def _choose_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pend
     """In torch operations, with one copy of a few numbers per row to the host."""
     raw = scores = logits.to(torch.float32, copy=any(map(operator.attrgetter("settings.observer"), generations)))
     failures: dict[int, Exception] = {}
-    if processed := [row for row, generation in enumerate(generations) if generation.settings.make_processors]:
+    if with_processors := [row for row, generation in enumerate(generations) if generation.settings.make_processors]:
         scores = raw.clone()
-        for row in processed:
+        for row in with_processors:
             try:
-                scores[row] = _processed(raw[row], generations[row])
+                scores[row] = processed(raw[row], generations[row])
             except Exception as error:
                 failures[row] = error
     top_count = min(max(map(operator.attrgetter("settings.top_logprobs"), generations)), raw.shape[1])
@@ -132,7 +132,7 @@ def _tokens_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pend
     tokens = tokens.where(peaks.isfinite(), -1)[:, 0]
     arrival = download(tokens)
     return Pending(
-        lambda: [Choice(token) if token >= 0 else _not_finite() for token in arrival().tolist()],
+        lambda: [Choice(token) if token >= 0 else not_finite() for token in arrival().tolist()],
         lambda: tokens.clamp(min=0),
     )
 
@@ -172,11 +172,11 @@ def _summaries(raw: Tensor, scores: Tensor, generations: Sequence[Generation], t
     return torch.cat([column.double() for column in columns], 1)
 
 
-def _processed(logits: Tensor, generation: Generation) -> Tensor:
+def processed(logits: Tensor, generation: Generation, appended: Sequence[int] = ()) -> Tensor:
     """One row [vocabulary] after the request's processors, which get a copy since some work in place."""
     if generation.settings.make_processors is None:
         return logits
-    input_ids, scores = generation.input_ids(logits.device), logits[None].clone()
+    input_ids, scores = generation.input_ids(logits.device, *appended), logits[None].clone()
     for processor in generation.processors(logits.device):
         scores = processor(input_ids, scores)
         if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
@@ -201,25 +201,33 @@ def _for_stock(choice: Choice, generation: Generation, logits: Tensor, scores: T
     return choice
 
 
-def _not_finite() -> FloatingPointError:
+def not_finite() -> FloatingPointError:
     return FloatingPointError(
         "The model's logits are NaN or infinite. If it runs in float16, it has overflowed: load it in bfloat16 or "
         "float32. Otherwise check its weights, and any hooks, for NaN."
     )
 
 
+def nan_from_processor() -> FloatingPointError:
+    return FloatingPointError("A logits processor produced NaN. To rule a token out, set its score to -inf.")
+
+
+def nothing_left() -> FloatingPointError:
+    return FloatingPointError("The logits processors ruled out every token. Loosen them so that one is left.")
+
+
 def _check_logits(peak: float, generation: Generation, device: torch.device) -> None:
     """Some logits at -inf are fine: that is how a model rules tokens out."""
     if not math.isfinite(peak) and not repairs_logits(generation.processors(device)):
-        raise _not_finite()
+        raise not_finite()
 
 
 def _check_scores(peak: float) -> None:
     """A score of +inf is fine: that is how a processor forces a token."""
     if math.isnan(peak):
-        raise FloatingPointError("A logits processor produced NaN. To rule a token out, set its score to -inf.")
+        raise nan_from_processor()
     if peak == -math.inf:
-        raise FloatingPointError("The logits processors ruled out every token. Loosen them so that one is left.")
+        raise nothing_left()
 
 
 def token_scores(logits: Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
@@ -235,7 +243,7 @@ def token_scores(logits: Tensor, targets: Sequence[int]) -> tuple[list[float], l
             values = row.float().numpy()
             best = int(values.argmax())
             if not math.isfinite(peak := float(values[best])):
-                raise _not_finite()
+                raise not_finite()
             logprobs.append(float(values[target]) - host_draws.log_total(values, peak))
             is_greedy.append(best == target)
     return logprobs, is_greedy
@@ -254,5 +262,5 @@ def token_scores_on_device(logits: Tensor, targets: Sequence[int]) -> tuple[list
         parts.append(torch.cat([peaks.double(), logprobs, (best == ids).double()], 1))
     table = torch.cat(parts).tolist()
     if not all(math.isfinite(peak) for peak, _, _ in table):
-        raise _not_finite()
+        raise not_finite()
     return [logprob for _, logprob, _ in table], [bool(greedy) for _, _, greedy in table]

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
 
 from regraft.adapter import compat, switch
 from regraft.adapter.check import verify
 from regraft.adapter.check.comparison import EXACT
+from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.probe import quiet_about_kernels
 from regraft.adapter.media import towers
 from regraft.adapter.media.layers import Place
@@ -23,6 +26,7 @@ from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.rewrite.twin import override, twin
 from regraft.errors import UnsupportedModelError
 
+_OF_DECODER = ("position_ids", "inputs_embeds")
 _TOKENS = 13  # no other axis of a layer's argument is likely to have this size
 
 
@@ -119,6 +123,20 @@ class MediaEncoder:
         with self.memory.unused():  # the cache remembers a text's keys and values
             return encode_texts(self.module.get_encoder(), texts, like, self._paged.source_may_be_padded)
 
+    def encode(self, inputs: Tensor, model_inputs: Mapping[str, Any], name: str, config: Any) -> dict[str, Any]:
+        """The step of `generate` that runs the encoder or the towers. It spares an encoder the padding of texts."""
+        given = {key for key, value in model_inputs.items() if value is not None and not key.startswith("decoder_")}
+        if self._paged.source_may_be_padded and name == "input_ids" and given <= {"attention_mask", "use_cache"}:
+            mask = torch.ones_like(inputs) if "attention_mask" not in given else model_inputs["attention_mask"]
+            lengths = (mask != 0).sum(1)
+            if lengths.all() and torch.equal(
+                mask != 0, torch.arange(mask.shape[1], device=mask.device) < lengths[:, None]
+            ):
+                texts = [row[:length] for row, length in zip(inputs.tolist(), lengths.tolist(), strict=True)]
+                states = [pad(own, (0, 0, 0, inputs.shape[1] - len(own))) for own in self.encode_texts(texts)]
+                return {**model_inputs, "encoder_outputs": BaseModelOutput(last_hidden_state=torch.stack(states))}
+        return compat.prepare_encoder(self.module)(inputs, dict(model_inputs), name, config)
+
     def rows_of(self, prepared: Prepared, rows: Sequence[int]) -> list[MediaRows | Source]:
         """What each of these rows needs beside its tokens."""
         ids, inputs = prepared.ids, {name: x for name, x in prepared.inputs.items() if name != "cache"}
@@ -153,6 +171,8 @@ class MediaEncoder:
         seen = calls.arguments.get(Place(0, "encoder_attention_mask"))
         if states.ndim != 3 or (seen is not None and (seen.ndim != 4 or seen.shape[3] != states.shape[1])):
             raise UnsupportedModelError("its decoder does not attend to the encoder's states as they are")
+        if not mask.all() or any(prepared.inputs.get(f"decoder_{name}") is not None for name in _OF_DECODER):
+            raise ValueError("the decoder's first tokens are padded, or come with positions or embeddings")
         sources = []
         for row, at in kept.items():
             own = states[row] if seen is None else states[row][seen[row % len(seen), 0, -1] == 0]
@@ -163,18 +183,24 @@ class MediaEncoder:
 
     def _check(self, prepared: Prepared, row: int, found: MediaRows | Source) -> None:
         """Compares two paged steps, the prompt and one more token, with the same on the model's own cache."""
-        model, (ids, inputs) = self.module, prepared
-        inputs, expected = inputs | {"use_cache": True}, []
-        token = verify.probe_ids(self._vocabulary, 0, ids.device)[:1]
-        with quiet_about_kernels():
-            for first in (True, False):
-                rest = {"is_first_iteration": first, "next_sequence_length": None if first else 1}
-                outputs = model(**model.prepare_inputs_for_generation(ids, **rest, **inputs))
-                expected.append(outputs.logits[row, -1])
-                inputs = compat.update_model_kwargs(model)(outputs, inputs, self._paged.has_source)
-                ids = torch.cat([ids, token.expand(len(ids), 1)], 1)
-        actual = self._paged.outputs_with(found, int(token))
-        verify.require_same_outputs("with media, its packed output", actual, torch.stack(expected), self._rounded)
+        token = verify.probe_ids(self._vocabulary, 0, prepared.ids.device)[:1]
+        with quiet_about_kernels(), true_float32():
+            expected = stock_passes(self.module, prepared, token.expand(len(prepared.ids), 1))[:, row]
+            actual = self._paged.outputs_with(found, int(token))
+        verify.require_same_outputs("with media, its packed output", actual, expected, self._rounded)
+
+
+def stock_passes(model: Any, prepared: Prepared, tokens: Tensor) -> Tensor:
+    """The last logits of the prompts, and then of `tokens` [rows, count] if there are any, on the model's own cache."""
+    ids, inputs = prepared.ids, prepared.inputs | {"use_cache": True}
+    outputs = model(**model.prepare_inputs_for_generation(ids, is_first_iteration=True, **inputs))
+    logits = [outputs.logits[:, -1]]
+    if count := tokens.shape[1]:
+        for _ in range(count):
+            inputs = compat.update_model_kwargs(model)(outputs, inputs, model.config.is_encoder_decoder)
+        given = model.prepare_inputs_for_generation(torch.cat([ids, tokens], 1), next_sequence_length=count, **inputs)
+        logits.append(model(**given).logits[:, -1])
+    return torch.stack(logits)
 
 
 def _token_axis(value: Any) -> int | None:
