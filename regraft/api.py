@@ -11,8 +11,9 @@ from regraft import torch_compat
 from regraft.adapter.check.own_model import unwrapped
 from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model, require_ordinary_generate
+from regraft.adapter.checkpoint.processor import load_processor, processor_of
 from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
-from regraft.adapter.checkpoint.tokenizer import load_tokenizer, tokenizer_of
+from regraft.adapter.checkpoint.tokenizer import load_tokenizer, tokenizer_of, with_any_template
 from regraft.adapter.lora.modules import base_of
 from regraft.engine.engine import Engine
 from regraft.engine.ranks_lifecycle import choosing_shard, own_device
@@ -58,17 +59,21 @@ def load(
             for_packing=backend == "cpu",
         )
     tokenizer, adapters = load_tokenizer(checkpoint), getattr(module, "peft_config", {}).values()
-    if tokenizer is None and adapters:  # an adapter that brings none has its base's
-        tokenizer = load_tokenizer(base_and_adapter(checkpoint)[0])
+    # An adapter that brings no tokenizer or no processor has its base's.
+    base = base_and_adapter(checkpoint)[0] if adapters else checkpoint
+    if tokenizer is None and adapters:
+        tokenizer = load_tokenizer(base)
+    processor = load_processor([checkpoint, base] if adapters else [checkpoint], module, tokenizer is not None)
     # PEFT's other methods may do anything with a module, so the original stays, and the rewrite is checked against it.
     owned = all(each.peft_type == "LORA" for each in adapters)
-    return Engine(module, tokenizer, settings, owned, checkpoint=checkpoint)
+    return Engine(module, with_any_template(tokenizer, processor), settings, owned, processor, checkpoint)
 
 
 def wrap(model: torch.nn.Module, tokenizer: Any = None, **options: Unpack[EngineKeywords]) -> Engine:
     """An engine for a live transformers model, which stays as it is and can go on being trained.
 
     Args:
+        tokenizer: A tokenizer, or for a model that reads pictures or sound, its processor.
         options:
             backend: "auto", "cpu", "triton" or "torch".
             strict: Raise UnsupportedModelError rather than fall back to the model's own cache.
@@ -94,7 +99,7 @@ def wrap(model: torch.nn.Module, tokenizer: Any = None, **options: Unpack[Engine
     require_ordinary_generate(base_of(model))
     if isinstance(tokenizer, str):
         raise TypeError("wrap takes a tokenizer, not its name. Load it with AutoTokenizer.from_pretrained.")
-    return Engine(model, tokenizer_of(tokenizer), settings, owned=False)
+    return Engine(model, tokenizer_of(tokenizer), settings, owned=False, processor=processor_of(tokenizer))
 
 
 def _device(device: str | int | torch.device, backend: str) -> torch.device:

@@ -94,7 +94,7 @@ def _from_model(model: Any, prompt: list[int], completion: Any) -> Tensor:
         return torch.tensor([ids], device=model.device)
 
     if completion is None:
-        return model(input_ids=row(prompt)).last_hidden_state.float().flatten().cpu()
+        return model.base_model(input_ids=row(prompt)).last_hidden_state.float().flatten().cpu()
     before = completion.token_ids[:-1]
     if model.config.is_encoder_decoder:
         start = model.generation_config.decoder_start_token_id or 0

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from regraft.cache.sizing import free_memory
+from regraft.cli.messages import CommandError
 from regraft.cli.options import Loading
 from regraft.engine.engine import Engine
 
@@ -38,6 +39,10 @@ class Stock:
     @classmethod
     def like(cls, engine: Engine, name: str, loading: Loading) -> "Stock":
         model, auto = engine.model, transformers.AutoModel
+        if model.main_input_name != "input_ids":
+            raise CommandError(
+                f"This command gives a model text, and {type(model).__name__} reads {model.main_input_name}."
+            )
         if model.can_generate():
             has_encoder = model.config.is_encoder_decoder
             auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM

@@ -134,8 +134,8 @@ def test_a_model_with_no_head(tmp_path):
     assert torch.equal(reload(model, tmp_path)(IDS).last_hidden_state, model(IDS).last_hidden_state)
 
 
-@pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM", "RobertaForSequenceClassification"])
-def test_an_encoder_loads_without_its_head(name, tmp_path):
+@pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM", "RobertaForQuestionAnswering"])
+def test_an_encoder_loads_without_a_head_that_the_engine_cannot_use(name, tmp_path):
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(vocab_size=64, **ENCODER))
     loaded = reload(model, tmp_path)
@@ -153,9 +153,18 @@ def test_an_encoder_decoder_and_its_encoder_alone(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["ViTModel", "CLIPModel", "Wav2Vec2ForCTC", "WhisperForConditionalGeneration", "WhisperForCausalLM", "VitsModel"],
+    [
+        "ViTModel",
+        "CLIPModel",
+        "Wav2Vec2ForCTC",
+        "WhisperModel",
+        "WhisperForAudioClassification",
+        "VitsModel",
+        "SpeechT5ForTextToSpeech",
+        "DiaForConditionalGeneration",
+    ],
 )
-def test_vision_and_audio_models_are_sent_to_the_switch(name, tmp_path):
+def test_other_vision_and_audio_models_are_sent_to_the_switch(name, tmp_path):
     getattr(transformers, name).config_class(architectures=[name]).save_pretrained(tmp_path)
     with pytest.raises(UnsupportedModelError, match='attn_implementation="regraft"'):
         load(tmp_path)

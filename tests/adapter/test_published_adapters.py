@@ -83,7 +83,7 @@ def test_methods_that_only_peft_loads(config, tmp_path):
     assert gap(engine, peft.PeftModel.from_pretrained(small(), tmp_path)) < TOLERANCE < gap(engine, small())
 
 
-def test_a_classifiers_adapter_loads_without_its_head(tmp_path):
+def test_a_classifiers_adapter_embeds(tmp_path):
     small().save_pretrained(tmp_path)
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
     peft.get_peft_model(classifier, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).save_pretrained(

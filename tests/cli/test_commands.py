@@ -109,12 +109,13 @@ def test_check_prints_the_report_and_the_error(run, checkpoint, dtype):
     assert ("transformers' own" in outcome.out) == (dtype == "bfloat16")
 
 
-@pytest.mark.parametrize("kind", ["encoder", "encoder-decoder"])
+@pytest.mark.parametrize("kind", ["encoder", "classifier", "encoder-decoder"])
 def test_check_takes_other_kinds_of_model(run, tmp_path, kind):
     torch.manual_seed(0)
-    if kind == "encoder":
+    if kind != "encoder-decoder":
         sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-        model = transformers.BertModel(transformers.BertConfig(vocab_size=99, **sizes))
+        model_class = transformers.BertModel if kind == "encoder" else transformers.BertForSequenceClassification
+        model = model_class(transformers.BertConfig(vocab_size=99, **sizes))
     else:
         sizes = {"d_model": 32, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
         model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=99, **sizes))

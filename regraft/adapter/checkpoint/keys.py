@@ -1,6 +1,7 @@
 """Where the names in a file go in a model, by transformers' key conversions."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -73,6 +74,18 @@ def listed(names: Iterable[str], limit: int = 4) -> str:
 
 def is_inside(name: str, modules: Iterable[str]) -> bool:
     return f"{name}.".startswith(tuple(f"{module}." for module in modules))
+
+
+def poolers_of(model: Any) -> list[str]:
+    """The poolers that nothing reads: a bare encoder's own, and those of the encoders in a model that generates."""
+    if not model.can_generate():
+        return ["pooler"] if model.base_model is model else []
+    inner = ((name, each) for name, each in model.named_modules() if name and isinstance(each, PreTrainedModel))
+    return [f"{name}.pooler" for name, each in inner if may_lack_pooler(each)]
+
+
+def may_lack_pooler(model: Any) -> bool:
+    return "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
 
 
 def towers_of(model: Any) -> list[str]:

@@ -1,22 +1,28 @@
 """From a checkpoint to a plain transformers model, one tensor at a time."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.activation_scales import add_scaled_activations
 from regraft.adapter.checkpoint.files import Checkpoint, override_config, read_json
-from regraft.adapter.checkpoint.keys import Keys, is_inside, listed, towers_of
-from regraft.adapter.checkpoint.model_classes import build_empty, config_for, declared_class, whole_class
+from regraft.adapter.checkpoint.keys import Keys, is_inside, listed, may_lack_pooler, poolers_of, towers_of
+from regraft.adapter.checkpoint.model_classes import (
+    build_empty,
+    build_if_saved,
+    classifier_class,
+    config_for,
+    declared_class,
+    whole_class,
+)
 from regraft.adapter.checkpoint.quantized_loading import load_codes
 from regraft.adapter.checkpoint.saved_adapter import SavedAdapter, base_and_adapter
 from regraft.adapter.checkpoint.schemes import Scheme, scheme_beside, take_scheme, unreadable
@@ -26,6 +32,7 @@ from regraft.errors import CheckpointError, UnsupportedModelError, describe, war
 
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 _OLD_MASKS = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$")  # constants that transformers 4 saved
+_WITHOUT_TOWERS = "_why_without_towers"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -38,12 +45,14 @@ def load_model(
     auto_float32: bool = False,
     choose_shard: Callable[[Any], Any] | None = None,
     for_packing: bool = False,
+    text_only: bool = False,
 ) -> PreTrainedModel:
     """A model in eval mode, in which each parameter owns its memory and none is random.
 
     `dtype="auto"` is the checkpoint's own, or float32 with `auto_float32`. `choose_shard` makes one rank's
     `Shard` from the empty model; only that is read, and the model keeps it as `loaded_shard`.
     With `for_packing`, matrices stay in their file, as `StoredTensor`s, until `Rewrite` reads them.
+    `text_only` leaves out a multimodal model's towers, where transformers has a class without them.
     """
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype != "auto" and dtype not in _DTYPES.values():
@@ -60,24 +69,34 @@ def load_model(
     files = checkpoint.weight_files(config)
     readers = open_tensors(files)
     scheme = scheme or scheme_beside(checkpoint, readers)
+    halved = _why_text_half(text_only, scheme is not None, choose_shard is not None, adapter is not None)
+    fuller = None if choose_shard else _classifier(checkpoint, config, adapter, readers)
+    if not (fuller or halved) and hasattr(declared, "generate") and config_for(declared, config) is not config:
+        fuller = whole_class(checkpoint, config)
     if dtype == "auto":
         dtype = torch.float32 if auto_float32 else config_for(declared, config).dtype or _stored_dtype(readers)
 
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         dtype = dtype if dtype in _DTYPES.values() else torch.float32
-        model, keys = build_empty(checkpoint, declared, config, dtype, _as_if_floats(readers, scheme))
+        stored = _as_if_floats(readers, scheme)
+        built = build_if_saved(fuller, config, dtype, stored) if fuller else None
+        model, keys = built or build_empty(checkpoint, declared, config, dtype, stored)
         if scheme:
             add_scaled_activations(model, keys, readers)
         shard = choose_shard(model) if choose_shard else None
         filled = load_codes(checkpoint.name, scheme, model, keys, readers, device, shard) if scheme else set()
         info = _stream(checkpoint, model, keys, readers, device, shard, for_packing and not (shard or adapter))
         info.missing_keys -= filled
-        _drop_absent_parts(model, info)
+        has_towers = _drop_absent_parts(model, info)
         _finish(checkpoint, model, info, device)
         is_text_part = model.config.model_type != config.model_type
         _report_unused(checkpoint, model, info.unexpected_keys, scheme is not None, is_text_part)
         if adapter:
             adapter.apply(model)
+    if is_text_part and halved:
+        setattr(model, _WITHOUT_TOWERS, f"load keeps only the language model {halved}")
+    elif is_text_part or not has_towers:
+        setattr(model, _WITHOUT_TOWERS, f"{checkpoint.name!r} was saved without its towers for pictures or sound")
     if shard:
         shard.shrink(model, device)
         shard.note_checkpoint(files)
@@ -85,6 +104,34 @@ def load_model(
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint, config_overrides or {})
     return model.eval()
+
+
+def missing_towers(model: PreTrainedModel) -> str | None:
+    """Why a model that `load_model` made of a multimodal checkpoint reads only text, if it does."""
+    return vars(model).get(_WITHOUT_TOWERS)
+
+
+def _why_text_half(text_only: bool, is_quantized: bool, on_ranks: bool, has_adapter: bool) -> str | None:
+    reasons = {
+        "for text": text_only,
+        "of a quantised checkpoint": is_quantized,
+        "when it is split over ranks": on_ranks,
+        "under an adapter that was trained on that alone": has_adapter,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _classifier(
+    checkpoint: Checkpoint, config: PreTrainedConfig, adapter: SavedAdapter | None, readers: dict[str, Reader]
+) -> type[PreTrainedModel] | None:
+    """The class that keeps a classifier's head. One that an adapter brings is read in place of the checkpoint's."""
+    if adapter is None or adapter.task is None or not (head := adapter.head()):
+        return classifier_class(checkpoint, config)
+    if found := classifier_class(checkpoint, config, adapter.task):
+        readers |= {name: tensor.clone for name, tensor in head.items()}
+        if (labels := min(map(len, head.values()))) != config.num_labels:  # the last layer is the narrowest
+            config.num_labels = labels
+    return found
 
 
 def _refuse_custom_generate(checkpoint: Checkpoint) -> None:
@@ -199,15 +246,31 @@ class _Absent(nn.Module):
         return None
 
 
-def _drop_absent_parts(model: PreTrainedModel, info: LoadStateDictInfo) -> None:
-    """Masked language models are saved without a pooler, and some multimodal ones without their towers."""
-    for name in ("pooler", *towers_of(model)) if info.missing_keys else ():
+class _AbsentTower(nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, *inputs: Any, **options: Any) -> None:
+        raise UnsupportedModelError(f"The checkpoint was saved without {self.name}, which this medium needs.")
+
+
+def _drop_absent_parts(model: PreTrainedModel, info: LoadStateDictInfo) -> bool:
+    """Takes out the poolers and towers that were not saved. Returns False if it had towers, and none is left."""
+    if not info.missing_keys:
+        return True
+    towers, kept = towers_of(model), []
+    for name in (*towers, *poolers_of(model)):
         keys = {key for key in model.state_dict(keep_vars=True) if is_inside(key, [name])}
         if keys and keys <= info.missing_keys:
-            is_optional = name == "pooler" and "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
-            owner, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(owner), leaf, None if is_optional else _Absent())
+            path, _, leaf = name.rpartition(".")
+            owner = model.get_submodule(path)
+            stand_in = _AbsentTower(name) if name in towers else None if may_lack_pooler(owner) else _Absent()
+            setattr(owner, leaf, stand_in)
             info.missing_keys -= keys
+        elif keys and name in towers:
+            kept.append(name)
+    return bool(kept or not towers)
 
 
 def _finish(checkpoint: Checkpoint, model: PreTrainedModel, info: LoadStateDictInfo, device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """Chooses the class for a checkpoint: the one that its config names, unless its tensors say otherwise."""
 
+import contextlib
 import copy
 import inspect
 import re
@@ -16,8 +17,10 @@ from transformers.models.auto import auto_factory, modeling_auto
 
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.files import Checkpoint
-from regraft.adapter.checkpoint.keys import Keys, is_inside, towers_of
+from regraft.adapter.checkpoint.keys import Keys, is_inside, poolers_of, towers_of
 from regraft.errors import UnsupportedModelError
+
+_HEADS = ("SequenceClassification", "TokenClassification")
 
 
 def declared_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTrainedModel]:
@@ -38,9 +41,9 @@ def declared_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[Pre
     model_class = next(filter(None, (_class_of(checkpoint, config, auto) for auto in autos)), None)
     if model_class is None and not config.is_encoder_decoder:  # a multimodal model's text half may have no Auto class
         model_class = saved if getattr(saved, "config_class", None) is type(config) else None
-    if model_class is None or not _runs_on_text(model_class, config):
+    if model_class is None or not _is_served(model_class, config):
         raise UnsupportedModelError(
-            f"{checkpoint.name!r} ({config.model_type}) is not a text model that regraft.load can serve. For vision "
+            f"{checkpoint.name!r} ({config.model_type}) is not a model that regraft.load can serve. For other vision "
             'and audio models, import regraft and pass attn_implementation="regraft" to from_pretrained.'
         )
     return model_class
@@ -51,6 +54,20 @@ def whole_class(checkpoint: Checkpoint, config: PreTrainedConfig) -> type[PreTra
     return _class_of(checkpoint, config, "AutoModelForMultimodalLM")
 
 
+def classifier_class(checkpoint: Checkpoint, config: PreTrainedConfig, head: str | None = None) -> Any:
+    """The class with a head such as "TokenClassification", or else with the one that the config names, if any.
+
+    The tensors cannot say which: a head for sequences and one for tokens may have the same names and shapes.
+    """
+    name, remote = next(iter(config.architectures or ()), ""), getattr(config, "auto_map", None) or {}
+    for each in _HEADS:
+        auto = f"AutoModelFor{each}"
+        if each == head if head else name.endswith(each) or remote.get(auto, "").endswith(f".{name}"):
+            with contextlib.suppress(UnsupportedModelError):  # a head in untrusted code leaves a body that embeds
+                return _class_of(checkpoint, config, auto)
+    return None
+
+
 def config_for(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedConfig:
     """The config itself, or its text part for a class that is only the language model."""
     if model_class.config_class is not config.sub_configs.get("text_config", config):
@@ -58,6 +75,20 @@ def config_for(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> 
     text = config.get_text_config()
     text.name_or_path = config.name_or_path
     return text
+
+
+def build_if_saved(
+    fuller: type[PreTrainedModel], config: PreTrainedConfig, dtype: Any, keys: Collection[str]
+) -> tuple[PreTrainedModel, Keys] | None:
+    """As `build_empty`, for a class with towers or a classifier's head. None if the checkpoint was saved without."""
+    fit = _Fit.of(fuller, config, dtype, keys)
+    filled = [fit.keys.target(key)[0] for key in fit.used]
+    if fit.model.can_generate():
+        towers = towers_of(fit.model)
+        is_saved = fit.is_complete and (not towers or any(is_inside(name, towers) for name in filled))
+    else:
+        is_saved = any(not is_inside(name, [fit.keys.prefix, "pooler"]) for name in filled)
+    return (fit.model, fit.keys) if is_saved else None
 
 
 def build_empty(
@@ -95,7 +126,7 @@ class _Fit:
         for _ in range(2):  # from any name of a tied weight to its source, and from there to the others
             filled |= {name for tie in model.all_tied_weights_keys.items() if filled & set(tie) for name in tie}
         missing = {name for name, each in model.named_parameters() if each.requires_grad} - filled
-        optional = ["pooler", *towers_of(model)] if missing else []
+        optional = [*poolers_of(model), *towers_of(model)] if missing else []
         return cls(model, keys, set(filter(targets.get, stored)), all(is_inside(name, optional) for name in missing))
 
 
@@ -113,7 +144,7 @@ def _is_better(fit: _Fit, declared: _Fit, keys: Collection[str]) -> bool:
 def _generating(config: PreTrainedConfig) -> list[str]:
     """The Auto classes with a language-model head that suit the config, best first."""
     if config.is_encoder_decoder:
-        return ["AutoModelForSeq2SeqLM"]
+        return ["AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq", "AutoModelForImageTextToText"]
     # BERT and its kin have a causal class too, which attends both ways unless the config says otherwise.
     is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     if is_causal or config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
@@ -129,7 +160,7 @@ def _alternatives(checkpoint: Checkpoint, config: PreTrainedConfig) -> Iterator[
         choices.append(("AutoModelForCausalLM", text))
     for auto, each in (*choices, ("AutoModel", config), ("AutoModelForTextEncoding", config)):
         found = None if auto in remote and not checkpoint.trust_remote_code else _class_of(checkpoint, each, auto)
-        if found and found not in seen and _runs_on_text(found, each):
+        if found and found not in seen and _is_served(found, each):
             seen.add(found)
             each.name_or_path = config.name_or_path
             yield found, each
@@ -146,10 +177,25 @@ def _class_of(checkpoint: Checkpoint, config: PreTrainedConfig, auto: str) -> An
     return model_class
 
 
+def _speaking_class(config: PreTrainedConfig) -> str | None:
+    """The name of the class that makes sound, if the model type has one."""
+    waveform = modeling_auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES.get(config.model_type)
+    return waveform or modeling_auto.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES.get(config.model_type)
+
+
+def _is_served(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+    """Whether it runs on text, or is an encoder-decoder that writes text for a sound or a picture."""
+    if not (config.is_encoder_decoder and hasattr(model_class, "generate")):
+        return _runs_on_text(model_class, config)
+    if "text" not in getattr(model_class, "output_modalities", "text"):
+        return False
+    # SpeechT5 and its kin have one model type for both directions.
+    speaking, name = _speaking_class(config), model_class.__name__
+    return speaking is None or (name != speaking and name in (config.architectures or ()))
+
+
 def _runs_on_text(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
-    speech = modeling_auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES.keys()
-    speech |= modeling_auto.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES.keys()
-    if model_class.main_input_name != "input_ids" or config.model_type in speech:
+    if model_class.main_input_name != "input_ids" or _speaking_class(config):
         return False
     inputs = inspect.signature(model_class.forward).parameters
     if "pixel_values" in inputs and inputs["pixel_values"].default is inspect.Parameter.empty:

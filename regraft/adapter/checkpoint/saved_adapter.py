@@ -17,6 +17,7 @@ from regraft.errors import CheckpointError, UnsupportedModelError, describe
 _MAGNITUDE = re.compile(r"\.lora_magnitude_vector$")
 _OUTSIDE = re.compile(r"base_model\.(?!model\.)")
 _TASK_HEAD = re.compile(r"(score|classifier|pre_classifier|classification_head|qa_outputs)\.")
+_CLASSIFIERS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification"}
 _TASKS_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(token_adapter|base_layer)(?=\.)")
 
@@ -81,6 +82,20 @@ class SavedAdapter:
         """Whether it was trained on a model that holds its language model beside others."""
         return any(".language_model." in key for key in self._tensors)
 
+    @property
+    def task(self) -> str | None:
+        """The kind of classifier that it was trained as, if any, as transformers' class names end."""
+        return next((name for task, name in _CLASSIFIERS.items() if self._config.task_type == task), None)
+
+    def head(self) -> dict[str, torch.Tensor]:
+        """The tensors of a task's head, under the model's names."""
+        tensors = ((_WRAPPERS.sub("", key), each) for key, each in self._tensors.items())
+        return {
+            name: each
+            for name, each in tensors
+            if _TASK_HEAD.match(name) and name.endswith((".weight", ".bias")) and "lora_" not in name
+        }
+
     def apply(self, model: Any) -> None:
         """Puts PEFT's layers into the model."""
         try:
@@ -94,8 +109,11 @@ class SavedAdapter:
             raise self._misfit(f"it lacks {listed(missing)}")
         # A tied head shares the trained rows of its embedding, and PEFT may save them for both.
         tied = {f"{name}.{TOKEN_ROWS}" for name, each in model.named_modules() if getattr(each, "tied_adapter", None)}
-        if self._config.task_type in _TASKS_WITH_A_HEAD:  # left out, as a checkpoint's is
-            unexpected = {key for key in unexpected if not _TASK_HEAD.match(_WRAPPERS.sub("", key))}
+        if (
+            self._config.task_type in _TASKS_WITH_A_HEAD
+        ):  # a head that the model lacks is left out, as a checkpoint's is
+            heads = {key: _TASK_HEAD.match(_WRAPPERS.sub("", key)) for key in unexpected}
+            unexpected = {key for key, head in heads.items() if not head or hasattr(model, head[1])}
         if unused := unexpected - tied:
             raise self._misfit(f"nothing uses {listed(unused)}")
 

@@ -20,12 +20,21 @@ _ORIGINAL = "_without_processors_template"
 
 
 def tokenizer_of(given: Any) -> Any:
-    """The tokenizer itself, or that of a processor, with the processor's chat template."""
-    if isinstance(given, PreTrainedTokenizerBase):  # Mistral's has a `tokenizer` of its own inside
+    """The tokenizer itself, or that of a processor, with the processor's chat template. None if it has none."""
+    if given is None or isinstance(given, PreTrainedTokenizerBase):  # Mistral's has a `tokenizer` of its own inside
         return given
+    if isinstance(given, transformers.FeatureExtractionMixin | transformers.ImageProcessingMixin):
+        return None
     tokenizer = getattr(given, "tokenizer", given)
     template = None if tokenizer is given else getattr(given, "chat_template", None)
     return _with_processors_template(tokenizer, template)
+
+
+def with_any_template(tokenizer: Any, processor: Any) -> Any:
+    """The tokenizer, with the processor's chat template if it has none. Some processors keep theirs in their code."""
+    if tokenizer is None or not has_template_text(tokenizer) or tokenizer.chat_template:
+        return tokenizer
+    return _with_processors_template(tokenizer, getattr(processor, "chat_template", None))
 
 
 def _with_processors_template(tokenizer: Any, template: Any) -> Any:
