@@ -186,6 +186,9 @@ class Job:
             try:
                 (sampling,), _ = per_prompt(sampling, entry.get("sampling") or {}, 1)
                 if messages := self._messages(entry):
+                    # A file of prompts may come from anyone, so it does not get to name files or URLs to read.
+                    if medium := chat.medium_in(messages):
+                        raise RequestError(f"{medium}; the command line reads only text. For media, use engine.chat.")
                     requests, _ = builder.chat(messages, sampling, tools=entry.get("tools"))
                 else:
                     requests, _ = builder.generate([entry["prompt"]], sampling)

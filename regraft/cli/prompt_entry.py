@@ -75,7 +75,7 @@ def _remedy(key: str, value: Any) -> str | None:
         return None
     if _plain(key) in KEYS:
         return f'Write it as "{_plain(key)}".'
-    return "The engine reads only text." if names_media(key) else _OTHER_INPUTS.get(_plain(key))
+    return "The command line reads only text." if names_media(key) else _OTHER_INPUTS.get(_plain(key))
 
 
 def fault_of(entry: Entry) -> str | None:

@@ -1,4 +1,4 @@
-"""Conversations in, messages out, through the tokenizer's own templates."""
+"""Conversations in, messages out, through the tokenizer's or the processor's own templates."""
 
 import contextlib
 import dataclasses
@@ -10,17 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from regraft.adapter.checkpoint.processor import MissingProcessor
 from regraft.adapter.checkpoint.tokenizer import has_template_text
 from regraft.errors import RequestError, describe
+from regraft.text.content_parts import kind_of
 from regraft.text.detokenizer import Decoder
+from regraft.text.media_chat import MediaChat
 from regraft.text.prompts import Prompt, in_order, too_long
 from regraft.text.results import Completion
 from regraft.text.templates import LostInputError, Template, TooLongError, all_text, is_given
 
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
+_AS_A_PART = 'chat reads only text, and media in parts such as {"type": "image", "image": picture}'
 # Arguments of apply_chat_template that would change the form of its result, or that `chat` has itself.
 _RESERVED = ("continue_final_message", "padding", "return_dict", "return_tensors", "tokenize", "tools")
-_MEDIA_PART = re.compile("(input_)?(image|audio|video)")
 _FORMS = "(url|uri|link|path|file|filename|data|bytes|base|b|embed|embedding|input|value)"
 _MEDIA_KEY = re.compile(
     rf"(input|base|b)?(image|img|picture|photo|screenshot|pixel|audio|video)s?({_FORMS}s?)*|multimodal{_FORMS}s?"
@@ -39,6 +42,16 @@ def is_conversation(value: Any) -> bool:
     return _is_sequence(value) and len(value) > 0 and isinstance(value[0], Mapping) and "role" in value[0]
 
 
+def medium_in(messages: Any) -> str | None:
+    """The first part of a conversation that holds a medium, described for a message. Nothing else is ever opened."""
+    for position, message in enumerate(messages if _is_sequence(messages) else ()):
+        content: Any = message.get("content") if isinstance(message, Mapping) else None
+        for part in content if _is_sequence(content) else [content]:
+            if kind_of(part):
+                return f"message {position} has a part of type {part['type']!r}"
+    return None
+
+
 def render(
     tokenizer: Any,
     messages: Any,
@@ -53,6 +66,9 @@ def render(
 
     If `continue_final_message` is None, a conversation that ends with the assistant's message is continued, as in
     transformers' pipeline.
+
+    For a conversation with media there is a function, which decodes them, runs the processor, and gives the prompt or
+    the cause. So only one conversation's pictures need be in memory at a time.
     """
     arguments = dict(chat_template_kwargs or {})
     if tokenizer is None:
@@ -74,13 +90,31 @@ def render(
     if tools is not None and not _is_sequence(tools):
         raise RequestError(f"tools must be a list of functions or of their JSON schemas, not {reprlib.repr(tools)}.")
     arguments["tools"] = _as_list(tools)
-    prompts = [_render_one(tokenizer, each, continue_final_message, arguments, max_length) for each in conversations]
+    have_media, media = list(map(medium_in, conversations)), MediaChat(processor, tokenizer)
+    # Options for pictures are used if any conversation of the call has one.
+    for_text = {name: each for name, each in arguments.items() if name != "processor_kwargs" or not any(have_media)}
+    prompts: list[Prompt | str | Callable[[], Prompt | str]] = []
+    for each, medium in zip(conversations, have_media, strict=True):
+        if cause := _bad_conversation(each):
+            prompts.append(cause)
+        elif not medium:
+            prompts.append(_render_one(tokenizer, None, each, continue_final_message, for_text, max_length))
+        elif reason := _why_only_text(processor):
+            prompts.append(f"{medium}, and the engine reads only text, as {reason}")
+        else:
+            prompts.append(_render_one(tokenizer, media, each, continue_final_message, arguments, max_length))
     return prompts, single
 
 
-def _render_one(
-    tokenizer: Any, messages: Any, continues: bool | str | None, arguments: dict[str, Any], max_length: int | None
-) -> Prompt | str:
+def _why_only_text(processor: Any) -> str | None:
+    if isinstance(processor, MissingProcessor):
+        return f"it has no processor: {processor.reason}"
+    if processor is None:
+        return "it has no processor; for a model that takes media, give one to regraft.wrap"
+    return None if hasattr(processor, "apply_chat_template") else f"{type(processor).__name__} cannot chat"
+
+
+def _bad_conversation(messages: Any) -> str | None:
     if not _is_sequence(messages) or not len(messages):
         return f"it is {reprlib.repr(messages)}; give a list of messages, such as {_EXAMPLE}"
     for position, message in enumerate(messages):
@@ -88,6 +122,17 @@ def _render_one(
             return f"message {position} has no role; give messages such as {_EXAMPLE}"
         if cause := _bad_content(message):
             return f"message {position} {cause}"
+    return None
+
+
+def _render_one(
+    tokenizer: Any,
+    media: MediaChat | None,
+    messages: Any,
+    continues: bool | str | None,
+    arguments: dict[str, Any],
+    max_length: int | None,
+) -> Prompt | str | Callable[[], Prompt | str]:
     if continues is None:
         continues = messages[-1]["role"] == "assistant" and not arguments.get("add_generation_prompt")
     limit = None if arguments.get("truncation") else max_length
@@ -95,6 +140,8 @@ def _render_one(
     template = Template(tokenizer, arguments, limit)
     try:
         given = [{key: _as_list(value) for key, value in message.items()} for message in messages]
+        if media:
+            return media.prepare(given, arguments, max_length)
         # Without a template's text, to render is to tokenise.
         if not has_template_text(tokenizer) and (cause := too_long(tokenizer, all_text(given), limit)):
             return cause
@@ -118,7 +165,7 @@ def _as_list(value: Any) -> Any:
 def _bad_content(message: Mapping[str, Any]) -> str | None:
     """Templates print a missing content as "None" or as nothing, and an image as a placeholder, without complaint."""
     if key := _media_key(message):
-        return f"has the key {key!r}; the engine reads only text"
+        return f"has the key {key!r}; {_AS_A_PART}"
     content = message.get("content")
     if content is None:
         may_lack_it = message["role"] == "assistant" or any(key in message for key in ("tools", "tool_responses"))
@@ -126,14 +173,14 @@ def _bad_content(message: Mapping[str, Any]) -> str | None:
     if isinstance(content, float) and content != content:
         return "has NaN as its content; give a string"
     for part in content if _is_sequence(content) else [content]:
+        if kind_of(part):
+            continue
         if message["role"] == "tool" and not (isinstance(part, Mapping) and "type" in part):
             continue  # a tool's result may be any data
         if not isinstance(part, Mapping | str | numbers.Number):
-            return f"has a {type(part).__name__} in its content; the engine reads only text"
-        if isinstance(part, Mapping) and _MEDIA_PART.match(str(part.get("type"))):
-            return f"has a part of type {part['type']!r}; the engine reads only text"
+            return f"has a {type(part).__name__} in its content; {_AS_A_PART}"
         if isinstance(part, Mapping) and message["role"] != "tool" and (key := _media_key(part)):
-            return f"has a part with the key {key!r}; the engine reads only text"
+            return f"has a part with the key {key!r}; {_AS_A_PART}"
     return None
 
 

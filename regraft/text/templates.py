@@ -58,6 +58,13 @@ class Template:
     def token_ids(self, messages: list[Message], text: str) -> list[int]:
         return chat_token_ids(self._tokenizer, messages, text, self._arguments)
 
+    def source(self) -> str:
+        return template_text(self._tokenizer, self._arguments.get("chat_template"), self._arguments.get("tools"))
+
+    def is_own_argument(self, name: str) -> bool:
+        """Whether `apply_chat_template` itself reads it, so that it is no variable of the template."""
+        return name in inspect.signature(self._tokenizer.apply_chat_template).parameters
+
     def fitted(self, messages: list[Message]) -> tuple[list[Message], str]:
         """The messages in a form that the template renders in full, and their text.
 
@@ -91,10 +98,10 @@ class Template:
     def _may_be_lost(self, name: str, value: Any) -> bool:
         if name in ("tools", "documents"):
             return bool(value)
-        if value is None or name in inspect.signature(self._tokenizer.apply_chat_template).parameters:
+        if value is None or self.is_own_argument(name):
             return False
         # A variable that the template knows may rightly make no difference, as at its default value.
-        source = template_text(self._tokenizer, self._arguments.get("chat_template"), self._arguments.get("tools"))
+        source = self.source()
         if name in ("enable_thinking", "thinking") and value is False and has_template_text(self._tokenizer):
             formats = f"{source} {getattr(self._tokenizer, 'response_template', None)}"
             if not _THINKS.search(formats):  # it asks for what happens anyway
@@ -184,6 +191,15 @@ def _texts(content: Any) -> list[tuple[int | None, str]]:
         return [(None, content)] if isinstance(content, str) else []
     texts = [(at, part.get("text") if isinstance(part, Mapping) else part) for at, part in enumerate(content)]
     return [(at, text) for at, text in texts if isinstance(text, str)]
+
+
+def with_texts(messages: list[Message], old: str, new: str) -> list[Message]:
+    """The messages with `old` replaced in each of their texts."""
+    results = list(messages)
+    for at, message in enumerate(messages):
+        for part, text in _texts(message.get("content")):
+            results[at] = _with_text(results[at], part, text.replace(old, new))
+    return results
 
 
 def all_text(messages: list[Message]) -> str:

@@ -4,9 +4,12 @@ import sys
 import time
 
 import pytest
+from PIL import Image
 
 from regraft.cli.feed import feed
 from regraft.cli.result_file import ResultFile, open_results
+from tests.adapter.test_media_loading import llava
+from tests.text.toy_processors import picture_processor
 
 OPTIONS = ("-n", 6, "-t", 1, "--seed", 1)
 
@@ -70,6 +73,18 @@ def test_a_table_gives_its_prompts_results_and_keeps_its_columns(run, checkpoint
     (record,) = records(outcome.out)
     assert (record["line"], record["input"]) == (2, {"id": "007", "prompt": "café; cat"})
     assert record["text"] == engine.generate("café; cat", max_new_tokens=3).text
+
+
+def test_a_prompt_file_cannot_have_a_picture_read(run, source, tmp_path, monkeypatch):
+    (processor := picture_processor()).save_pretrained(tmp_path / "model")
+    llava(processor).save_pretrained(tmp_path / "model")
+    Image.new("RGB", (8, 8)).save(path := tmp_path / "cat.png")
+    monkeypatch.setattr("regraft.text.media._opened", lambda *_: pytest.fail("the file was opened"))
+    parts = [{"type": "image", "path": str(path)}, {"type": "image_url", "image_url": {"url": str(path)}}]
+    entries = [{"messages": [{"role": "user", "content": each}]} for each in ("cat", parts[:1], parts[1])]
+    outcome = run("generate", tmp_path / "model", "-i", write(source, entries), "-n", 2)
+    assert (outcome.status, [each["line"] for each in records(outcome.out)]) == (1, [1])
+    assert outcome.err.count("the command line reads only text") == 2
 
 
 def test_what_would_have_no_effect_is_refused(refused, command, source):
