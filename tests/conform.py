@@ -25,12 +25,12 @@ FLAGS, FAULTS = ("replayed", "batch_invariant"), ("wrong", "raised")
 MODEL_TYPES = Path(__file__).with_name("usable.txt").read_text().split()
 
 TABLE_PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-TABLE_START, TABLE_END = "<!-- conformance table: start -->", "<!-- conformance table: end -->"
+MARKERS = TABLE_START, TABLE_END = "<!-- conformance table: start -->", "<!-- conformance table: end -->"
 
 
 @dataclass(frozen=True)
 class Verdict:
-    mode: str  # the report's, or "wrong" or "raised"
+    mode: str  # the report's, or "refused" with a reason, "wrong" or "raised"
     replayed: bool = False
     batch_invariant: bool = False
     reason: str = ""
@@ -79,15 +79,16 @@ def summary(verdicts):
     replayed, invariant = (sum(getattr(verdict, flag) for verdict in verdicts.values()) for flag in FLAGS)
     text = f"Of {len(verdicts)} types, {modes['paged']} are paged and {modes['fallback']} fall back; "
     text += f"{replayed} are replayed and {invariant} batch-invariant."
+    text += f" {modes['refused']} are refused." if modes["refused"] else ""
     return text + (f" {modes['wrong']} are wrong and {modes['raised']} raise." if modes.keys() & FAULTS else "")
 
 
-def write_table(verdicts, page=TABLE_PAGE):
+def write_table(verdicts, page=TABLE_PAGE, markers=MARKERS):
     """Replace what lies between the page's two markers."""
-    before, start, rest = page.read_text(encoding="utf-8").partition(TABLE_START)
-    _, end, after = rest.partition(TABLE_END)
+    before, start, rest = page.read_text(encoding="utf-8").partition(markers[0])
+    _, end, after = rest.partition(markers[1])
     if not end:
-        raise ValueError(f"{page} must hold the lines {TABLE_START} and {TABLE_END}")
+        raise ValueError(f"{page} must hold the lines {markers[0]} and {markers[1]}")
     lines = [
         summary(verdicts),
         "",
@@ -101,13 +102,13 @@ def write_table(verdicts, page=TABLE_PAGE):
     page.write_text("\n".join([before + start, "", *lines, "", end + after]), encoding="utf-8")
 
 
-def read_table(page=TABLE_PAGE):
-    table = page.read_text(encoding="utf-8").partition(TABLE_START)[2].partition(TABLE_END)[0]
+def read_table(page=TABLE_PAGE, markers=MARKERS):
+    table = page.read_text(encoding="utf-8").partition(markers[0])[2].partition(markers[1])[0]
     rows = re.findall(r"^\| `(\S+)` \| (\w+) \| (yes|no) \| (yes|no) \|", table, re.MULTILINE)
     return {name: Verdict(mode, replayed == "yes", invariant == "yes") for name, mode, replayed, invariant in rows}
 
 
-def main():
+def main(check=check, model_types=MODEL_TYPES, markers=MARKERS):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
@@ -121,7 +122,7 @@ def main():
     transformers.logging.set_verbosity_error()
 
     verdicts = {}
-    for model_type in args.types or MODEL_TYPES:
+    for model_type in args.types or model_types:
         try:
             verdict = check(model_type, args.seed, args.device, backend=args.backend)
         except Exception as error:  # one broken type must not hide the rest
@@ -131,7 +132,7 @@ def main():
         print(model_type, verdict.mode, f"{verdict.error:.1e}", flags, verdict.reason, sep="\t", flush=True)
     print(summary(verdicts))
     if args.write:
-        write_table(verdicts)
+        write_table(verdicts, markers=markers)
     modes = [verdict.mode for verdict in verdicts.values()]
     return int(any(fault in modes for fault in FAULTS) or modes.count("paged") < args.paged)
 

@@ -1,51 +1,46 @@
-"""Runs each type of the media zoo on the engine, and compares it with the model's own uncached forward pass.
+"""Hold the engine against the uncached forward pass of each architecture that reads a picture, a sound or a source.
 
-`python -m tests.conform_media [model_type ...]` prints a line for each.
+`python -m tests.conform_media [model_type ...]` takes the options of `tests.conform`.
 """
 
-import sys
 import warnings
 from pathlib import Path
 
 import torch
-import transformers
 
 import regraft
-from tests.conform import TOLERANCE
+from regraft.errors import describe
+from tests.conform import TOLERANCE, Verdict, main
 from tests.media_zoo import sample_inputs, tiny_model, uncached_logprobs
 
-USABLE = (Path(__file__).parent / "usable_media.txt").read_text().split()
+MODEL_TYPES = Path(__file__).with_name("usable_media.txt").read_text().split()
+MARKERS = "<!-- media table: start -->", "<!-- media table: end -->"
 GREEDY = {"temperature": 0, "logprobs": True, "ignore_eos": True, "progress": False}
 
 
 def deviation(model, inputs, completion):
+    """The largest gap between a completion's log-probabilities and the model's."""
     tokens = torch.tensor(completion.token_ids)
-    expected = uncached_logprobs(model, inputs, tokens.to(model.device)).cpu().gather(1, tokens[:, None])[:, 0]
+    expected = uncached_logprobs(model, inputs, tokens).gather(1, tokens[:, None])[:, 0]
     return (torch.tensor(completion.logprobs) - expected).abs().nan_to_num(torch.inf).max().item()
 
 
-def conform(model_type):
-    """The engine's report after two requests in chunks of five tokens, and their greatest deviation."""
-    model = tiny_model(model_type)
-    requests = [sample_inputs(model_type, model, seed, question=seed) for seed in (0, 1)]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "regraft runs")
-        with regraft.wrap(model, page_size=4, max_batch_tokens=5) as engine:
+def check(model_type, seed=0, device="cpu", **options):
+    """Two requests with other media and other lengths, in chunks of five tokens."""
+    model = tiny_model(model_type, seed)
+    requests = [sample_inputs(model_type, model, seed + number, question=number) for number in (0, 1)]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            engine = regraft.wrap(model.to(device), page_size=4, max_batch_tokens=5, **options)
             completions = engine.generate(requests, max_new_tokens=4, **GREEDY)
-            return engine.report, max(deviation(model, *each) for each in zip(requests, completions, strict=True))
-
-
-def main():
-    transformers.logging.set_verbosity_error()
-    for model_type in sys.argv[1:] or USABLE:
-        try:
-            report, gap = conform(model_type)
-            verdict = report.mode if gap < TOLERANCE else f"WRONG ({report.mode})"
-            line = f"{verdict}\t{gap:.0e}\t{report.reason or report.replay_reason or ''}"
-        except Exception as error:  # one broken type must not hide the rest
-            line = "refused\t\t" + " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        print(f"{model_type}\t{line}", flush=True)
+    except (regraft.RequestError, regraft.UnsupportedModelError) as error:
+        return Verdict("refused", reason=describe(error).removeprefix("RequestError: Prompts 0, 1: "), error=0)
+    report = engine.report
+    engine.close()
+    worst = max(deviation(model.cpu(), *each) for each in zip(requests, completions, strict=True))
+    mode = report.mode if worst < TOLERANCE else "wrong"
+    return Verdict(mode, report.replayed, report.batch_invariant, report.reason or "", worst)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main(check, MODEL_TYPES, MARKERS))

@@ -56,6 +56,7 @@ BOOKKEEPING = [
     captures_outputs.name,
     Attribute(_MODEL, "_require_grads_hook").name,
     Attribute(_MODEL, "_require_grads_hooks").name,
+    "rope_deltas",  # of Qwen-VL's last prompt, for passes that are given no positions
     # TRL sets these around each rollout. They act only in train mode.
     "gradient_checkpointing",
     Attribute(_MODEL, "_gradient_checkpointing_func").name,

@@ -167,12 +167,11 @@ class PagedModel:
         step = Step(self.backend, memory, positions, rope_lengths, logit_rows, self._calls, inputs.get("ids"))
         step.additions = Additions(fields, inputs["media"]) if fields else None
         embedded, module = inputs.get("embeddings"), self.module if module is None else module
-        given = (
-            self.text_inputs(inputs["ids"][None], module.dtype)
-            if embedded is None
-            else {"inputs_embeds": embedded[None]}
-        )
-        if not self.has_source:
+        if self.has_source:  # its keys are in the cache, so any states will do, if an adapter finds one for each token
+            states = self.probe_states[:1].to(module.dtype).expand(len(positions), -1)
+            given = sources.decoder_inputs(inputs["ids"][None], states)
+        else:
+            given = {"input_ids": inputs["ids"][None]} if embedded is None else {"inputs_embeds": embedded[None]}
             given["position_ids"] = (positions + self._offset if self._offset else positions)[None]
         if "token_types" in inputs:
             given["token_type_ids"] = inputs["token_types"][None]

@@ -21,6 +21,7 @@ from regraft.adapter.check.stock_code import restore_stock_code
 from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.lora.modules import add_adapters, with_saved_weights
+from regraft.adapter.lora.names import Names
 from regraft.adapter.media.encoder import MediaEncoder
 from regraft.adapter.media.inputs import writes_text
 from regraft.adapter.paged_model import PagedModel, rounds_inputs
@@ -147,7 +148,9 @@ class PreparedModel:
         if (quantized or adapters) and not self._owned:
             faithfulness.require_no_way_back(source, model, self.probe_ids())
         model = twin(model) if adapters else model
-        reads_weights = adapters and add_adapters(model, [*adapters.values()], self.backend, self.dtype)
+        fitted = list(map(Names(model).fit, adapters.values())) if adapters else []
+        self.left_out = {name: each.left_out for name, each in zip(adapters, fitted, strict=True)}  # by each adapter
+        reads_weights = fitted and add_adapters(model, fitted, self.backend, self.dtype)
         paged = None if self.reason else self._paged_if_possible(source, model)
         self.model: PagedModel | FallbackModel = paged or FallbackModel(model, source, self.backend.device)
         self.unpaged, self._media = model, None

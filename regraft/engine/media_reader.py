@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
+from regraft.adapter.checkpoint.loading import missing_towers
 from regraft.adapter.media.encoder import MediaEncoder
-from regraft.adapter.media.inputs import InputRow, placeholders_of
+from regraft.adapter.media.inputs import InputRow, placeholders_of, reads_media
 from regraft.adapter.media.rows import MediaRows
 from regraft.adapter.media.sources import Source
 from regraft.engine.lifecycle import AnyStepper
@@ -54,10 +55,14 @@ class MediaReader:
     def fault(self, prompt: Prompt) -> str | None:
         """What can be told with no work."""
         if prompt.inputs is None:
+            if (main := self._model.main_input_name) != "input_ids":
+                return f"{type(self._model).__name__} reads {main}; give the output of engine.processor"
             if not self._placeholders or self._placeholders.isdisjoint(prompt.token_ids):
                 return self.source_fault(len(prompt)) if self._model.config.is_encoder_decoder else None
             token = min(self._placeholders.intersection(prompt.token_ids))
             return f"it has the placeholder {token} and no media; give the processor's whole output"
+        if (reason := missing_towers(self._model)) or not reads_media(self._model):
+            return f"it has media, and {reason or f'{type(self._model).__name__} reads only text'}"
         if options := sorted(_NOT_INPUTS.intersection(prompt.inputs.batch)):
             return f"it has {', '.join(options)} among the model's inputs; give sampling options as keywords"
         if self._loop.lifecycle.options.ranks > 1:
@@ -92,6 +97,14 @@ class MediaReader:
         for index, (given, adapter) in enumerate(zip(prompts, adapters, strict=True)):
             prompt = given() if callable(given) else given
             prompt = check(index, prompt) if callable(given) and isinstance(prompt, Prompt) else prompt
+            if (
+                isinstance(prompt, Prompt)
+                and prompt.inputs
+                and (module := self._stepper.prepared.left_out.get(adapter) if adapter else None)
+            ):
+                prompt = (
+                    f"it has media, and load_adapter cannot apply {adapter!r} to {module}; use PEFT and regraft.wrap"
+                )
             if isinstance(prompt, Prompt) and (inputs := prompt.inputs) and isinstance(self._stepper, Stepper):
                 key = id(inputs.batch), adapter
                 try:

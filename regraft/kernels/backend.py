@@ -95,6 +95,7 @@ def dense_operands(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor |
     (batch, heads, tokens, key_dim), (_, key_heads, length, _) = queries.shape, values.shape
     if heads % key_heads or keys.shape[1:] != (key_heads, length, key_dim):
         raise ValueError(f"queries {queries.shape}, keys {keys.shape} and values {values.shape} do not fit")
+    batch = max(batch, len(keys))
     sized = [(tensor, (batch, -1, -1, -1)) for tensor in (queries, keys, values)]
     sized += [] if mask is None else [(mask.expand(-1, -1, -1, length), (batch, heads, tokens, length))]
     return [(tensor if tensor.stride(-1) == 1 else tensor.contiguous()).expand(shape) for tensor, shape in sized]

@@ -72,6 +72,8 @@ class PackedTensor(Tensor):
             return look_up(args[1].weight, args[1].backend, args[0]).to(args[1].dtype)
         if func is Tensor.__getitem__ and isinstance(args[0], cls) and args[0].is_plain:  # as for one expert
             return args[0].weight.data.view(args[0].shape)[args[1]].to(args[0].dtype)
+        if func == Tensor.data.__set__ and args[1] is args[0]:  # type: ignore[attr-defined]  # a `to` that changes nothing
+            return None
         if (func is Tensor.__setitem__ or func == Tensor.data.__set__) and isinstance(args[0], cls):  # type: ignore[attr-defined]
             raise RuntimeError(READ_ONLY)
         with torch_compat.DisableTorchFunctionSubclass():

@@ -43,7 +43,7 @@ def faults(batch: Mapping[str, Any], rows: int) -> dict[int, str]:
     if (numbers := sum(map(Tensor.numel, media.values())) // rows) > MAX_NUMBERS:
         cause = f"its media hold {numbers:,} numbers, and the limit is {MAX_NUMBERS:,}; give fewer or smaller ones"
         return dict.fromkeys(range(rows), cause)
-    found = {}
+    found: dict[int, str] = {}
     for name, tensor in media.items():
         parts = tensor if tensor.shape[:1] == (rows,) else tensor.expand(rows, *tensor.shape)
         if not tensor.isfinite().all():

@@ -5,7 +5,7 @@ import functools
 import numbers
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -70,7 +70,7 @@ class ModelLimits:
         max_length: The limit in tokens, by which a huge text is refused without being tokenised whole.
         zeros_change_nothing: Whether the model gives the same with and without an input of this name that is all 0.
         token_types: How many it has, if the engine applies them.
-        main_input: If it reads media, the name of the input that has a row for each request.
+        main_inputs: If it reads media, the names of the inputs that may have a row for each request.
         placeholders: The tokens that stand for media.
     """
 
@@ -79,7 +79,7 @@ class ModelLimits:
     max_length: int | None = None
     zeros_change_nothing: Callable[[str], bool] = lambda _: False
     token_types: int = 0
-    main_input: str | None = None
+    main_inputs: Sequence[str] = ()
     placeholders: frozenset[int] = frozenset()
 
 
@@ -147,15 +147,15 @@ def _rows(value: Any, count: int, single: bool) -> list[Any]:
     return list(value) if has_rows and len(value) == count else [value] * count
 
 
-def split_prompts(prompts: Any, main_input: Any = None) -> tuple[list[Any], bool]:
+def split_prompts(prompts: Any, main_inputs: Sequence[str] = ()) -> tuple[list[Any], bool]:
     """The separate prompts, and whether the caller gave one prompt rather than a collection.
 
-    A mapping that holds no tokens has a prompt for each row of `main_input`.
+    A mapping that holds no tokens has a prompt for each row of the first of `main_inputs` that it has.
     """
     if isinstance(prompts, Mapping):
         key = next((key for key in ("inputs_embeds", "input_ids") if prompts.get(key) is not None), None)
         if key is None:
-            count = len(prompts[main_input]) if isinstance(prompts.get(main_input), _BATCHES) else 0
+            count = next((len(prompts[name]) for name in main_inputs if isinstance(prompts.get(name), _BATCHES)), 0)
             rows = [_Row(None, None, {}, prompts, at, count) for at in range(count)]
             return rows or [prompts], not rows
         rows, single = split_prompts(prompts[key])
@@ -211,7 +211,7 @@ class PromptReader:
 
     def split(self, prompts: Any) -> tuple[list[Any], bool]:
         """See `split_prompts`."""
-        return split_prompts(prompts, self._limits.main_input)
+        return split_prompts(prompts, self._limits.main_inputs)
 
     def read(
         self, prompts: Any, add_special_tokens: bool = True, allow_empty: bool = False
@@ -291,7 +291,7 @@ class PromptReader:
         if item.row is None:
             return Prompt([], inputs=self._input_row(item))
         prompt = self._read_one(item.row)
-        if self._limits.main_input and (self._batch[0] is item.output or self._has_media(item)):
+        if self._limits.main_inputs and (self._batch[0] is item.output or self._has_media(item)):
             prompt = dataclasses.replace(prompt, inputs=self._input_row(item))
         else:
             given = {name: value for name, value in item.others.items() if not self._changes_nothing(name, value)}

@@ -24,6 +24,7 @@ class Case:
     scale: float = 0.3
     softcap: float = 0.0
     sinks: bool = False
+    reach: int = 0  # of a bias by distance
     lengths: tuple[int, ...] = (1, 37, 290)
 
     def inputs(self, dtype):
@@ -43,16 +44,18 @@ class Cache:
         self.tables = [[free.pop() for _ in range(count)] for count in counts]
         self.pages = ops.Pages(data, *sizes, Batch(len(counts), max(counts), 2), group=1)
         self.scoring = ops.Scoring(case.scale, case.softcap, noise(case.query_heads) if case.sinks else None)
+        bias = noise(case.query_heads, 2 * case.reach + 1) if case.reach else None
         self.backend, self.case = backend, case
+        self.attention = ops.PagedAttention(self.pages, self.scoring, case.mask_spec, bias)
 
-    def step(self, requests, segments, queries, keys, values):
+    def step(self, requests, segments, queries, keys, values, *ahead):
         tables = []
         for request, segment in zip(requests, segments, strict=True):
             given_back = self.case.mask_spec.first_visible(segment.position) // self.case.page_size
             tables.append([[], [-1] * given_back + self.tables[request][given_back:]])
         self.pages.batch.fill(segments, tables)
         self.backend.run(ops.CacheWrite(self.pages), keys, values)
-        return self.backend.run(ops.PagedAttention(self.pages, self.scoring, self.case.mask_spec), queries)
+        return self.backend.run(self.attention, queries, *ahead)
 
 
 def attend(backend, dtype, case, schedule=harness.all_at_once, inputs=None, allocate=None):
@@ -83,6 +86,8 @@ CAUSAL = {
     "window and chunk": Case(mask_spec=ops.MaskSpec(window=10, chunk=50), page_size=5),
     "softcap": Case(softcap=1.5),
     "sinks": Case(sinks=True, mask_spec=ops.MaskSpec(window=40)),
+    "bias": Case(reach=20),
+    "bias on pages of 5": Case(reach=3, page_size=5),
     "sharp": Case(scale=4.0),
     "negative scale": Case(scale=-0.3),
     "pages of 1": Case(page_size=1, lengths=(1, 37, 70)),
@@ -146,3 +151,30 @@ def test_pages_past_two_to_the_31_elements(backend, dtype):
         return Reservation(pages * elements * dtype.itemsize).bytes.view(dtype).view(pages, elements)
 
     assert torch.equal(attend(backend, dtype, Case(), allocate=allocate), attend(backend, dtype, Case()))
+
+
+@pytest.mark.parametrize("page_size", [5, 16])
+def test_spans_that_see_ahead(backend, dtype, page_size):
+    case, ahead = Case(mask_spec=ops.MaskSpec(window=40), page_size=page_size, lengths=(20, 300)), torch.zeros(320)
+    for start, end in ((3, 9), (9, 20), (30, 300)):
+        ahead[start:end] = torch.arange(end - start - 1, -1, -1)
+    inputs = [*case.inputs(dtype), ahead]
+    out = with_any_threads(lambda: attend(backend, dtype, case, inputs=inputs))
+    assert_near(out, attend(REFERENCE, dtype, case, inputs=inputs), tolerance(dtype))
+    differs = (out != attend(backend, dtype, case)).flatten(1).any(1)
+    assert torch.equal(differs, ahead > 0)
+
+
+@pytest.mark.parametrize("page_size", [5, 16])
+def test_cross_attention_sees_the_whole_source_from_any_position(backend, dtype, page_size):
+    case = Case(mask_spec=ops.CROSS, page_size=page_size, lengths=(7, 290))
+    cache, (queries, keys, values) = Cache(backend, dtype, case), case.inputs(dtype)
+    tables = [[[], table] for table in cache.tables]
+    cache.pages.batch.fill([Segment(0, 7, 0), Segment(7, 290, 0)], tables)
+    backend.run(ops.CacheWrite(cache.pages), keys, values)
+    cache.pages.batch.fill([Segment(0, 3, 500, source_length=7), Segment(3, 1, 2, source_length=290)], tables)
+    expected = []
+    for rows, source in ((slice(3), slice(7)), (slice(3, 4), slice(7, None))):
+        tensors = (each.float().transpose(0, 1)[None] for each in (queries[rows], keys[source], values[source]))
+        expected.append(REFERENCE.plain_attention(*tensors, None, cache.scoring, False)[0])
+    assert_near(backend.run(cache.attention, queries[:4].float()), torch.cat(expected), tolerance(dtype))

@@ -302,7 +302,7 @@ def test_an_error_in_a_users_code_leaves_nothing_in_use(pair, error, argument):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        (BATCH | {"num_beams": 2}, "beam search"),
+        (BATCH | {"num_beams": 2, "max_time": 60.0}, "stopping criterion MaxTimeCriteria"),
         (SINGLE | {"guidance_scale": 1.5}, "Guidance"),
         (SINGLE | {"prompt_lookup_num_tokens": 2}, "assisted generation"),
         (BATCH | {"logits_processor": [by_row]}, "by_row may need the whole batch"),

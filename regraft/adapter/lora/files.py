@@ -52,6 +52,7 @@ class LoraFile:
     # Once `Names.fit` has renamed it: the names that the config knows. None where the factors are scaled already.
     origins: dict[str, str | None] = field(default_factory=dict)
     is_fitted: bool = False
+    left_out: str | None = None  # a module that it changes and `Names.fit` has dropped, which only media pass through
 
     def scaling(self, name: str, rank: int) -> float:
         module, _, leaf = name.rpartition(".")

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from regraft.adapter.lora.files import LoraFile, Part, refuse_changed_inputs
-from regraft.adapter.lora.names import Names
 from regraft.adapter.mixers import runs_on_kernels
 from regraft.adapter.rewrite.rebinding import carry_over
 from regraft.adapter.rewrite.twin import twin, wrap_outside
@@ -47,8 +46,7 @@ class _Changes:
 
 
 def add_adapters(model: nn.Module, adapters: Sequence[LoraFile], backend: Backend, dtype: torch.dtype) -> bool:
-    """Returns whether that took the values of the model's weights into account, as DoRA and saved modules do."""
-    adapters = list(map(Names(model).fit, adapters))
+    """For fitted adapters. Returns whether that read the values of the model's weights, as DoRA does."""
     changes = [_changes(model, adapter, backend.device) for adapter in adapters]
     for name in dict.fromkeys(name for each in changes for name in each.parameters):
         module = model.get_submodule(name)

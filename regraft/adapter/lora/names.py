@@ -10,11 +10,13 @@ import re
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from transformers import core_model_loading as core
 
 from regraft.adapter.checkpoint.keys import Keys, is_inside, towers_of
 from regraft.adapter.lora.files import TOKEN_ROWS, LoraFile, Part
 from regraft.errors import CheckpointError, UnsupportedModelError
+from regraft.torch_compat import modules_of
 
 _LANGUAGE_MODEL = re.compile(r"(?:model\.)?(?:language|text)_model\.(?:model\.)?")
 _EXPERT = re.compile(r"\.(\d+)\.[^.]+$")
@@ -34,19 +36,22 @@ class Names:
         self._ties = dict(getattr(model, "all_tied_weights_keys", None) or {})
         modules = dict(model.named_modules(remove_duplicate=False))
         self._modules = set(modules)
+        self._linears = {name for name, each in modules.items() if hasattr(each, "in_features")}
+        self._leaves = {name for name, each in modules.items() if not (modules_of(each) or isinstance(each, nn.Conv1d))}
         # The language model's names may begin at any of the models that nest around it.
         bodies = [name for name, each in modules.items() if name and hasattr(each, "can_generate")]
         bodies = [name for name in bodies if not is_inside(name, self._towers) and not model.config.is_encoder_decoder]
         self._bodies = ["", *(f"{name}." for name in bodies)]
 
     def fit(self, adapter: LoraFile) -> LoraFile:
-        """The adapter under this model's names, less what it does to towers that text does not pass through."""
+        """The adapter under this model's names, less any change to a tower that cannot differ between requests."""
         if adapter.is_fitted:
             return adapter
         fitted = dataclasses.replace(adapter, factors={}, saved={}, origins={}, is_fitted=True)
         experts = collections.defaultdict[_Place, list](list)
         for (name, nesting), parts in adapter.factors.items():
-            if (place := self._place(adapter, name, "weight")) is None:
+            if (place := self._place(adapter, name, "weight", self._linears)) is None:
+                fitted.left_out = name
                 continue
             if place.pattern:
                 experts[place._replace(pattern=None)].append((name, place.pattern, parts))
@@ -60,16 +65,20 @@ class Names:
             fitted.origins[f"{module}.{leaf}"] = None
         for name, parts in adapter.saved.items():
             for leaf, part in parts.items():
-                if place := self._place(adapter, name, "weight" if leaf == TOKEN_ROWS else leaf):
-                    if place.pattern:
-                        raise _converted(adapter, part)
-                    self._require_vocabulary(adapter, place, part)
-                    fitted.saved.setdefault(place.module, {})[leaf if leaf == TOKEN_ROWS else place.leaf] = part
+                if (
+                    place := self._place(adapter, name, "weight" if leaf == TOKEN_ROWS else leaf, self._leaves)
+                ) is None:
+                    fitted.left_out = name
+                    continue
+                if place.pattern:
+                    raise _converted(adapter, part)
+                self._require_vocabulary(adapter, place, part)
+                fitted.saved.setdefault(place.module, {})[leaf if leaf == TOKEN_ROWS else place.leaf] = part
         self._follow_ties(fitted)
         return fitted
 
-    def _place(self, adapter: LoraFile, name: str, leaf: str) -> _Place | None:
-        """None for a tower's tensor. One that has no place keeps its name, by which it is then refused."""
+    def _place(self, adapter: LoraFile, name: str, leaf: str, served: set[str]) -> _Place | None:
+        """None for a tower's module that is not `served`. A tensor with no place keeps its name, and is refused."""
         own = _LANGUAGE_MODEL.match(name)
         tail = name[own.end() :] if own else name.removeprefix("model.")
         for spelling in (name, *(body + tail for body in self._bodies)):
@@ -77,7 +86,7 @@ class Names:
             module, _, new_leaf = target.rpartition(".")
             if spelling in self._modules:
                 module, new_leaf, pattern = spelling, leaf, None
-            if is_inside(module, self._towers):
+            if is_inside(module, self._towers) and (pattern or module not in served):
                 return None
             if module in self._modules:
                 return _Place(module, new_leaf, pattern)

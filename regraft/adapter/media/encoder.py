@@ -141,6 +141,7 @@ class MediaEncoder:
         """What each of these rows needs beside its tokens."""
         ids, inputs = prepared.ids, {name: x for name, x in prepared.inputs.items() if name != "cache"}
         given = self.module.prepare_inputs_for_generation(ids, is_first_iteration=True, **inputs | {"use_cache": False})
+        given.pop("logits_to_keep", None)  # some models would spare their last layers the other tokens
         calls = self._watcher.watch(self.module, given)
         mask = inputs.get("decoder_attention_mask" if self._paged.has_source else "attention_mask")
         mask = torch.ones_like(ids) if mask is None else mask
@@ -152,7 +153,7 @@ class MediaEncoder:
             layout = (tuple(each.values), bool(each.spans)) if isinstance(each, MediaRows) else ()
             kind = frozenset(name for name, value in inputs.items() if value is not None), layout
             if kind not in self._checked and mask[row, -1]:
-                self._check(Prepared(ids, inputs), row, each)
+                self._check(Prepared(ids, inputs | {"cache": copy.deepcopy(prepared.inputs.get("cache"))}), row, each)
                 self._checked.add(kind)
         return found
 

@@ -23,6 +23,11 @@ def reads_media(model: Any) -> bool:
     return bool(model.can_generate() and (has_parts or set(modalities) != {"text"}))
 
 
+def main_inputs(model: Any) -> list[str]:
+    """The inputs that can take the place of tokens. Some models declare none, or one that no processor gives."""
+    return [model.main_input_name, "input_features", "input_values", "pixel_values"] if reads_media(model) else []
+
+
 def writes_text(model: Any) -> bool:
     modalities = model.output_modalities
     return bool(model.can_generate() and modalities in ("text", ("text",), ["text"]))

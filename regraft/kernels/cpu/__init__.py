@@ -112,7 +112,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         mask = mask if mask is None or mask.dtype == torch.bool else mask.float()
         operands = dense_operands(queries.float(), keys, values.to(keys.dtype), mask)
-        (batch, heads, tokens, key_dim), (_, key_heads, length, value_dim) = queries.shape, values.shape
+        (batch, heads, tokens, key_dim), (_, key_heads, length, value_dim) = operands[0].shape, values.shape
         out = operands[0].new_empty(batch, tokens, heads, value_dim)
         masking = [0] * 5 if mask is None else [*_strided(operands[3]), mask.dtype == torch.bool]
         sizes = [DTYPE_CODES[keys.dtype], heads, key_heads, key_dim, value_dim, batch, tokens, length]

@@ -59,7 +59,7 @@ def plain_attention(
 ) -> Tensor:
     """See `Backend.plain_attention`."""
     operands = dense_operands(queries, keys, values, mask)
-    (batch, heads, tokens, key_dim), (_, key_heads, length, value_dim) = queries.shape, values.shape
+    (batch, heads, tokens, key_dim), (_, key_heads, length, value_dim) = operands[0].shape, values.shape
     inputs, strides = operands[:3], [stride for tensor in operands[:3] for stride in tensor.stride()[:3]]
     if mask is not None:
         mask = operands[3].view(torch.uint8) if mask.dtype == torch.bool else operands[3]

@@ -33,7 +33,9 @@ def _prepare(choice: Draft, main: PreparedModel) -> tuple[Any, PreparedModel]:
     if not isinstance(choice.model, str | os.PathLike):
         return adapt(base_of(choice.model), owned=False)
     place: dict[str, Any] = {"dtype": main.dtype, "device": main.backend.device}
-    return choice.once(place["device"], lambda: adapt(load_model(Checkpoint(choice.model), **place), owned=True))
+    return choice.once(
+        place["device"], lambda: adapt(load_model(Checkpoint(choice.model), text_only=True, **place), owned=True)
+    )
 
 
 class DraftProposer(Proposer):

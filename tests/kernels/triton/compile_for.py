@@ -46,6 +46,12 @@ def attention(batch, rows, query_heads, heads, key_dim, rotary=True, value_dim=N
     BACKEND.run(ops.PagedAttention(pages, scoring or ops.Scoring(0.1), ops.MaskSpec()), queries)
 
 
+def attention_with_media(batch, rows):
+    """One kernel with all that T5 and pictures add, though no model has it all."""
+    pages = ops.Pages(half(9, BACKEND.page_elements(16, 8, 64, 64)), 16, 8, 64, 64, batch, 0)
+    BACKEND.run(ops.PagedAttention(pages, ops.Scoring(1.0), ops.CROSS, full(8, 257)), half(rows, 8, 64), full(rows))
+
+
 def norms(rows, width, added=True):
     for inputs in range(1, 2 + added):
         BACKEND.run(fused.RMSNorm(full(width), 1e-5), *[half(rows, width)] * inputs)
@@ -92,6 +98,7 @@ def dense(batch, rows, config):
 
 def other_kernels(batch, rows):
     """The kernels that no benchmark model launches."""
+    attention_with_media(batch, rows)
     scan = ops.MatrixScan(ops.States(full(9, 32 * 128 * 128), batch))
     BACKEND.run(scan, full(rows, 32, 64), half(rows, 1, 128), half(rows, 1, 128), full(rows, 32, 1))
     BACKEND.run(scan, *[full(rows, 32, 128)] * 3, full(rows, 32, 1), half(rows, 32))

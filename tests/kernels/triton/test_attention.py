@@ -18,6 +18,8 @@ class Case:
     scale: float = 0.3
     softcap: float = 0.0
     sinks: bool = False
+    reach: int = 0  # of a bias by distance
+    ahead: tuple = ()  # how many later tokens the first rows see
     dtype: torch.dtype = torch.float32
     spans: tuple = ((0, 1), (59, 37), (150, 1))  # the position and length of each request
 
@@ -34,7 +36,12 @@ class Case:
             keys[0] = torch.nan
         backend.run(ops.CacheWrite(pages), keys, values)
         scoring = ops.Scoring(self.scale, self.softcap, 3 * noise(self.query_heads) if self.sinks else None)
-        return backend.run(ops.PagedAttention(pages, scoring, self.mask_spec), queries), pages.data
+        bias = noise(self.query_heads, 2 * self.reach + 1) if self.reach else None
+        ahead = [torch.tensor([*self.ahead, *[0.0] * rows][:rows], device=DEVICE)] if self.ahead else []
+        if self.mask_spec.cross:  # the keys so far serve as the source
+            segments = [each._replace(source_length=each.position + 1) for each in pages.batch.segments]
+            pages.batch.fill(segments, [[[], table.tolist()] for table in pages.batch.page_tables[1]])
+        return backend.run(ops.PagedAttention(pages, scoring, self.mask_spec, bias), queries, *ahead), pages.data
 
 
 WHOLE = ((0, 70), (0, 1), (0, 2))
@@ -53,6 +60,9 @@ CASES = {
     "window and chunk": Case(2, 1, mask_spec=ops.MaskSpec(window=10, chunk=24), page_size=5),
     "softcap and sinks": Case(softcap=1.5, sinks=True),
     "sharp and negative": Case(2, 1, scale=-4.0),
+    "bias": Case(2, 1, reach=9),
+    "spans that see ahead": Case(2, 1, ahead=(0, 0, 3, 2, 1, 0, *range(30, 0, -1))),
+    "cross": Case(2, 1, mask_spec=ops.CROSS),
     "bidirectional": Case(2, 1, mask_spec=ops.MaskSpec(causal=False), spans=WHOLE),
     "bidirectional window and chunk": Case(2, 1, mask_spec=ops.MaskSpec(5, 24, causal=False), spans=WHOLE),
 }
