@@ -1,72 +1,327 @@
-"""Runs requests one after another, on the model's own forward pass and cache."""
+"""Runs requests in padded batches, on the model's own forward pass and cache."""
 
-from collections import deque
-from collections.abc import Iterator
+import functools
+import itertools
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 from torch import Tensor
 
 from regraft.adapter.fallback import FallbackModel
+from regraft.adapter.fallback.batching import Batching, Job
+from regraft.adapter.fallback.decoding import Decoding
+from regraft.adapter.fallback.inputs import ONE_BY_ONE, Inputs, Source, join, lay_out
 from regraft.adapter.prepared_model import PreparedModel
+from regraft.errors import RequestError
 from regraft.layers.lora import selecting
 from regraft.options import EngineOptions
 from regraft.runtime.counters import Counters
-from regraft.runtime.requests import EmbedRequest, GenerateRequest, Request, Row, ScoreRequest
+from regraft.runtime.requests import GenerateRequest, PrefillRequest, Request, Row, ScoreRequest
 from regraft.runtime.speculation.setup import refuse_speculation
 from regraft.sampling.sampler import choose
 
+_REQUESTS = 128
+_PASS_TOKENS = {Job.DECODE: 8192, Job.SCORE: 1024, Job.EMBED: 2048}  # with padding. Scoring keeps each one's logits
+_CACHE_TOKENS = 32768
+_MEDIA_NUMBERS = 1 << 24  # in a batch that is joined from several requests
+_EXPECTED_OUTPUT = 128  # tokens that a batch leaves room for. Rows that need more take it from the youngest
+_WINDOW = 1024  # the waiting requests among which a batch is chosen
+_PASS_COST = 32  # of one more forward pass, in tokens of padding
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A request, with its inputs as the model takes them."""
+
+    request: Request
+    job: Job
+    source: Source
+    most_rows: int  # in its batch. Each failure halves it, until the request that causes the error is alone
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Equal for entries that could share a batch."""
+        return self.job, isinstance(self.request, GenerateRequest), self.request.adapter, self.source.inputs.form
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        """Equal for entries that need no padding."""
+        if self.job is Job.DECODE and isinstance(self.request, ScoreRequest):
+            return self.source.inputs.width, len(self.request.targets)
+        return self.source.inputs.shape
+
+    @property
+    def later(self) -> int:
+        """The known tokens after its inputs."""
+        return len(self.request.later_tokens()) if self.job is Job.DECODE else 0
+
+    @property
+    def passes(self) -> int:
+        """As many as it is likely to take."""
+        return min(self.request.generation.limit, _EXPECTED_OUTPUT) if isinstance(self.request, GenerateRequest) else 1
+
 
 class FallbackStepper:
-    """What the loop drives in place of a `Stepper`, for a model that cannot use the paged cache."""
+    """What the loop drives in place of a `Stepper`, for a model that cannot use the paged cache.
 
-    _queue: deque[Request]
-    _decoding: Iterator[Tensor] | None  # holds the first request's cache
+    One batch runs at a time: the oldest request, and others of about its length. Rows leave it, and none join.
+    """
+
+    _queue: OrderedDict[Request, _Entry | None]  # an entry is made when its request nears the front
+    _batch: list[_Entry]
+    _decoding: Decoding | None
 
     def __init__(
         self, prepared: PreparedModel, model: FallbackModel, options: EngineOptions, counters: Counters
     ) -> None:
-        self.prepared, self._model, self._counters = prepared, model, counters
-        self.max_length, self.max_requests = prepared.length_limit(options.max_length), 1
+        self.prepared, self._model, self._options, self._counters = prepared, model, options, counters
+        self.max_length = prepared.length_limit(options.max_length)
+        self.max_requests = options.max_requests or _REQUESTS
+        self._cache_tokens = options.cache_tokens or _CACHE_TOKENS
+        self.batching = Batching(model, prepared.unpaged, prepared.backend, prepared.vocabulary)
+        # By the id of what they are made from, which the requests that hold them keep alive.
+        self._inputs: weakref.WeakValueDictionary[Hashable, Inputs] = weakref.WeakValueDictionary()
         if options.speculation is not None:
             refuse_speculation(prepared)
         self.reset()
 
     def add(self, request: Request) -> None:
-        self._queue.append(request)
+        self._queue[request] = None
 
     def drop_withdrawn(self) -> None:
-        if self._queue and self._queue[0].withdrawn:
-            self._decoding = None
-        self._queue = deque(request for request in self._queue if not request.withdrawn)
+        self._queue = OrderedDict(item for item in self._queue.items() if not item[0].withdrawn)
+        self._keep([row for row, entry in enumerate(self._batch) if not entry.request.withdrawn])
 
     def reset(self, give_back_memory: bool = False) -> None:
-        self._model.all_logits = self.prepared.hooks.active
-        self._queue, self._decoding = deque(), None
+        self._model.is_hooked = self.prepared.hooks.active
+        self._queue, self._batch, self._decoding = OrderedDict(), [], None
+        self._inputs.clear()
+        self._padding: tuple[Inputs, int] | None = None  # if the batch has any: one of its parts, and its width
+        if self.prepared.watch.has_foreign_code:  # the weights may be new, and the old ones may have hidden such code
+            self.batching.forget()
 
     def rows(self) -> list[Row]:
-        return [Row(self._queue[0].index, position) for position in self._model.positions] if self._queue else []
+        """With hooks a batch is one request, or the rows of one processor's output."""
+        if not self._batch:
+            return []
+        index, (inputs, row) = self._batch[0].request.index, self._batch[0].source
+        return [Row(index - row + each, at) for each in range(inputs.rows) for at in self._model.positions]
 
     def step(self) -> list[Request]:
+        if not self._batch and (refused := self._choose_batch()):
+            return refused
+        if not self._batch:
+            return []
+        self._counters.steps += 1
+        requests = [entry.request for entry in self._batch]
+        try:
+            with selecting(self.prepared.adapters[name] if (name := requests[0].adapter) else None):
+                if isinstance(requests[0], GenerateRequest):
+                    self._generate()
+                else:
+                    self._read()
+        except Exception as error:  # it belongs to the caller whose request caused it, whoever runs the step
+            self._blame(error)
+        return [request for request in requests if request.done]
+
+    def _source(self, request: Request) -> tuple[Job, Source]:
+        prompt, has_encoder = request.prompt, self._model.is_encoder_decoder
+        if isinstance(request, ScoreRequest) and prompt.inputs is None:
+            after, labels = ([], request.targets) if has_encoder else (request.targets, None)
+            types = prompt.token_types and prompt.token_types + prompt.token_types[-1:] * len(after)
+            return Job.SCORE, Source(Inputs.of_text(prompt.token_ids + after, False, types, labels))
+        job = Job.DECODE if request.head else Job.EMBED
+        key = (id(prompt), job) if prompt.inputs is None else id(prompt.inputs.batch)
+        if (inputs := self._inputs.get(key)) is None:
+            if prompt.inputs is None:
+                text = prompt.token_ids if prompt.embeddings is None else prompt.embeddings
+                inputs = Inputs.of_text(text, request.head and not has_encoder, prompt.token_types)
+            else:
+                inputs = Inputs.of_media(prompt.inputs.batch, prompt.inputs.rows, not has_encoder)
+            self._inputs[key] = inputs
+        return job, Source(inputs, prompt.inputs.row if prompt.inputs else 0)
+
+    def _choose_batch(self) -> list[Request]:
+        """Returns the requests whose inputs are refused. If there are any, it chooses nothing yet."""
         if not self._queue:
             return []
-        request = self._queue[0]
-        self._counters.steps += 1
-        try:
-            with selecting(self.prepared.adapters[request.adapter] if request.adapter else None):
-                self._advance(request)
-        except Exception as error:  # it belongs to this request's caller, whoever runs the step
-            request.error = error
-        if not request.done:
-            return []
-        self._decoding = None
-        return [self._queue.popleft()]
+        given = next(iter(self._queue)).prompt.inputs
+        window = None if given and given.rows > 1 else 1 if self._model.is_hooked else _WINDOW
+        entries, refused = [], []
+        for request, entry in list(itertools.islice(self._queue.items(), window)):
+            try:
+                entries.append(entry or _Entry(request, *self._source(request), self.max_requests))
+                self._queue[request] = entries[-1]
+            except Exception as error:
+                request.error = error
+                refused.append(request)
+                del self._queue[request]
+        if not refused:
+            alike = [entry for entry in entries if entry.kind == entries[0].kind]
+            self._batch = self._rows_of_one_output(alike) if alike[0].source.inputs.rows > 1 else self._similar(alike)
+            for entry in self._batch:
+                del self._queue[entry.request]
+            inputs = [entry.source.inputs for entry in self._batch]
+            is_padded = inputs[0].is_padded or len({each.shape for each in inputs}) > 1
+            self._padding = (inputs[0], max(each.width for each in inputs)) if is_padded else None
+        return refused
 
-    def _advance(self, request: Request) -> None:
-        prompt = request.prompt.token_ids if request.prompt.embeddings is None else request.prompt.embeddings
-        if isinstance(request, GenerateRequest):
-            self._decoding = self._decoding or self._model.decode(prompt, request.generation.token_ids)
-            request.accept(*choose(next(self._decoding), [request.generation]))
-            self._counters.generated_tokens += 1
-        elif isinstance(request, ScoreRequest):
-            request.take(request.summary(self._model.logits(prompt, request.targets, request.lengths()[1])))
-        elif isinstance(request, EmbedRequest):
-            request.take(request.summary(self._model.hidden_states(prompt)[request.first_wanted :]))
+    def _rows_of_one_output(self, entries: list[_Entry]) -> list[_Entry]:
+        """A request for each row comes first, since all rows are computed anyway."""
+        firsts = list({entry.source.row: entry for entry in reversed(entries)}.values())[::-1]
+        first = entries[0]
+        if len(firsts) == len(entries) or (first.job is Job.DECODE and not self.batching.reorders(first.source.inputs)):
+            return firsts
+        others = [entry for entry in entries if entry not in firsts]
+        return firsts + others[: max(first.most_rows - len(firsts), 0)]
+
+    def _similar(self, entries: list[_Entry]) -> list[_Entry]:
+        first = entries[0]
+        batch = self._fill(entries)
+        if len(batch) == 1 or not self.batching.joins(first.job, first.source.inputs):
+            return [first]
+        if any(entry.shape != first.shape for entry in batch):
+            reach = self._reach(max(entry.shape[0] for entry in batch), max(entry.later for entry in batch))
+            if not self.batching.pads(first.job, first.source.inputs, max(reach, *(each.shape[1] for each in batch))):
+                return self._fill([entry for entry in entries if entry.shape == first.shape])
+        return batch
+
+    def _reach(self, width: int, later: int) -> int:
+        """The width of the padded part of a batch, once it has been fed `later` more tokens."""
+        return width if self._model.is_encoder_decoder else width + later
+
+    def _fill(self, entries: list[_Entry]) -> list[_Entry]:
+        """The first, and as many of the nearest in length as fit. In their order of arrival."""
+        first = entries[0]
+        budget = self._options.max_batch_tokens or _PASS_TOKENS[first.job if first.shape[1] == 0 else Job.SCORE]
+        media = [x for x in first.source.inputs.values.values() if isinstance(x, Tensor) and x.is_floating_point()]
+        most_parts = _MEDIA_NUMBERS // max(sum(x.numel() for x in media), 1) if first.source.inputs.has_media else None
+        chosen, parts = set[_Entry](), set[Inputs]()
+        widths, tokens, output, most_rows = (0, 0), 0, 0, self.max_requests
+        for entry in sorted(entries, key=lambda each: abs(sum(each.shape) - sum(first.shape))):
+            widths = max(widths[0], entry.shape[0]), max(widths[1], entry.shape[1])
+            rows, width, tokens = len(chosen) + 1, sum(widths), tokens + sum(entry.shape)
+            output, most_rows = max(output, entry.passes, entry.later), min(most_rows, entry.most_rows)
+            parts.add(entry.source.inputs)
+            fits = rows <= most_rows and len(parts) * width <= budget and len(parts) <= (most_parts or rows)
+            fits = fits and (first.job is not Job.DECODE or rows * (width + output) <= self._cache_tokens)
+            if chosen and not (fits and rows * width - tokens <= tokens // 8 + _PASS_COST * output):
+                break
+            chosen.add(entry)
+        return [entry for entry in entries if entry in chosen]
+
+    def _keep(self, rows: Sequence[int]) -> None:
+        if len(rows) < len(self._batch):
+            self._batch = [self._batch[row] for row in rows]
+            if not rows:
+                self._decoding = None
+            elif self._decoding:
+                self._decoding.select(rows)
+
+    def _put_back(self, entries: Sequence[_Entry]) -> None:
+        """They start again from the tokens that they have."""
+        for entry in reversed(entries):
+            self._queue[entry.request] = entry
+            self._queue.move_to_end(entry.request, last=False)
+        self._keep([row for row, entry in enumerate(self._batch) if entry not in entries])
+
+    def _can_split(self) -> bool:
+        return len(self._batch) > 1 and self._batch[0].source.inputs.rows == 1
+
+    def _blame(self, error: Exception) -> None:
+        open_entries, self._decoding = [entry for entry in self._batch if not entry.request.done], None
+        if self._can_split():
+            for entry in open_entries:
+                entry.most_rows = len(self._batch) // 2
+            self._put_back(open_entries)
+        else:
+            for entry in open_entries:
+                entry.request.error = error
+        self._batch = []
+
+    def _padding_holds(self, later: int) -> bool:
+        """Raises if it does not, and the batch cannot be made anew."""
+        if self._padding is None:
+            return True
+        inputs, width = self._padding
+        if self.batching.pads(self._batch[0].job, inputs, self._reach(width, later)):
+            return True
+        if inputs.is_padded:
+            raise RequestError(
+                f"At {self._reach(width, later)} tokens, padding changes this model's results. {ONE_BY_ONE}"
+            )
+        return False
+
+    def _generate(self) -> None:
+        """Passes until some row has a new token. Until then, each is fed the tokens that it had before a restart."""
+        ready: list[int] = []
+        while self._batch and not ready:
+            decoding = self._decoding or Decoding(self.batching, [entry.source for entry in self._batch])
+            self._decoding, fed = decoding, decoding.appended
+            if not self._padding_holds(fed):
+                self._put_back(self._batch)
+                return
+            if self._can_split() and (room := self._cache_tokens // (decoding.start + fed + 1)) < len(self._batch):
+                self._counters.preemptions += len(youngest := self._batch[max(room * 3 // 4, 1) :])
+                self._put_back(youngest)
+            logits = decoding.logits()
+            requests = [cast(GenerateRequest, entry.request) for entry in self._batch]
+            if fed == 0 and self._model.is_encoder_decoder:  # its `generate` may start with several tokens
+                for request in requests:
+                    request.generation.limit = min(request.generation.limit, self.max_length - decoding.start)
+            ready = [row for row, request in enumerate(requests) if len(request.generation.token_ids) == fed]
+            wanted = logits if len(ready) == len(requests) else logits[ready]
+            choices = choose(wanted, [requests[row].generation for row in ready])
+            doubtful = self._doubtful([self._batch[row] for row in ready], choices)
+            for row, choice in zip(ready, choices, strict=True):
+                if self._batch[row] not in doubtful:
+                    requests[row].accept(choice)
+                    self._counters.generated_tokens += 1
+            self._put_back(doubtful)
+            self._keep([row for row, entry in enumerate(self._batch) if not entry.request.done])
+            if self._batch:
+                decoding.append([entry.request.later_tokens()[fed] for entry in self._batch])
+
+    def _doubtful(self, entries: Sequence[_Entry], results: Sequence[Any]) -> list[_Entry]:
+        """Those that must run again alone: in float16, padding can overflow where a check in float32 saw nothing."""
+        if self._padding is None or self._padding[0].is_padded:
+            return []
+        doubtful = [each for each, x in zip(entries, results, strict=True) if isinstance(x, FloatingPointError)]
+        for entry in doubtful:
+            entry.most_rows = 1
+        return doubtful
+
+    def _read(self) -> None:
+        """Scores or embeds the whole batch."""
+        entries = self._batch
+        if entries[0].source.inputs.is_padded:
+            self._padding_holds(max(entry.later for entry in entries))
+        requests = [cast(PrefillRequest, entry.request) for entry in entries]
+        summaries = [request.summary(rows) for request, rows in zip(requests, self._outputs(), strict=True)]
+        doubtful = self._doubtful(entries, summaries)
+        for entry, request, summary in zip(entries, requests, summaries, strict=True):
+            if entry not in doubtful:
+                request.take(summary)
+        self._put_back(doubtful)
+        self._batch = []
+
+    def _outputs(self) -> list[Tensor]:
+        """For each request, [tokens, width] from its first wanted position on."""
+        job, sources = self._batch[0].job, [entry.source for entry in self._batch]
+        requests = [entry.request for entry in self._batch]
+        targets = [request.targets for request in requests if isinstance(request, ScoreRequest)]
+        if job is Job.DECODE:
+            logits = Decoding(self.batching, sources).logits_along(targets)
+            return [row[: len(each)] for row, each in zip(logits, targets, strict=True)]
+        parts, places = lay_out(sources)
+        inputs = join(parts, self._model.pad_id)
+        if job is Job.EMBED:
+            hidden = self._model.hidden_states(inputs)
+            own = (hidden[place, inputs.span(place)] for place in places)
+            return [rows[request.first_wanted :] for rows, request in zip(own, requests, strict=True)]
+        starts = [0 if self._model.is_encoder_decoder else len(request.prompt) - 1 for request in requests]
+        logits = self._model.logits(inputs, inputs.width - min(starts))
+        return [row[at - min(starts) :][: len(each)] for row, at, each in zip(logits, starts, targets, strict=True)]

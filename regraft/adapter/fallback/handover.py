@@ -1,0 +1,64 @@
+"""Takes what `generate` hands to its decoding loop: the model to call, the first ids, the cache and other inputs."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import GenerationConfig
+
+from regraft.errors import RequestError, UnsupportedModelError
+
+_SETTINGS = frozenset(vars(GenerationConfig()))
+_FIRST_TOKENS = ("bos_token_id", "decoder_start_token_id")
+
+
+class Handover(NamedTuple):
+    """The arguments of the loop. With a `generate` of the model's own, `model` may be a language model inside it."""
+
+    model: Any
+    ids: Tensor
+    state: dict[str, Any]
+
+
+class _Taken(Exception):
+    """Leaves `generate`, whose own code after the loop would want the loop's result."""
+
+
+def without_sampling(config: Any) -> GenerationConfig:
+    """The fields that decide the first tokens, such as a speech model's languages. The sampler applies the others."""
+    fields = {} if config is None else vars(config)
+    own = {name: value for name, value in fields.items() if name not in _SETTINGS and not name.startswith("_")}
+    kept = GenerationConfig(**{name: fields.get(name) for name in _FIRST_TOKENS})
+    vars(kept).update(own)
+    return kept
+
+
+def take_over(model: Any, inputs: Mapping[str, Any]) -> Handover:
+    """Runs `generate` up to its loop. That includes any encoder, and often the towers."""
+    if settings := [name for name in inputs if name in _SETTINGS]:
+        raise RequestError(f"{settings[0]} is not an input of the model. Give it as a keyword of the call.")
+    try:
+        return _take_over(model, inputs)
+    except AttributeError:  # the config of custom code may lack what a cache is built from
+        return _take_over(model, {**inputs, "use_cache": False})
+
+
+def _take_over(model: Any, inputs: Mapping[str, Any]) -> Handover:
+    taken, name = [], type(model).__name__
+
+    def loop(model: Any, input_ids: Tensor, **state: Any) -> None:
+        if processors := state["logits_processor"]:
+            raise UnsupportedModelError(
+                f"For these inputs, the `generate` of {name} applies a {type(processors[0]).__name__}, which the "
+                "engine does not. Call model.generate."
+            )
+        loop_only = ("logits_processor", "stopping_criteria", "generation_config")
+        taken.append(Handover(model, input_ids, {key: x for key, x in state.items() if key not in loop_only}))
+        raise _Taken
+
+    with contextlib.suppress(_Taken):
+        model.generate(**inputs, max_new_tokens=1, custom_generate=loop)
+    if not taken:
+        raise UnsupportedModelError(f"The `generate` of {name} has a loop of its own. Call model.generate.")
+    return taken.pop()
