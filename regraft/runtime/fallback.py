@@ -26,10 +26,19 @@ from regraft.sampling.sampler import choose
 _REQUESTS = 128
 _PASS_TOKENS = {Job.DECODE: 8192, Job.SCORE: 1024, Job.EMBED: 2048}  # with padding. Scoring keeps each one's logits
 _CACHE_TOKENS = 32768
-_MEDIA_NUMBERS = 1 << 24  # in a batch that is joined from several requests
+_MEDIA_NUMBERS = 1 << 25  # in a batch that is joined from several requests
+_NUMBERS_PER_TOKEN = 512  # by which speech, which has no tokens, counts towards those limits
 _EXPECTED_OUTPUT = 128  # tokens that a batch leaves room for. Rows that need more take it from the youngest
 _WINDOW = 1024  # the waiting requests among which a batch is chosen
-_PASS_COST = 32  # of one more forward pass, in tokens of padding
+_PASS_COST = 64  # of one more forward pass, in tokens of padding
+
+
+@dataclass(eq=False)
+class _Shared:
+    """The inputs of all requests that have one prompt, or rows of one processor's output."""
+
+    origin: object  # kept alive, since it is found by its id
+    inputs: Inputs
 
 
 @dataclass(eq=False)
@@ -38,8 +47,12 @@ class _Entry:
 
     request: Request
     job: Job
-    source: Source
+    shared: _Shared
     most_rows: int  # in its batch. Each failure halves it, until the request that causes the error is alone
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return Source(self.shared.inputs, given.row if (given := self.request.prompt.inputs) else 0)
 
     @functools.cached_property
     def kind(self) -> Hashable:
@@ -82,8 +95,7 @@ class FallbackStepper:
         self.max_requests = options.max_requests or _REQUESTS
         self._cache_tokens = options.cache_tokens or _CACHE_TOKENS
         self.batching = Batching(model, prepared.unpaged, prepared.backend, prepared.vocabulary)
-        # By the id of what they are made from, which the requests that hold them keep alive.
-        self._inputs: weakref.WeakValueDictionary[Hashable, Inputs] = weakref.WeakValueDictionary()
+        self._shared: weakref.WeakValueDictionary[Hashable, _Shared] = weakref.WeakValueDictionary()
         if options.speculation is not None:
             refuse_speculation(prepared)
         self.reset()
@@ -98,7 +110,6 @@ class FallbackStepper:
     def reset(self, give_back_memory: bool = False) -> None:
         self._model.is_hooked = self.prepared.hooks.active
         self._queue, self._batch, self._decoding = OrderedDict(), [], None
-        self._inputs.clear()
         self._padding: tuple[Inputs, int] | None = None  # if the batch has any: one of its parts, and its width
         if self.prepared.watch.has_foreign_code:  # the weights may be new, and the old ones may have hidden such code
             self.batching.forget()
@@ -116,33 +127,37 @@ class FallbackStepper:
         if not self._batch:
             return []
         self._counters.steps += 1
-        requests = [entry.request for entry in self._batch]
+        first, requests = self._batch[0], [entry.request for entry in self._batch]
         try:
             with selecting(self.prepared.adapters[name] if (name := requests[0].adapter) else None):
+                if self._decoding is None and self.batching.mixes_rows(first.job, first.source.inputs):
+                    raise RequestError(f"In this model, the rows of a batch change each other's results. {ONE_BY_ONE}")
                 if isinstance(requests[0], GenerateRequest):
                     self._generate()
                 else:
                     self._read()
         except Exception as error:  # it belongs to the caller whose request caused it, whoever runs the step
             self._blame(error)
+        if not self._batch:
+            self._padding = None
         return [request for request in requests if request.done]
 
-    def _source(self, request: Request) -> tuple[Job, Source]:
+    def _inputs_of(self, request: Request) -> tuple[Job, _Shared]:
         prompt, has_encoder = request.prompt, self._model.is_encoder_decoder
         if isinstance(request, ScoreRequest) and prompt.inputs is None:
             after, labels = ([], request.targets) if has_encoder else (request.targets, None)
             types = prompt.token_types and prompt.token_types + prompt.token_types[-1:] * len(after)
-            return Job.SCORE, Source(Inputs.of_text(prompt.token_ids + after, False, types, labels))
+            return Job.SCORE, _Shared(None, Inputs.of_text(prompt.token_ids + after, False, types, labels))
         job = Job.DECODE if request.head else Job.EMBED
-        key = (id(prompt), job) if prompt.inputs is None else id(prompt.inputs.batch)
-        if (inputs := self._inputs.get(key)) is None:
+        origin = prompt if prompt.inputs is None else prompt.inputs.batch
+        if (shared := self._shared.get((id(origin), job))) is None:
             if prompt.inputs is None:
                 text = prompt.token_ids if prompt.embeddings is None else prompt.embeddings
                 inputs = Inputs.of_text(text, request.head and not has_encoder, prompt.token_types)
             else:
                 inputs = Inputs.of_media(prompt.inputs.batch, prompt.inputs.rows, not has_encoder)
-            self._inputs[key] = inputs
-        return job, Source(inputs, prompt.inputs.row if prompt.inputs else 0)
+            shared = self._shared[id(origin), job] = _Shared(origin, inputs)
+        return job, shared
 
     def _choose_batch(self) -> list[Request]:
         """Returns the requests whose inputs are refused. If there are any, it chooses nothing yet."""
@@ -153,7 +168,7 @@ class FallbackStepper:
         entries, refused = [], []
         for request, entry in list(itertools.islice(self._queue.items(), window)):
             try:
-                entries.append(entry or _Entry(request, *self._source(request), self.max_requests))
+                entries.append(entry or _Entry(request, *self._inputs_of(request), self.max_requests))
                 self._queue[request] = entries[-1]
             except Exception as error:
                 request.error = error
@@ -198,7 +213,8 @@ class FallbackStepper:
         first = entries[0]
         budget = self._options.max_batch_tokens or _PASS_TOKENS[first.job if first.shape[1] == 0 else Job.SCORE]
         media = [x for x in first.source.inputs.values.values() if isinstance(x, Tensor) and x.is_floating_point()]
-        most_parts = _MEDIA_NUMBERS // max(sum(x.numel() for x in media), 1) if first.source.inputs.has_media else None
+        numbers = sum(x.numel() for x in media) if first.source.inputs.has_media else 0  # the same in each
+        speech = 0 if first.shape[0] else numbers // _NUMBERS_PER_TOKEN
         chosen, parts = set[_Entry](), set[Inputs]()
         widths, tokens, output, most_rows = (0, 0), 0, 0, self.max_requests
         for entry in sorted(entries, key=lambda each: abs(sum(each.shape) - sum(first.shape))):
@@ -206,8 +222,10 @@ class FallbackStepper:
             rows, width, tokens = len(chosen) + 1, sum(widths), tokens + sum(entry.shape)
             output, most_rows = max(output, entry.passes, entry.later), min(most_rows, entry.most_rows)
             parts.add(entry.source.inputs)
-            fits = rows <= most_rows and len(parts) * width <= budget and len(parts) <= (most_parts or rows)
-            fits = fits and (first.job is not Job.DECODE or rows * (width + output) <= self._cache_tokens)
+            fits = (
+                rows <= most_rows and len(parts) * (width + speech) <= budget and len(parts) * numbers <= _MEDIA_NUMBERS
+            )
+            fits = fits and (first.job is not Job.DECODE or rows * (width + speech + output) <= self._cache_tokens)
             if chosen and not (fits and rows * width - tokens <= tokens // 8 + _PASS_COST * output):
                 break
             chosen.add(entry)

@@ -76,7 +76,9 @@ class _Trial:
         if self.inputs.has_media or "input_ids" not in values:
             media = {name: x for name, x in values.items() if isinstance(x, Tensor) and x.is_floating_point()}
             if media := {name: x for name, x in media.items() if x.ndim > 1 and "mask" not in name}:
-                return self.inputs.with_values({name: x.roll(1, -1) / 2 for name, x in media.items()})
+                return self.inputs.with_values(
+                    {name: x.roll(1, -2 if x.ndim > 2 else -1) / 2 for name, x in media.items()}
+                )
         return self.inputs.with_values({"input_ids": values["input_ids"].roll(1, -1)})
 
     def joined(self) -> tuple[Tensor, Tensor]:
@@ -138,23 +140,39 @@ class Batching:
         self.model, self._unpaged, self._backend, self._vocabulary = model, unpaged, backend, vocabulary
         # Where the user's very modules run, their code would notice a check.
         self._can_check = getattr(vars(unpaged).get("forward"), "func", None) is not model.source
-        self._verdicts: dict[Hashable, bool | None] = {}
+        self.forget()
 
     def forget(self) -> None:
-        self._verdicts = {}
+        self._verdicts: dict[Hashable, bool | None] = {}
+        self._widths: dict[Hashable, tuple[int, int]] = {}  # the greatest that may be padded, and the least that not
 
     def joins(self, job: Job, inputs: Inputs) -> bool:
         """Whether inputs of this form and width may share a batch."""
         return inputs.rows == 1 and bool(self._verdict(_Trial.joined, job, inputs))
 
+    def mixes_rows(self, job: Job, inputs: Inputs) -> bool:
+        """Whether the rows of a batch that came as one are seen to change each other's results."""
+        return inputs.rows > 1 and self._verdict(_Trial.joined, job, inputs) is False
+
     def pads(self, job: Job, inputs: Inputs, width: int) -> bool:
         """Whether such inputs may be padded, in a batch that holds `width` tokens for each row."""
-        if width > self._widest or not (inputs.rows > 1 or self._verdict(_Trial.padded, job, inputs)):
-            return False
-        if inputs.rows > 1 and self._verdict(_Trial.padded, job, inputs) is False:
-            return False
-        length = min(next((each for each in _WIDTHS if each >= width), _WIDTHS[-1]), self._widest) - _PADDING - _FED
-        return length <= _SHORT or self._verdict(_Trial.padded, job, inputs, length) is not False
+        if width > self._widest or not inputs.width:
+            return width <= self._widest
+        verdict = self._verdict(_Trial.padded, job, inputs)
+        # A batch that came padded has no other way to run, so it takes a failed check to refuse it.
+        return (verdict or (verdict is None and inputs.is_padded)) and self._pads_long_rows(job, inputs, width)
+
+    def _pads_long_rows(self, job: Job, inputs: Inputs, width: int) -> bool:
+        """A pass stands for all shorter rows and a failure for all longer ones, so that no two verdicts conflict."""
+        width = min(next((each for each in _WIDTHS if each >= width), _WIDTHS[-1]), self._widest)
+        passed, failed = self._widths.get(key := (job, inputs.left), (_SHORT + _PADDING + _FED, lengths.UNLIMITED))
+        if passed < width < failed:
+            if self._verdict(_Trial.padded, job, inputs, width - _PADDING - _FED) is False:
+                failed = width
+            else:
+                passed = width
+            self._widths[key] = passed, failed
+        return width <= passed
 
     def reorders(self, inputs: Inputs) -> bool:
         """Whether `Run.reorder` works."""
@@ -175,12 +193,15 @@ class Batching:
 
     def _verdict(self, test: _Test, job: Job, inputs: Inputs, length: int = 0) -> bool | None:
         """None if there is nothing to compare with. With `length`, it is of so many probe ids, whatever the inputs."""
-        names = None if length or inputs.is_plain else (frozenset(inputs.values), inputs.has_media, inputs.rows > 1)
-        key = test, job, inputs.left, names, length
-        if key not in self._verdicts:
-            with true_float32(), quiet_about_kernels(), selecting(None):
-                self._verdicts[key] = self._check(test, job, inputs, length) if self._can_check else None
-        return self._verdicts[key]
+        names = None if length or inputs.is_plain else (frozenset(inputs.values), inputs.rows > 1, *inputs.unclear)
+        key = test, job, inputs.left, inputs.has_media and job is Job.EMBED, names, length
+        if key in self._verdicts or not self._can_check:
+            return self._verdicts.get(key)
+        with true_float32(), quiet_about_kernels(), selecting(None):
+            verdict = self._check(test, job, inputs, length)
+        if verdict is not None or names is None:  # otherwise these very inputs may be at fault
+            self._verdicts[key] = verdict
+        return verdict
 
     def _check(self, test: _Test, job: Job, inputs: Inputs, length: int) -> bool | None:
         verdict = None

@@ -11,6 +11,9 @@ from regraft.errors import RequestError, UnsupportedModelError
 
 _SETTINGS = frozenset(vars(GenerationConfig()))
 _FIRST_TOKENS = ("bos_token_id", "decoder_start_token_id")
+_TOKENS = ("input_ids", "inputs_embeds", "decoder_input_ids")
+# For tokens that `generate` adds to the prompt. With `max_new_tokens`, one that calls another would log a warning.
+_ROOM = 4096
 
 
 class Handover(NamedTuple):
@@ -57,8 +60,9 @@ def _take_over(model: Any, inputs: Mapping[str, Any]) -> Handover:
         taken.append(Handover(model, input_ids, {key: x for key, x in state.items() if key not in loop_only}))
         raise _Taken
 
+    widths = [inputs[key].shape[1] for key in _TOKENS if key in inputs]
     with contextlib.suppress(_Taken):
-        model.generate(**inputs, max_new_tokens=1, custom_generate=loop)
+        model.generate(**inputs, max_length=max(widths, default=0) + _ROOM, custom_generate=loop)
     if not taken:
         raise UnsupportedModelError(f"The `generate` of {name} has a loop of its own. Call model.generate.")
     return taken.pop()

@@ -108,8 +108,8 @@ class Inputs:
     def unclear(self) -> list[str]:
         """The values that may have a part for each token, and whose padding is unknown."""
         others = {name: x for name, x in self.values.items() if isinstance(x, Tensor) and not _is_per_token(name)}
-        indexes = {name: x for name, x in others.items() if "mask" in name or not x.is_floating_point()}
-        return [name for name, x in indexes.items() if self.width in x.shape[1:] and not name.startswith("decoder_")]
+        axes = {name: x.shape[1:2] if x.is_floating_point() else x.shape[1:] for name, x in others.items()}
+        return [name for name, sizes in axes.items() if self.width in sizes and not name.startswith("decoder_")]
 
     @functools.cached_property
     def form(self) -> Hashable:
@@ -132,7 +132,8 @@ class Inputs:
     def padded(self, shape: tuple[int, int], pad_id: int) -> "Inputs":
         if shape == self.shape:
             return self
-        fills = {name: pad_id if name == "input_ids" else 0 for name in self._per_token}
+        guessed = [name for name in self.unclear if self.values[name].shape[1] == self.width]  # only a check pads these
+        fills = {name: pad_id if name == "input_ids" else 0 for name in self._per_token + guessed}
         values = {name: _padded(self.values[name], shape[0], fill, self.left) for name, fill in fills.items()}
         labels = None if self.labels is None else _padded(self.labels, shape[1], _NO_LABEL, left=False)
         return dataclasses.replace(self, values={**self.values, **values}, labels=labels)

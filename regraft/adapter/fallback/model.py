@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.generation.utils import ALL_CACHE_NAMES, MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.utils import ModelOutput
 
@@ -76,13 +77,21 @@ class FallbackModel:
         arguments = self._arguments(inputs)
         with self.evaluating():
             if inputs.labels is not None:
-                encoded = self.module.get_encoder()(**arguments)
-                self.positions, labels = range(inputs.shape[1]), inputs.labels.to(self.device)
-                mask = {"attention_mask": arguments["attention_mask"]} if inputs.is_padded else {}
-                return self.module(encoder_outputs=encoded, labels=labels, use_cache=False, **mask).logits
+                return self._logits_at_labels(arguments, inputs.labels.to(self.device, copy=True))
             if not self.is_hooked and "logits_to_keep" in _parameters(self.module):
                 arguments["logits_to_keep"] = last
             return self.module(**arguments, use_cache=False).logits[:, -last:]
+
+    def _logits_at_labels(self, source: dict[str, Any], labels: Tensor) -> Tensor:
+        encoded = self.module.get_encoder()(**source)
+        self.positions = range(labels.shape[1])
+        # The decoder starts as in `generate`. Given `labels`, some models would start with the last of those.
+        config = self.source.generation_config
+        start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        target = {"labels": labels}
+        if isinstance(start, int):
+            target = {"decoder_input_ids": functional.pad(labels.where(labels >= 0, self.pad_id), (1, -1), value=start)}
+        return self.module(**source, **target, encoder_outputs=encoded, use_cache=False).logits
 
     def hidden_states(self, inputs: Inputs) -> Tensor:
         """[rows, tokens, width]: the last ones, or an encoder-decoder's encoder's."""
