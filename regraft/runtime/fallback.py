@@ -25,6 +25,7 @@ from regraft.sampling.sampler import choose
 
 _REQUESTS = 128
 _PASS_TOKENS = {Job.DECODE: 8192, Job.SCORE: 1024, Job.EMBED: 2048}  # with padding. Scoring keeps each one's logits
+_DEVICE_PASS_TOKENS = {Job.DECODE: 8192, Job.SCORE: 4096, Job.EMBED: 16384}  # an accelerator idles on fewer
 _CACHE_TOKENS = 32768
 _MEDIA_NUMBERS = 1 << 25  # in a batch that is joined from several requests
 _NUMBERS_PER_TOKEN = 512  # by which speech, which has no tokens, counts towards those limits
@@ -94,6 +95,7 @@ class FallbackStepper:
         self.max_length = prepared.length_limit(options.max_length)
         self.max_requests = options.max_requests or _REQUESTS
         self._cache_tokens = options.cache_tokens or _CACHE_TOKENS
+        self._pass_tokens = _PASS_TOKENS if model.device.type == "cpu" else _DEVICE_PASS_TOKENS
         self.batching = Batching(model, prepared.unpaged, prepared.backend, prepared.vocabulary)
         self._shared: weakref.WeakValueDictionary[Hashable, _Shared] = weakref.WeakValueDictionary()
         if options.speculation is not None:
@@ -211,7 +213,7 @@ class FallbackStepper:
     def _fill(self, entries: list[_Entry]) -> list[_Entry]:
         """The first, and as many of the nearest in length as fit. In their order of arrival."""
         first = entries[0]
-        budget = self._options.max_batch_tokens or _PASS_TOKENS[first.job if first.shape[1] == 0 else Job.SCORE]
+        budget = self._options.max_batch_tokens or self._pass_tokens[first.job if first.shape[1] == 0 else Job.SCORE]
         media = [x for x in first.source.inputs.values.values() if isinstance(x, Tensor) and x.is_floating_point()]
         numbers = sum(x.numel() for x in media) if first.source.inputs.has_media else 0  # the same in each
         speech = 0 if first.shape[0] else numbers // _NUMBERS_PER_TOKEN

@@ -2,6 +2,7 @@
 
 import functools
 
+import peft
 import pytest
 import torch
 import transformers
@@ -15,6 +16,7 @@ from tests import media_zoo
 from tests.adapter.test_fallback import encoder_decoder
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import GREEDY, all_logprobs, assert_matches, either_mode, gap, ids, scores_of, shared_model
+from tests.engine.test_loop import Interrupter, assert_same
 from tests.zoo import VOCAB, _randomise, tiny_model
 
 PROMPTS = [ids(2), ids(7), ids(7, 1), ids(19)]
@@ -191,6 +193,34 @@ def test_a_restart_with_outputs_of_different_lengths_and_a_withdrawal(passes):
     assert deviation(model, PROMPTS[0], list(first)[-1].completion) < TOLERANCE
     assert max(deviation(model, PROMPTS[2 + each.index], each) for each in rest) < TOLERANCE
     assert max(passes) > 1
+
+
+def test_an_interrupt_in_a_batch_costs_its_requests_nothing():
+    engine, samplings = either_mode(shared_model("bloom")), limits(1, 3, 2, 3)
+    expected, loop = engine.generate(PROMPTS, samplings, **QUIET), engine._loop
+    for line in range(1, 10_000, 37):
+        requests, _ = engine.request_builder().generate(PROMPTS, samplings)
+        loop.submit(requests)
+        interrupted = Interrupter(line, ("adapter/fallback/", "runtime/fallback.py")).run(
+            lambda: [loop.advance(bool) for _ in range(2)]
+        )
+        for _ in range(3):
+            loop.advance(bool)
+        assert_same([request.result() for request in requests], expected)
+        if not interrupted:
+            break
+    assert line > 300
+
+
+def test_requests_with_different_adapters_take_turns(tmp_path, passes):
+    config = peft.LoraConfig(target_modules=["query_key_value"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(tiny_model("bloom"), config).eval()).save_pretrained(tmp_path)
+    engine = either_mode(model := shared_model("bloom"))
+    engine.load_adapter(tmp_path, "tuned")
+    samplings = [regraft.Sampling(adapter=name) for name in (None, "tuned") * 2]
+    completions = engine.generate(PROMPTS, samplings, max_new_tokens=1, **GREEDY)
+    assert max(deviation(*each) for each in zip((model, adapted) * 2, PROMPTS, completions, strict=True)) < TOLERANCE
+    assert passes == [2, 2]
 
 
 def test_hooks_see_one_request_at_a_time():

@@ -151,8 +151,8 @@ class Batching:
         return inputs.rows == 1 and bool(self._verdict(_Trial.joined, job, inputs))
 
     def mixes_rows(self, job: Job, inputs: Inputs) -> bool:
-        """Whether the rows of a batch that came as one are seen to change each other's results."""
-        return inputs.rows > 1 and self._verdict(_Trial.joined, job, inputs) is False
+        """Whether probe ids show that the rows of a batch that came as one would change each other's results."""
+        return inputs.rows > 1 and self._verdict(_Trial.joined, job, inputs, _SHORT) is False
 
     def pads(self, job: Job, inputs: Inputs, width: int) -> bool:
         """Whether such inputs may be padded, in a batch that holds `width` tokens for each row."""
