@@ -54,7 +54,7 @@ class Lifecycle:
         return_freed_memory()
         if (reason := prepared.reason) and reason != self._warned_of:
             self._warned_of = reason
-            warn(f"regraft runs {type(self.model).__name__} one request at a time, on its own cache: {reason}.")
+            warn(f"regraft runs {type(self.model).__name__} in fallback mode, on its own cache: {reason}.")
         return self.stepper
 
     def drop_stepper(self) -> None:

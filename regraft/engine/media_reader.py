@@ -55,7 +55,7 @@ class MediaReader:
     def fault(self, prompt: Prompt) -> str | None:
         """What can be told with no work."""
         if prompt.inputs is None:
-            if (main := self._model.main_input_name) != "input_ids":
+            if (main := self._model.main_input_name) != "input_ids" and self._model.config.is_encoder_decoder:
                 return f"{type(self._model).__name__} reads {main}; give the output of engine.processor"
             if not self._placeholders or self._placeholders.isdisjoint(prompt.token_ids):
                 return self.source_fault(len(prompt)) if self._model.config.is_encoder_decoder else None
@@ -74,14 +74,12 @@ class MediaReader:
             return f"its source needs {length} tokens of the cache, which holds {most}; raise cache_tokens"
         return None
 
-    def with_source(self, prompt: Prompt, targets: list[int] | None = None) -> Prompt:
-        """For an encoder-decoder's text. The model may take the decoder's first token from the `targets`."""
+    def with_source(self, prompt: Prompt) -> Prompt:
+        """For an encoder-decoder's text."""
         if not self._model.config.is_encoder_decoder or prompt.source is not None or prompt.inputs:
             return prompt
         config = self._model.generation_config
         start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
-        if targets and hasattr(self._model, "prepare_decoder_input_ids_from_labels"):
-            start = int(self._model.prepare_decoder_input_ids_from_labels(torch.tensor([targets]))[0, 0])
         text = prompt.token_ids if prompt.embeddings is None else prompt.embeddings
         return dataclasses.replace(prompt, source=Source([start or 0], text))
 

@@ -39,7 +39,7 @@ class Report:
     """How a model is being run.
 
     Attributes:
-        mode: "paged", or "fallback" for one request at a time on the model's own cache.
+        mode: "paged", or "fallback" for padded batches on the model's own cache.
         reason: Why the mode is "fallback".
         replayed: Whether steps run from a recording, without the model's Python.
         replay_reason: Why they do not.

@@ -202,13 +202,16 @@ class RequestBuilder:
         read, _ = self.reader.read(prompts, add_special_tokens)
         refuse({index: cause for index, prompt in enumerate(read) if (cause := self._input_fault(prompt, 0))})
         ready = self._with_media(read, [None] * len(read))
+        refuse(
+            {at: "in fallback mode, embed takes no sound or picture alone" for at, x in enumerate(ready) if not len(x)}
+        )
         return self.adopt([EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(ready)])
 
     def adopt(self, requests: list[_Request], adapter: str | None = None) -> list[_Request]:
         """Marks requests that have been checked against this engine's model as its own, and gives them the adapter."""
         for request in requests:
             request.engine_key, request.adapter = self._key, self._known_adapter(adapter)
-            request.prompt = self.media.with_source(request.prompt, getattr(request, "targets", None))
+            request.prompt = self.media.with_source(request.prompt)
         return requests
 
     def _with_media(

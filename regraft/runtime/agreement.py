@@ -30,9 +30,8 @@ def fingerprint(requests: Sequence[Request]) -> bytes:
         facts: list = [type(request).__name__, request.prompt.token_ids, request.adapter]
         facts += [getattr(request, name, None) for name in ("targets", "pooling")]
         if isinstance(request, GenerateRequest | BeamRequest):
-            generation = request.generation if isinstance(request, GenerateRequest) else request.search.generation
-            settings = generation.settings
-            facts += [generation.limit, sorted(settings.eos_token_ids)]
+            settings = request.generation.settings
+            facts += [request.generation.limit, sorted(settings.eos_token_ids)]
             facts += [getattr(settings, name) for name in _SETTINGS]
             if settings.given:
                 facts += [getattr(settings.given, name) for name in _GIVEN]

@@ -14,7 +14,7 @@ class Beam(Request):
     def __init__(self, owner: BeamRequest, tokens: Tokens) -> None:
         super().__init__(owner.index, owner.prompt)
         self.search, self.tokens, self.adapter = owner.search, tokens, owner.adapter
-        self.found: Candidates | None = None
+        self.found: Candidates | Exception | None = None
         self.restart()
 
     def later_tokens(self) -> list[int]:
@@ -70,14 +70,11 @@ class Searches:
         search, own = beam.search, self._open[beam.search]
         for request in own.requests:
             request.cached_tokens = beam.cached_tokens if request.cached_tokens is None else request.cached_tokens
-        try:
-            if isinstance(found, Exception):
-                raise found
-            beam.found, beam.is_idle = found, True
-            if not all(each.found for each in own.beams):
-                return []
-            search.advance({each.tokens: each.found for each in own.beams if each.found})
-        except Exception as error:  # from the user's processors or criteria
+        beam.found, beam.is_idle = found, True
+        known = {each.tokens: each.found for each in own.beams if each.found}
+        if len(known) < len(own.beams) and not isinstance(found, Exception):
+            return []
+        if error := search.advance(known):
             for request in own.requests:
                 request.error = error
         if own.requests[0].done:

@@ -13,13 +13,14 @@ from torch import Tensor
 from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.fallback.batching import Batching, Job
 from regraft.adapter.fallback.decoding import Decoding
-from regraft.adapter.fallback.inputs import ONE_BY_ONE, Inputs, Source, join, lay_out
+from regraft.adapter.fallback.inputs import ONE_BY_ONE, Inputs, Origin, join, lay_out
 from regraft.adapter.prepared_model import PreparedModel
 from regraft.errors import RequestError
 from regraft.layers.lora import selecting
 from regraft.options import EngineOptions
 from regraft.runtime.counters import Counters
-from regraft.runtime.requests import GenerateRequest, PrefillRequest, Request, Row, ScoreRequest
+from regraft.runtime.fallback_beams import SearchBatch
+from regraft.runtime.requests import BeamRequest, GenerateRequest, PrefillRequest, Request, Row, ScoreRequest
 from regraft.runtime.speculation.setup import refuse_speculation
 from regraft.sampling.sampler import choose
 
@@ -38,7 +39,7 @@ _PASS_COST = 64  # of one more forward pass, in tokens of padding
 class _Shared:
     """The inputs of all requests that have one prompt, or rows of one processor's output."""
 
-    origin: object  # kept alive, since it is found by its id
+    given: object  # kept alive, since it is found by its id
     inputs: Inputs
 
 
@@ -52,30 +53,43 @@ class _Entry:
     most_rows: int  # in its batch. Each failure halves it, until the request that causes the error is alone
 
     @functools.cached_property
-    def source(self) -> Source:
-        return Source(self.shared.inputs, given.row if (given := self.request.prompt.inputs) else 0)
+    def origin(self) -> Origin:
+        return Origin(self.shared.inputs, given.row if (given := self.request.prompt.inputs) else 0)
 
     @functools.cached_property
     def kind(self) -> Hashable:
         """Equal for entries that could share a batch."""
-        return self.job, isinstance(self.request, GenerateRequest), self.request.adapter, self.source.inputs.form
+        return (
+            self.job,
+            isinstance(self.request, PrefillRequest) or type(self.request),
+            self.request.adapter,
+            self.origin.inputs.form,
+        )
 
     @functools.cached_property
     def shape(self) -> tuple[int, int]:
         """Equal for entries that need no padding."""
         if self.job is Job.DECODE and isinstance(self.request, ScoreRequest):
-            return self.source.inputs.width, len(self.request.targets)
-        return self.source.inputs.shape
+            return self.origin.inputs.width, len(self.request.targets)
+        return self.origin.inputs.shape
 
     @property
     def later(self) -> int:
         """The known tokens after its inputs."""
+        if isinstance(self.request, BeamRequest):
+            return self.request.search.steps
         return len(self.request.later_tokens()) if self.job is Job.DECODE else 0
 
     @property
     def passes(self) -> int:
         """As many as it is likely to take."""
-        return min(self.request.generation.limit, _EXPECTED_OUTPUT) if isinstance(self.request, GenerateRequest) else 1
+        writes = isinstance(self.request, GenerateRequest | BeamRequest)
+        return min(self.request.generation.limit, _EXPECTED_OUTPUT) if writes else 1  # type: ignore[attr-defined]
+
+    @property
+    def rows(self) -> int:
+        """The first output of a beam search stands for all its beams."""
+        return self.request.search.width * (not self.request.rank) if isinstance(self.request, BeamRequest) else 1
 
 
 class FallbackStepper:
@@ -87,6 +101,7 @@ class FallbackStepper:
     _queue: OrderedDict[Request, _Entry | None]  # an entry is made when its request nears the front
     _batch: list[_Entry]
     _decoding: Decoding | None
+    _searches: SearchBatch | None = None
 
     def __init__(
         self, prepared: PreparedModel, model: FallbackModel, options: EngineOptions, counters: Counters
@@ -120,7 +135,7 @@ class FallbackStepper:
         """With hooks a batch is one request, or the rows of one processor's output."""
         if not self._batch:
             return []
-        index, (inputs, row) = self._batch[0].request.index, self._batch[0].source
+        index, (inputs, row) = self._batch[0].request.index, self._batch[0].origin
         return [Row(index - row + each, at) for each in range(inputs.rows) for at in self._model.positions]
 
     def step(self) -> list[Request]:
@@ -132,16 +147,18 @@ class FallbackStepper:
         first, requests = self._batch[0], [entry.request for entry in self._batch]
         try:
             with selecting(self.prepared.adapters[name] if (name := requests[0].adapter) else None):
-                if self._decoding is None and self.batching.mixes_rows(first.job, first.source.inputs):
+                if self._decoding is None and self.batching.mixes_rows(first.job, first.origin.inputs):
                     raise RequestError(f"In this model, the rows of a batch change each other's results. {ONE_BY_ONE}")
                 if isinstance(requests[0], GenerateRequest):
                     self._generate()
+                elif isinstance(requests[0], BeamRequest):
+                    self._search()
                 else:
                     self._read()
         except Exception as error:  # it belongs to the caller whose request caused it, whoever runs the step
             self._blame(error)
         if not self._batch:
-            self._padding = None
+            self._padding = self._searches = None
         return [request for request in requests if request.done]
 
     def _inputs_of(self, request: Request) -> tuple[Job, _Shared]:
@@ -151,14 +168,14 @@ class FallbackStepper:
             types = prompt.token_types and prompt.token_types + prompt.token_types[-1:] * len(after)
             return Job.SCORE, _Shared(None, Inputs.of_text(prompt.token_ids + after, False, types, labels))
         job = Job.DECODE if request.head else Job.EMBED
-        origin = prompt if prompt.inputs is None else prompt.inputs.batch
-        if (shared := self._shared.get((id(origin), job))) is None:
+        given = prompt if prompt.inputs is None else prompt.inputs.batch
+        if (shared := self._shared.get((id(given), job))) is None:
             if prompt.inputs is None:
                 text = prompt.token_ids if prompt.embeddings is None else prompt.embeddings
                 inputs = Inputs.of_text(text, request.head and not has_encoder, prompt.token_types)
             else:
                 inputs = Inputs.of_media(prompt.inputs.batch, prompt.inputs.rows, not has_encoder)
-            shared = self._shared[id(origin), job] = _Shared(origin, inputs)
+            shared = self._shared[id(given), job] = _Shared(given, inputs)
         return job, shared
 
     def _choose_batch(self) -> list[Request]:
@@ -177,20 +194,21 @@ class FallbackStepper:
                 refused.append(request)
                 del self._queue[request]
         if not refused:
+            self._searches = None
             alike = [entry for entry in entries if entry.kind == entries[0].kind]
-            self._batch = self._rows_of_one_output(alike) if alike[0].source.inputs.rows > 1 else self._similar(alike)
+            self._batch = self._rows_of_one_output(alike) if alike[0].origin.inputs.rows > 1 else self._similar(alike)
             for entry in self._batch:
                 del self._queue[entry.request]
-            inputs = [entry.source.inputs for entry in self._batch]
+            inputs = [entry.origin.inputs for entry in self._batch]
             is_padded = inputs[0].is_padded or len({each.shape for each in inputs}) > 1
             self._padding = (inputs[0], max(each.width for each in inputs)) if is_padded else None
         return refused
 
     def _rows_of_one_output(self, entries: list[_Entry]) -> list[_Entry]:
         """A request for each row comes first, since all rows are computed anyway."""
-        firsts = list({entry.source.row: entry for entry in reversed(entries)}.values())[::-1]
+        firsts = list({entry.origin.row: entry for entry in reversed(entries)}.values())[::-1]
         first = entries[0]
-        if len(firsts) == len(entries) or (first.job is Job.DECODE and not self.batching.reorders(first.source.inputs)):
+        if len(firsts) == len(entries) or (first.job is Job.DECODE and not self.batching.reorders(first.origin.inputs)):
             return firsts
         others = [entry for entry in entries if entry not in firsts]
         return firsts + others[: max(first.most_rows - len(firsts), 0)]
@@ -198,11 +216,11 @@ class FallbackStepper:
     def _similar(self, entries: list[_Entry]) -> list[_Entry]:
         first = entries[0]
         batch = self._fill(entries)
-        if len(batch) == 1 or not self.batching.joins(first.job, first.source.inputs):
+        if len(batch) == 1 or not self.batching.joins(first.job, first.origin.inputs):
             return [first]
         if any(entry.shape != first.shape for entry in batch):
             reach = self._reach(max(entry.shape[0] for entry in batch), max(entry.later for entry in batch))
-            if not self.batching.pads(first.job, first.source.inputs, max(reach, *(each.shape[1] for each in batch))):
+            if not self.batching.pads(first.job, first.origin.inputs, max(reach, *(each.shape[1] for each in batch))):
                 return self._fill([entry for entry in entries if entry.shape == first.shape])
         return batch
 
@@ -214,21 +232,21 @@ class FallbackStepper:
         """The first, and as many of the nearest in length as fit. In their order of arrival."""
         first = entries[0]
         budget = self._options.max_batch_tokens or self._pass_tokens[first.job if first.shape[1] == 0 else Job.SCORE]
-        media = [x for x in first.source.inputs.values.values() if isinstance(x, Tensor) and x.is_floating_point()]
-        numbers = sum(x.numel() for x in media) if first.source.inputs.has_media else 0  # the same in each
+        media = [x for x in first.origin.inputs.values.values() if isinstance(x, Tensor) and x.is_floating_point()]
+        numbers = sum(x.numel() for x in media) if first.origin.inputs.has_media else 0  # the same in each
         speech = 0 if first.shape[0] else numbers // _NUMBERS_PER_TOKEN
         chosen, parts = set[_Entry](), set[Inputs]()
-        widths, tokens, output, most_rows = (0, 0), 0, 0, self.max_requests
+        widths, rows, tokens, output, most_rows = (0, 0), 0, 0, 0, self.max_requests
         for entry in sorted(entries, key=lambda each: abs(sum(each.shape) - sum(first.shape))):
             widths = max(widths[0], entry.shape[0]), max(widths[1], entry.shape[1])
-            rows, width, tokens = len(chosen) + 1, sum(widths), tokens + sum(entry.shape)
+            rows, width, tokens = rows + entry.rows, sum(widths), tokens + entry.rows * sum(entry.shape)
             output, most_rows = max(output, entry.passes, entry.later), min(most_rows, entry.most_rows)
-            parts.add(entry.source.inputs)
+            parts.add(entry.origin.inputs)
             fits = (
                 rows <= most_rows and len(parts) * (width + speech) <= budget and len(parts) * numbers <= _MEDIA_NUMBERS
             )
             fits = fits and (first.job is not Job.DECODE or rows * (width + speech + output) <= self._cache_tokens)
-            if chosen and not (fits and rows * width - tokens <= tokens // 8 + _PASS_COST * output):
+            if chosen and entry.rows and not (fits and rows * width - tokens <= tokens // 8 + _PASS_COST * output):
                 break
             chosen.add(entry)
         return [entry for entry in entries if entry in chosen]
@@ -249,7 +267,7 @@ class FallbackStepper:
         self._keep([row for row, entry in enumerate(self._batch) if entry not in entries])
 
     def _can_split(self) -> bool:
-        return len(self._batch) > 1 and self._batch[0].source.inputs.rows == 1
+        return len(self._batch) > 1 and self._batch[0].origin.inputs.rows == 1
 
     def _blame(self, error: Exception) -> None:
         open_entries, self._decoding = [entry for entry in self._batch if not entry.request.done], None
@@ -279,7 +297,7 @@ class FallbackStepper:
         """Passes until some row has a new token. Until then, each is fed the tokens that it had before a restart."""
         ready: list[int] = []
         while self._batch and not ready:
-            decoding = self._decoding or Decoding(self.batching, [entry.source for entry in self._batch])
+            decoding = self._decoding or Decoding(self.batching, [entry.origin for entry in self._batch])
             self._decoding, fed = decoding, decoding.appended
             if not self._padding_holds(fed):
                 self._put_back(self._batch)
@@ -305,6 +323,19 @@ class FallbackStepper:
             if self._batch:
                 decoding.append([entry.request.later_tokens()[fed] for entry in self._batch])
 
+    def _search(self) -> None:
+        self._searches = searches = self._searches or SearchBatch(self.batching)
+        if not self._padding_holds(searches.depth):
+            return self._put_back(self._batch)
+        requests = {cast(BeamRequest, entry.request): entry.origin for entry in self._batch}
+        # Another batch may have held the other outputs of a search.
+        if going := {request.search: origin for request, origin in requests.items() if not request.done}:
+            errors = searches.advance(going)
+            self._counters.generated_tokens += sum(search.width for search in going)
+            for request in requests:
+                request.error = errors.get(request.search)
+        self._keep([row for row, entry in enumerate(self._batch) if not entry.request.done])
+
     def _doubtful(self, entries: Sequence[_Entry], results: Sequence[Any]) -> list[_Entry]:
         """Those that must run again alone: in float16, padding can overflow where a check in float32 saw nothing."""
         if self._padding is None or self._padding[0].is_padded:
@@ -317,7 +348,7 @@ class FallbackStepper:
     def _read(self) -> None:
         """Scores or embeds the whole batch."""
         entries = self._batch
-        if entries[0].source.inputs.is_padded:
+        if entries[0].origin.inputs.is_padded:
             self._padding_holds(max(entry.later for entry in entries))
         requests = [cast(PrefillRequest, entry.request) for entry in entries]
         summaries = [request.summary(rows) for request, rows in zip(requests, self._outputs(), strict=True)]
@@ -330,13 +361,13 @@ class FallbackStepper:
 
     def _outputs(self) -> list[Tensor]:
         """For each request, [tokens, width] from its first wanted position on."""
-        job, sources = self._batch[0].job, [entry.source for entry in self._batch]
+        job, origins = self._batch[0].job, [entry.origin for entry in self._batch]
         requests = [entry.request for entry in self._batch]
         targets = [request.targets for request in requests if isinstance(request, ScoreRequest)]
         if job is Job.DECODE:
-            logits = Decoding(self.batching, sources).logits_along(targets)
+            logits = Decoding(self.batching, origins).logits_along(targets)
             return [row[: len(each)] for row, each in zip(logits, targets, strict=True)]
-        parts, places = lay_out(sources)
+        parts, places = lay_out(origins)
         inputs = join(parts, self._model.pad_id)
         if job is Job.EMBED:
             hidden = self._model.hidden_states(inputs)

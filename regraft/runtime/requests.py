@@ -163,7 +163,7 @@ class BeamRequest(Request):
 
     def __init__(self, prompt: Prompt, search: BeamSearch, rank: int) -> None:
         super().__init__(search.generation.index, prompt)
-        self.search, self.rank = search, rank
+        self.search, self.rank, self.generation = search, rank, search.generation
         self.parse: Callable[[Completion], Completion] | None = None
 
     @property
@@ -175,7 +175,7 @@ class BeamRequest(Request):
         return self.search.steps
 
     def _result(self) -> Completion:
-        completion = self.search.generation.with_output(self.search.best(self.rank).choices).completion(
+        completion = self.generation.with_output(self.search.best(self.rank).choices).completion(
             self.cached_tokens or 0
         )
         return self.parse(completion) if self.parse else completion

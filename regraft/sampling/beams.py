@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,7 +76,17 @@ class BeamSearch:
         finished = self.state.finished
         return finished[min(rank, len(finished) - 1)]
 
-    def advance(self, found: dict[Tokens, Candidates]) -> None:
+    def advance(self, found: Mapping[Tokens, Candidates | Exception]) -> Exception | None:
+        """One token for each beam. Returns the error that ends the search instead, if there is one."""
+        if error := next((each for each in found.values() if isinstance(each, Exception)), None):
+            return error
+        try:
+            self.state = self._next_state(found)  # type: ignore[arg-type]
+        except Exception as error:  # from the user's criteria or tokenizer
+            return error
+        return None
+
+    def _next_state(self, found: Mapping[Tokens, Candidates]) -> _State:
         state, settings, length = self.state, self.settings, self.steps + 1
         options = [
             (beam.score + np.float32(rank), beam.score + np.float32(score), number, choice)
@@ -102,7 +112,7 @@ class BeamSearch:
             settled_at = length if all(ends) or not self._may_improve(running[0], finished, length) else None
         step = _Step(running, [found[beam.tokens].observed for beam in state.running])
         has_ended = length >= self.generation.limit if self.goes_on else settled_at is not None
-        self.state = _State(running, finished, (*state.trail, step) if self.goes_on else (), settled_at, has_ended)
+        return _State(running, finished, (*state.trail, step) if self.goes_on else (), settled_at, has_ended)
 
     def _may_improve(self, best: Hypothesis, finished: list[Hypothesis], length: int) -> bool:
         penalty, early_stopping = self.settings.length_penalty, self.settings.early_stopping

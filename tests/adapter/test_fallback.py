@@ -109,7 +109,7 @@ def test_custom_code_with_no_cache_and_no_pad_id(fields, tmp_path, monkeypatch):
     edit_config(tmp_path, auto_map=classes, **fields)
     with pytest.raises(regraft.UnsupportedModelError, match="trust_remote_code=True"):
         regraft.load(tmp_path)
-    with pytest.warns(UserWarning, match="one request at a time"):
+    with pytest.warns(UserWarning, match="in fallback mode"):
         engine = regraft.load(tmp_path, trust_remote_code=True)
     assert_matches(engine, model, [[5], [9, 8, 7, 60, 2]])
     assert_scores_match(engine, model, [9, 8, 7, 60, 2])

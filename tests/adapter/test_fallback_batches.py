@@ -10,7 +10,7 @@ import transformers
 import regraft
 from regraft.adapter import prepared_model
 from regraft.adapter.fallback.decoding import Decoding
-from regraft.adapter.fallback.inputs import Inputs, Source
+from regraft.adapter.fallback.inputs import Inputs, Origin
 from regraft.adapter.fallback.model import Run
 from tests import media_zoo
 from tests.adapter.test_fallback import encoder_decoder
@@ -234,7 +234,7 @@ def test_hooks_see_one_request_at_a_time():
 @pytest.mark.parametrize("model_type", ["bloom", "mamba", "recurrent_gemma", "rwkv"])
 def test_rows_can_be_repeated_and_reordered_in_any_model(model_type):
     engine, sequences = either_mode(tiny_model(model_type)), [ids(5), ids(5, 1)]
-    decoding = Decoding(engine._loop.stepper.batching, [Source(Inputs.of_text(each, True)) for each in sequences])
+    decoding = Decoding(engine._loop.stepper.batching, [Origin(Inputs.of_text(each, True)) for each in sequences])
     for step, rows in enumerate([[1, 0, 1], [2, 2, 0], [2, 0], [1], [0]]):
         expected = torch.stack([all_logprobs(shared_model(model_type), each)[-1] for each in sequences])
         assert gap(decoding.logits().log_softmax(-1), expected) < TOLERANCE

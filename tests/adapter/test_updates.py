@@ -210,7 +210,7 @@ def test_code_that_the_old_weights_hid_from_the_self_check(gain):
     layer.mlp.gain.data.fill_(gain)
     engine = either_mode(model)
     layer.mlp.gain.data.fill_(0.5)
-    with pytest.warns(UserWarning, match="one request at a time"):
+    with pytest.warns(UserWarning, match="in fallback mode"):
         assert_scores_match(engine, model, ids(20))
 
 

@@ -11,7 +11,7 @@ import torch
 import regraft
 from regraft.runtime import beams
 from tests.conform import TOLERANCE, deviation
-from tests.engine.harness import assert_idle, ids, paged, shared_engine, shared_model
+from tests.engine.harness import assert_idle, either_mode, ids, paged, shared_engine, shared_model
 from tests.media import harness as media
 from tests.text.toy_tokenizers import byte_level
 from tests.zoo import tiny_model
@@ -80,6 +80,13 @@ def test_with_media_or_a_source(model_type):
 @pytest.mark.parametrize("limits", [{"max_requests": 1}, {"max_requests": 4}, {"cache_tokens": 32}])
 def test_with_less_room_than_the_beams_need(model_type, limits):
     assert_same(paged(shared_model(model_type), page_size=4, **limits), shared_model(model_type))
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "recurrent_gemma"])
+def test_in_fallback_mode(model_type):
+    engine = either_mode(shared_model(model_type), max_requests=7)
+    assert engine.report.mode == "fallback"
+    assert_same(engine, shared_model(model_type), max_new_tokens=5)
 
 
 def test_the_prompt_is_computed_once_and_each_token_once():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from regraft.adapter.fallback.batching import Batching, Job
-from regraft.adapter.fallback.inputs import Source, join, lay_out
+from regraft.adapter.fallback.inputs import Origin, join, lay_out
 from regraft.adapter.fallback.model import Run
 
 _IDLE_SHARE = 8  # dropping rows copies the cache, so it waits until one in this many is idle
@@ -18,13 +18,13 @@ class Decoding:
     Only `logits` computes. A model has one decoding at a time, and after an exception that one is spent.
 
     Args:
-        sources: One for each row, all of one form; a repeated one is computed once. Widths may differ only if
+        origins: One for each row, all of one form; a repeated one is computed once. Widths may differ only if
             `Batching.pads` allows it.
     """
 
-    def __init__(self, batching: Batching, sources: Sequence[Source]) -> None:
-        self._batching, self._sources = batching, list(sources)
-        self._tokens: list[list[int]] = [[] for _ in sources]
+    def __init__(self, batching: Batching, origins: Sequence[Origin]) -> None:
+        self._batching, self._origins = batching, list(origins)
+        self._tokens: list[list[int]] = [[] for _ in origins]
         self._run: Run | None = None
         self._places: list[int] = []  # of the rows, in the run
         self.start = 0  # after a pass: how many tokens the decoder starts with, padding included
@@ -36,7 +36,7 @@ class Decoding:
 
     def select(self, rows: Sequence[int]) -> None:
         """Row i goes on from what was row `rows[i]`. Rows may be repeated or left out."""
-        self._sources, self._tokens = [self._sources[row] for row in rows], [self._tokens[row].copy() for row in rows]
+        self._origins, self._tokens = [self._origins[row] for row in rows], [self._tokens[row].copy() for row in rows]
         self._places = [self._places[row] for row in rows] if self._run else []
 
     def append(self, tokens: Sequence[int]) -> None:
@@ -56,12 +56,12 @@ class Decoding:
 
     def _catch_up(self, every: bool) -> Tensor:
         """[rows, tokens, vocabulary]: of the last pass, or of every one."""
-        batching, first = self._batching, self._sources[0].inputs
+        batching, first = self._batching, self._origins[0].inputs
         if self._run and self._has_repeats() and not self._reorders(self._run):
             self._run = None  # everything is fed again
         if self._run is None:
-            may_repeat = len(set(self._sources)) < len(self._sources) and batching.reorders(first)
-            parts, self._places = lay_out(self._sources, may_repeat)
+            may_repeat = len(set(self._origins)) < len(self._origins) and batching.reorders(first)
+            parts, self._places = lay_out(self._origins, may_repeat)
             if len(parts) > 1 and not batching.joins(Job.DECODE, first):
                 return self._each_alone(every)
             self._run = Run(batching.model, join(parts, batching.model.pad_id))
@@ -79,7 +79,7 @@ class Decoding:
         return len(set(self._places)) < len(self._places)
 
     def _reorders(self, run: Run) -> bool:
-        return not run.reads_media_again and self._batching.reorders(self._sources[0].inputs)
+        return not run.reads_media_again and self._batching.reorders(self._origins[0].inputs)
 
     def _latest(self, run: Run) -> Tensor:
         return run.logits if self._places == list(range(run.rows)) else run.logits[self._places]
@@ -89,7 +89,7 @@ class Decoding:
         if self._has_repeats() or (idle * _IDLE_SHARE >= run.rows and self._reorders(run)):
             run.reorder(self._places)
             self._places = list(range(run.rows))
-        at_once = self.appended - run.fed > 1 and self._batching.feeds_at_once(self._sources[0].inputs)
+        at_once = self.appended - run.fed > 1 and self._batching.feeds_at_once(self._origins[0].inputs)
         new = slice(run.fed, None if at_once else run.fed + 1)
         tokens = [self._tokens[0][new]] * run.rows  # an idle row takes any
         for place, row in zip(self._places, self._tokens, strict=True):
@@ -98,8 +98,8 @@ class Decoding:
 
     def _each_alone(self, every: bool) -> Tensor:
         self._run, found = None, []
-        for source, tokens in zip(self._sources, self._tokens, strict=True):
-            alone = Decoding(self._batching, [source])
+        for origin, tokens in zip(self._origins, self._tokens, strict=True):
+            alone = Decoding(self._batching, [origin])
             alone._tokens = [tokens]
             found.append(alone._catch_up(every))
             self.start = alone.start

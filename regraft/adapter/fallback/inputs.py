@@ -144,7 +144,7 @@ class Inputs:
         return slice(self.width - length, self.width) if self.left else slice(0, length)
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """The row of some inputs that one sequence starts from."""
 
     inputs: Inputs
@@ -164,15 +164,15 @@ def join(parts: Sequence[Inputs], pad_id: int) -> Inputs:
     return dataclasses.replace(first, values=values, rows=rows, labels=torch.cat(labels) if labels else None)
 
 
-def lay_out(sources: Sequence[Source], may_repeat: bool = True) -> tuple[list[Inputs], list[int]]:
+def lay_out(origins: Sequence[Origin], may_repeat: bool = True) -> tuple[list[Inputs], list[int]]:
     """The parts of a batch that holds these rows, and each row's place in it. Without `may_repeat`, places differ."""
     starts: dict[tuple[Inputs, int], int] = {}
-    seen: dict[Source, int] = {}
+    seen: dict[Origin, int] = {}
     places, total = [], 0
-    for source in sources:
-        copy = seen[source] = 0 if may_repeat else seen.get(source, -1) + 1
-        if (source.inputs, copy) not in starts:
-            starts[source.inputs, copy] = total
-            total += source.inputs.rows
-        places.append(starts[source.inputs, copy] + source.row)
+    for origin in origins:
+        copy = seen[origin] = 0 if may_repeat else seen.get(origin, -1) + 1
+        if (origin.inputs, copy) not in starts:
+            starts[origin.inputs, copy] = total
+            total += origin.inputs.rows
+        places.append(starts[origin.inputs, copy] + origin.row)
     return [inputs for inputs, _ in starts], places

@@ -12,8 +12,8 @@ from transformers.generation.utils import ALL_CACHE_NAMES, MULTIMODAL_INPUTS_TO_
 from transformers.utils import ModelOutput
 
 from regraft.adapter import compat
-from regraft.adapter.fallback.handover import Handover, take_over, without_sampling
 from regraft.adapter.fallback.inputs import Inputs
+from regraft.adapter.handover import Handover, take_over, without_sampling
 from regraft.adapter.paged_model import body_of
 from regraft.adapter.rewrite.twin import twin
 from regraft.errors import UnsupportedModelError

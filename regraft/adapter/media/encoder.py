@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 
 from regraft.adapter import compat, switch
@@ -17,13 +16,14 @@ from regraft.adapter.check import verify
 from regraft.adapter.check.comparison import EXACT
 from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.probe import quiet_about_kernels
+from regraft.adapter.handover import take_over, without_sampling
 from regraft.adapter.media import towers
 from regraft.adapter.media.layers import Place
 from regraft.adapter.media.rows import MediaRows, media_rows
 from regraft.adapter.media.sources import MOST_STATES, Source, encode_texts
 from regraft.adapter.media.watching import LayerCalls, LayerWatcher
 from regraft.adapter.paged_model import PagedModel
-from regraft.adapter.rewrite.twin import override, twin
+from regraft.adapter.rewrite.twin import twin
 from regraft.errors import UnsupportedModelError
 
 _OF_DECODER = ("position_ids", "inputs_embeds")
@@ -35,28 +35,6 @@ class Prepared(NamedTuple):
 
     ids: Tensor  # [rows, tokens]; of an encoder-decoder, the decoder's
     inputs: dict[str, Any]  # the model's others
-
-
-class _AtLoop(Exception):
-    """Leaves `generate` with its loop's arguments."""
-
-
-def _leave(original: Callable) -> Callable:
-    def loop(self: Any, ids: Tensor, *, logits_processor: Any, **arguments: Any) -> None:
-        for name in ("stopping_criteria", "generation_config", "synced_gpus", "streamer"):
-            arguments.pop(name, None)
-        raise _AtLoop(Prepared(ids, arguments), logits_processor)
-
-    return loop
-
-
-def _without_options(config: Any) -> GenerationConfig:
-    """The special tokens, and what a `generate` of the model's own reads. The engine's sampler applies the rest."""
-    usual = vars(GenerationConfig())
-    kept = {name: value for name, value in vars(config).items() if name not in usual or name.endswith("_token_id")}
-    bare = GenerationConfig(max_new_tokens=1)
-    vars(bare).update(copy.deepcopy(kept))
-    return bare
 
 
 class MediaEncoder:
@@ -72,7 +50,6 @@ class MediaEncoder:
         self._paged, self.layers, self._vocabulary, self._checked = paged, paged.layers, vocabulary, set[Any]()
         self._stock = stock
         self.module = model = twin(unpaged, switch.NAME)
-        override(model, compat.sample.name, _leave)
         self._watcher, self.memory = LayerWatcher(model, paged.layers), towers.TowerMemory()
         self._rounded = paged.rounded or paged.dtype != torch.float32
 
@@ -92,27 +69,21 @@ class MediaEncoder:
 
     def prepare(self, batch: Mapping[str, Any], generation_config: Any) -> Prepared:
         """Runs the model's `generate` up to its loop. Raises ValueError, or what the model does, for bad inputs."""
-        model = self.module
-        model.generation_config = _without_options(generation_config)
-        try:
-            model.generate(**self._all_on_device(batch), synced_gpus=False)
-        except _AtLoop as stop:
-            prepared, processors = stop.args
-        else:
-            raise UnsupportedModelError("it has a decoding loop of its own")
-        if processors:
-            name = type(processors[0]).__name__
-            raise ValueError(f"these inputs need {name}; use regraft.patch and the model's own generate")
-        return prepared
+        return self._prepare(self.module, batch, generation_config)
 
     def run_stock(self, batch: Mapping[str, Any], generation_config: Any) -> None:
         """Raises whatever the user's model does for these inputs."""
-        model = self._stock()
-        model.generation_config = _without_options(generation_config)
-        model.generate(**self._all_on_device(batch), synced_gpus=False)
+        prepared = self._prepare(model := self._stock(), batch, generation_config)
+        stock_passes(model, prepared, prepared.ids[:, :0])
 
-    def _all_on_device(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self._on_device(x) if isinstance(x, Tensor) else x for name, x in batch.items()}
+    def _prepare(self, model: Any, batch: Mapping[str, Any], generation_config: Any) -> Prepared:
+        model.generation_config = without_sampling(generation_config)
+        taken = take_over(
+            model, {name: self._on_device(x) if isinstance(x, Tensor) else x for name, x in batch.items()}
+        )
+        if taken.model is not model:
+            raise UnsupportedModelError("its generate hands the media to an inner language model")
+        return Prepared(taken.ids, taken.state)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._paged.backend.device, self._paged.dtype if tensor.is_floating_point() else None)

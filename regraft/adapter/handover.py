@@ -39,8 +39,6 @@ def without_sampling(config: Any) -> GenerationConfig:
 
 def take_over(model: Any, inputs: Mapping[str, Any]) -> Handover:
     """Runs `generate` up to its loop. That includes any encoder, and often the towers."""
-    if settings := [name for name in inputs if name in _SETTINGS]:
-        raise RequestError(f"{settings[0]} is not an input of the model. Give it as a keyword of the call.")
     try:
         return _take_over(model, inputs)
     except AttributeError:  # the config of custom code may lack what a cache is built from
@@ -52,9 +50,9 @@ def _take_over(model: Any, inputs: Mapping[str, Any]) -> Handover:
 
     def loop(model: Any, input_ids: Tensor, **state: Any) -> None:
         if processors := state["logits_processor"]:
-            raise UnsupportedModelError(
+            raise RequestError(
                 f"For these inputs, the `generate` of {name} applies a {type(processors[0]).__name__}, which the "
-                "engine does not. Call model.generate."
+                "engine does not. Use regraft.patch, and call model.generate."
             )
         loop_only = ("logits_processor", "stopping_criteria", "generation_config")
         taken.append(Handover(model, input_ids, {key: x for key, x in state.items() if key not in loop_only}))
@@ -62,7 +60,7 @@ def _take_over(model: Any, inputs: Mapping[str, Any]) -> Handover:
 
     widths = [inputs[key].shape[1] for key in _TOKENS if key in inputs]
     with contextlib.suppress(_Taken):
-        model.generate(**inputs, max_length=max(widths, default=0) + _ROOM, custom_generate=loop)
+        model.generate(**inputs, max_length=max(widths, default=0) + _ROOM, synced_gpus=False, custom_generate=loop)
     if not taken:
         raise UnsupportedModelError(f"The `generate` of {name} has a loop of its own. Call model.generate.")
     return taken.pop()
