@@ -6,6 +6,7 @@ import operator
 from typing import Any, ClassVar
 
 from regraft.adapter.lora.modules import base_of
+from regraft.adapter.rewrite.interposed import Interposed
 from regraft.engine.engine import Engine
 from regraft.options import EngineKeywords
 from regraft.patching.limits import NotServedError
@@ -13,14 +14,14 @@ from regraft.patching.limits import NotServedError
 _log = logging.getLogger("regraft")
 
 
-class PatchedMethod:
+class PatchedMethod(Interposed):
     """It is set on the instance under `name`, and leaves the calls that it does not serve to the stock method."""
 
     name: ClassVar[str]
 
     def __init__(self, engine: Engine, options: EngineKeywords) -> None:
         self.engine, self.options, self.model = engine, options, base_of(engine.model)
-        self._stock, self._was_on_instance = getattr(self.model, self.name), self.name in vars(self.model)
+        super().__init__(self.model, self.name)
         self._logged: set[str] = set()
         functools.update_wrapper(self, self._stock, updated=())  # type: ignore[arg-type]
 
@@ -32,7 +33,7 @@ class PatchedMethod:
     def remove(self) -> None:
         if vars(self.model).get(self.name) is not self:  # a wrapper holds it, and reaches the stock method through it
             return
-        if self._was_on_instance:
+        if self.was_on_instance:
             setattr(self.model, self.name, self._stock)
         else:
             delattr(self.model, self.name)

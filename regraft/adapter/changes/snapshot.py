@@ -31,6 +31,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from regraft import torch_compat
 from regraft.adapter import compat
 from regraft.adapter.changes.origins import Origin, behind_proxy, globals_read, names_mentioned, origin, own_fields
+from regraft.adapter.rewrite.interposed import stock_fields, stock_of
 from regraft.kernels.addresses import addresses
 from regraft.parallel_linear import ParallelLinear, ReplicatedEmbedding
 from regraft.torch_compat import buffers_of, modules_of, parameters_of
@@ -190,7 +191,7 @@ class Snapshot:
             self._queue.extend(mentions.offer(path, named) if mentions else ((f"{path}.{n}", x) for n, x in named))
 
     def _visit(self, path: str, value: Any) -> None:
-        kind = type(value)
+        kind = type(value := stock_of(value))
         if path in self._skipped:
             return
         if kind in _SCALARS:
@@ -247,7 +248,7 @@ class Snapshot:
             self._visit_object(path, value)
 
     def _visit_module(self, path: str, module: nn.Module) -> None:
-        fields = dict(self._read_table(vars(module)))
+        fields = stock_fields(dict(self._read_table(vars(module))))
         children = dict(self._read_table(modules_of(module)))
         self.facts[path] = id(module), tuple(children)
         self._follow(path, children.items())

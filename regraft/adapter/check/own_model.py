@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from regraft.adapter import compat
 from regraft.adapter.changes.hooks import is_hooked
 from regraft.adapter.changes.origins import Origin, origin
 from regraft.adapter.check.comparison import EXACT
 from regraft.adapter.check.faithfulness import keep_weights_private, unpaged_outputs
 from regraft.adapter.lora.modules import base_of
-from regraft.adapter.rewrite.rebinding import Rebinder
-from regraft.adapter.rewrite.twin import quiet_fields, twin
+from regraft.adapter.rewrite.interposed import stock_of
+from regraft.adapter.rewrite.twin import StockRebinder, quiet_fields, twin
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.torch_compat import modules_of
@@ -33,15 +34,16 @@ _WRAPPERS = {
 @contextlib.contextmanager
 def _as_a_twin_is(model: nn.Module) -> Iterator[None]:
     """In eval mode, with no hooks, autocast or compilation. What the user's own classes note down is undone too."""
-    rebind, saved = Rebinder((module, module) for module in model.modules()), []
+    rebind, saved = StockRebinder((module, module) for module in model.modules()), []
     try:
         for module in model.modules():
             fields, changes = vars(module), quiet_fields(module)
             if "forward" in fields:
                 changes["forward"] = rebind(fields["forward"])
-            names = None if origin(type(module)) is Origin.USER else changes.keys()
+            names = None if origin(type(module)) is Origin.USER else [*changes, compat.captures_outputs.name]
             saved.append((fields, dict(fields), names))
             fields.update(changes)
+            fields.pop(compat.captures_outputs.name, None)  # it goes with the hooks
         yield
     finally:
         for fields, before, names in saved:
@@ -65,10 +67,16 @@ def _differs(run: Callable[[], Tensor], expected: Callable[[], Tensor]) -> bool:
     return actual is None or actual.shape != own.shape or not torch.allclose(actual, own, EXACT, EXACT, equal_nan=True)
 
 
-def twin_differs(source: nn.Module, backend: Backend, ids: Tensor) -> bool:
+def _head_outputs(model: nn.Module, ids: Tensor) -> Tensor:
+    """`unpaged_outputs` ends with the body of a model that does not generate."""
+    return model(input_ids=ids[None])[0][0]
+
+
+def twin_differs(source: Any, backend: Backend, ids: Tensor) -> bool:
     copied = keep_weights_private(twin(source), backend)
     with _as_a_twin_is(source):
-        return _differs(lambda: unpaged_outputs(copied, ids), lambda: unpaged_outputs(source, ids))
+        runs = [unpaged_outputs] if source.can_generate() else [unpaged_outputs, _head_outputs]
+        return any(_differs(functools.partial(run, copied, ids), functools.partial(run, source, ids)) for run in runs)
 
 
 def leading_to(source: nn.Module) -> Any:
@@ -80,7 +88,7 @@ def leading_to(source: nn.Module) -> Any:
 
 
 def _has_users_forward(module: nn.Module) -> bool:
-    forward: Any = vars(module).get("forward")
+    forward: Any = stock_of(vars(module).get("forward"))
     while inner := getattr(forward, "__func__", None) or getattr(forward, "func", None):
         forward = inner
     code = forward if isinstance(forward, FunctionType) else type(forward)

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from regraft import torch_compat
 from regraft.adapter import compat
+from regraft.adapter.rewrite.interposed import stock_fields, stock_of
 from regraft.adapter.rewrite.rebinding import Rebinder
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Weight
@@ -39,20 +40,28 @@ def _call_without_global_hooks() -> Callable[..., Any]:
     return FunctionType(torch_compat.call_impl(nn.Module).__code__, names | blind)
 
 
+class StockRebinder(Rebinder):
+    """Leads past a patched method too, wherever a wrapper holds one."""
+
+    def __call__(self, value: Any) -> Any:
+        return super().__call__(stock_of(value))
+
+
 def twin(model: nn.Module, attention: str | None = None) -> Any:
     """A copy in eval mode with no hooks. Each module is a shallow copy, which keeps the user's edits."""
     pairs = [(module, object.__new__(type(module))) for module in model.modules()]
     configs: dict[int, Any] = {}
-    rebind = Rebinder(pairs, lambda config: _configure(copy.deepcopy(config, configs), attention))
+    rebind = StockRebinder(pairs, lambda config: _configure(copy.deepcopy(config, configs), attention))
     for module, copied in pairs:
         fields = vars(copied)
-        for name, value in vars(module).items():
+        for name, value in stock_fields(vars(module)).items():
             if isinstance(value, dict) and name.startswith("_") and "hooks" in name:
                 fields[name] = type(value)()
             elif name not in _NOT_REBOUND:
                 fields[name] = rebind(value)
         fields[modules_of.name] = {name: rebind(child) for name, child in modules_of(module).items()}
         fields.update(quiet_fields(copied))
+        fields.pop(compat.captures_outputs.name, None)  # or transformers would count on hooks that the twin lacks
         fields[parameters_of.name], fields[buffers_of.name] = dict(parameters_of(module)), dict(buffers_of(module))
         if isinstance(module, PreTrainedModel):  # it would read the ids, and the engine never pads
             fields["warn_if_padding_and_no_attention_mask"] = _do_nothing
