@@ -32,6 +32,10 @@ assert_type(engine.score("one", "two"), Score)
 assert_type(engine.score("one", ["two", "three"]), list[Score])
 assert_type(engine.embed(["one"], "mean"), Tensor)
 assert_type(engine.embed(["one"], None), list[Tensor])
+assert_type(engine.embed(["one"], normalize=True, truncation=True, prompt_name="query"), Tensor)
+assert_type(engine.score("one", "two", truncation="only_first"), Score)
+engine.classify([{"text": "one", "text_pair": "two"}], truncation="only_second")
+engine.classify("one", truncation="end")  # type: ignore[arg-type]
 engine.generate("text", max_tokens=4)  # type: ignore[call-overload]
 regraft.load("folder", quantization="int3")  # type: ignore[arg-type]
 

@@ -6,31 +6,44 @@
 import dataclasses
 import functools
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any, Literal, Self, Unpack, overload
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from tqdm.auto import tqdm
 
 from regraft.adapter.check.own_model import outer_additions, require_idle_outer_modules
 from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.lora.files import read_lora
 from regraft.adapter.lora.modules import base_of
 from regraft.engine import keywords as kw
+from regraft.engine.classifying import Classification
+from regraft.engine.embedding import Default, SentenceCall, SentenceEncoder, cut_requests
 from regraft.engine.lifecycle import Lifecycle
 from regraft.engine.loop import Loop
 from regraft.engine.ranks_lifecycle import RanksLifecycle
 from regraft.engine.ranks_loop import RanksLoop
+from regraft.engine.reducing import StatesRequest, reduced
 from regraft.engine.report import Report, Stats, html_table, report_on
 from regraft.engine.request_builder import RequestBuilder
+from regraft.engine.scoring import cut_to_fit
 from regraft.engine.submission import Submission, before_looking, in_background
-from regraft.errors import UnsupportedModelError
+from regraft.errors import RequestError, UnsupportedModelError
 from regraft.options import EngineOptions
 from regraft.runtime.requests import Request, Row
 from regraft.runtime.stepper import Stepper
 from regraft.sampling.parameters import Sampling
 from regraft.sampling.resolution import SamplingDefaults
 from regraft.text.results import Completion, Piece, Score
+from regraft.text.truncation import TextReader, Truncation, limit_of
+
+_Result = TypeVar("_Result")
+
+
+def _shows(progress: bool | None, count: int) -> bool:
+    return count > 1 if progress is None else progress
 
 
 class Engine:
@@ -61,6 +74,7 @@ class Engine:
         self._defaults: tuple[Any, Any, SamplingDefaults] | None = None
         self._model = model
         self._outer_checked: tuple = ()
+        self._sentences: SentenceEncoder | None = None
         given = base_of(model), options, owned
         self._loop = Loop(Lifecycle(*given)) if options.ranks == 1 else RanksLoop(RanksLifecycle(*given))
 
@@ -222,22 +236,89 @@ class Engine:
     def score(
         self, prompts: kw.Prompts, continuations: kw.Prompts | None = None, **fields: Unpack[kw.ScoreArgs]
     ) -> list[Score]: ...
-    def score(self, prompts: Any, continuations: Any = None, *, progress: bool | None = None, **keywords: Any) -> Any:
+    def score(
+        self,
+        prompts: Any,
+        continuations: Any = None,
+        *,
+        truncation: Any = None,
+        progress: bool | None = None,
+        **keywords: Any,
+    ) -> Any:
         """A Score for each continuation after its prompt, or with none for each prompt's tokens after the first."""
-        return self._finish(*self.request_builder().score(prompts, continuations, **keywords), progress)
+        builder = self.request_builder()
+        reader = self._text_reader(builder, truncation, keywords.get("add_special_tokens", True))
+        if reader.truncation is None:
+            return self._finish(*builder.score(prompts, continuations, **keywords), progress)
+        builder.require_head()
+        cut, ends, single = cut_to_fit(reader, prompts, continuations, self.model.config.is_encoder_decoder)
+        return self._finish(builder.score(cut, ends, **keywords)[0], single, progress)
 
     @overload
-    def embed(self, prompts: kw.Prompts, pooling: None, **fields: Unpack[kw.PromptArgs]) -> list[Tensor]: ...
+    def embed(self, prompts: kw.Prompts, **fields: Unpack[kw.SentenceArgs]) -> Tensor: ...
+    @overload
+    def embed(self, prompts: kw.Prompts, pooling: None, **fields: Unpack[kw.EmbedArgs]) -> list[Tensor]: ...
     @overload
     def embed(
-        self, prompts: kw.Prompts, pooling: Literal["mean", "first", "last"], **fields: Unpack[kw.PromptArgs]
+        self, prompts: kw.Prompts, pooling: Literal["mean", "first", "last"], **fields: Unpack[kw.EmbedArgs]
     ) -> Tensor: ...
-    def embed(self, prompts: Any, pooling: str | None, *, progress: bool | None = None, **keywords: Any) -> Any:
-        """The last hidden states, float32 and unnormalised: [prompts, hidden], or unpooled a [tokens, hidden] each."""
-        results = self._finish(self.request_builder().embed(prompts, pooling, **keywords), False, progress)
+    def embed(
+        self,
+        prompts: Any,
+        pooling: Any = Default.AS_SAVED,
+        *,
+        normalize: bool | None = None,
+        truncation: Any = None,
+        prompt_name: str | None = None,
+        progress: bool | None = None,
+        add_special_tokens: bool = True,
+    ) -> Any:
+        """Vectors in float32: [prompts, width], or with `pooling=None` each prompt's hidden states [tokens, hidden].
+
+        With no `pooling`, the checkpoint's sentence-transformers files say how texts are cut, pooled and normalised.
+        """
+        if not isinstance(normalize, bool | None):
+            raise RequestError(f"normalize must be True or False, not {normalize!r}.")
+        builder, width = self.request_builder(), self._loop.stepper.prepared.embedding_width
+        if pooling is Default.AS_SAVED:
+            encoder = self._sentences = self._sentences or SentenceEncoder(base_of(self.model), self._checkpoint)
+            call = SentenceCall(encoder, builder, self.tokenizer, normalize)
+            requests = call.requests(prompts, truncation, prompt_name, add_special_tokens)
+            results = self._reduce(requests, call.reduce, progress)
+            return torch.stack(results) if results else call.finish(torch.empty(0, width * len(call.modes)).float())
+        if prompt_name is not None:
+            raise RequestError("prompt_name is for the checkpoint's own way to embed. Leave pooling out.")
+        if (reader := self._text_reader(builder, truncation, add_special_tokens)).truncation:
+            results = self._finish(cut_requests(builder, reader, prompts, pooling), False, progress)
+        else:
+            results = self._finish(builder.embed(prompts, pooling, add_special_tokens), False, progress)
+        results = [functional.normalize(each, dim=-1) for each in results] if normalize else results
         if pooling is None:
             return results
-        return torch.stack(results) if results else torch.empty(0, self._loop.stepper.prepared.embedding_width).float()
+        return torch.stack(results) if results else torch.empty(0, width).float()
+
+    def classify(
+        self,
+        prompts: kw.Prompts,
+        *,
+        truncation: kw.Truncation = None,
+        progress: bool | None = None,
+        add_special_tokens: bool = True,
+    ) -> Any:
+        """The head's logits in float32: [prompts, labels], or from a token classifier a [tokens, labels] for each.
+
+        A pair of texts is `{"text": ..., "text_pair": ...}`.
+        """
+        if self.options.ranks > 1:
+            raise UnsupportedModelError("classify runs on one rank. Give each rank an engine of its own.")
+        builder = self.request_builder()
+        reader = self._text_reader(builder, truncation, add_special_tokens)
+        call = Classification(builder, base_of(self.model), reader, prompts, self.between_steps)
+        if call.runs_in_steps:
+            return call.gathered(self._reduce(call.requests(), call.reduce, progress))
+        count = len(call.prompts)
+        with tqdm(call.on_own_code(), total=count, unit="prompt", disable=not _shows(progress, count)) as results:
+            return call.gathered(self._collect(results))
 
     def request_builder(self) -> RequestBuilder:
         """Takes up what has changed in the model, and gives the object that turns arguments into requests."""
@@ -267,6 +348,12 @@ class Engine:
         return submission
 
     _submit = functools.partialmethod(submit, look_for_changes=False)
+
+    def between_steps(self, work: Callable[[], _Result]) -> _Result:
+        """The result of `work`, which runs while no step or update does, with gradients and autocast off."""
+        results: list[_Result] = []
+        self._loop.exclusively(lambda: results.append(work()))
+        return results[0]
 
     def describe_step(self) -> str:
         """The recorded, fused step as text. Raises UnsupportedModelError, with the reason, if there is none."""
@@ -321,7 +408,7 @@ class Engine:
         return html_table(f"regraft engine: {self._name}", lines + self.report.lines())
 
     def _finish(self, requests: Sequence[Request], single: bool, progress: bool | None) -> Any:
-        submission = self._submit(progress=len(requests) > 1 if progress is None else progress)
+        submission = self._submit(progress=_shows(progress, len(requests)))
         try:  # not `with`, whose way out Ctrl-C could cut short
             submission.add(requests)
             results = {request: request.result() for request, _ in submission}
@@ -330,6 +417,29 @@ class Engine:
         except BaseException:
             self._abandon(submission, requests)
             raise
+
+    def _text_reader(self, builder: RequestBuilder, truncation: Any, add_special_tokens: bool) -> TextReader:
+        cut = Truncation.of(truncation, self.tokenizer, limit_of(self.tokenizer, self.max_length))
+        return TextReader(builder.reader, self.tokenizer, cut, add_special_tokens)
+
+    def _reduce(self, requests: list[StatesRequest], reduce: Callable, progress: bool | None) -> list[Tensor]:
+        submission = self._submit(progress=_shows(progress, len(requests)))
+        try:
+            results = self._collect(reduced(submission, requests, reduce))
+            submission.close()
+            return results
+        except BaseException:
+            submission.close()
+            raise
+
+    def _collect(self, indexed: Iterable[tuple[int, Tensor]]) -> list[Tensor]:
+        results: dict[int, Tensor] = {}
+        try:
+            results.update(indexed)
+        except BaseException:
+            self.partial_results = [results[index] for index in sorted(results)]
+            raise
+        return [results[index] for index in range(len(results))]
 
     def _abandon(self, submission: Submission, requests: Sequence[Request]) -> None:
         submission.close()

@@ -1,7 +1,7 @@
 """The types of the arguments that the engine's methods take. `docs/prompts.md` and `Sampling` describe them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +13,7 @@ Arrays = Tensor | np.ndarray | Mapping[str, Any]  # one prompt or many, as their
 Prompts = OnePrompt | Arrays | Iterable[OnePrompt | Arrays]
 Conversation = Sequence[Mapping[str, Any]]
 Streamed = OnePrompt | Arrays | Conversation
+Truncation = bool | Literal["longest_first", "only_first", "only_second", "do_not_truncate"] | None
 Samplings = Sampling | Sequence[Sampling] | None
 
 
@@ -61,8 +62,20 @@ class SamplesArgs(GenerateArgs, total=False):
     num_return_sequences: int | None
 
 
-class ScoreArgs(PromptArgs, total=False):
+class CutArgs(PromptArgs, total=False):
+    truncation: Truncation
+
+
+class ScoreArgs(CutArgs, total=False):
     adapter: str | None
+
+
+class EmbedArgs(CutArgs, total=False):
+    normalize: bool | None
+
+
+class SentenceArgs(EmbedArgs, total=False):
+    prompt_name: str | None
 
 
 class ChatArgs(SamplingArgs, TemplateArgs, total=False):

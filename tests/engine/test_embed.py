@@ -81,6 +81,15 @@ def test_a_decoder_with_no_head():
     assert_embeds(paged(model := shared_model("llama").model, max_batch_tokens=24), model, [ids(60), ids(7)])
 
 
+def test_normalize():
+    engine, prompts = shared_engine("llama"), [ids(3), ids(8)]
+    for pooling in ("mean", None):
+        plain, unit = (engine.embed(prompts, pooling, normalize=each, progress=False) for each in (False, True))
+        assert all(gap(y, x / x.norm(dim=-1, keepdim=True)) < 1e-6 for x, y in zip(plain, unit, strict=True))
+    with pytest.raises(regraft.RequestError, match="normalize must be"):
+        engine.embed(prompts, "mean", normalize="l2")
+
+
 def test_shapes_and_bad_poolings():
     engine = shared_engine("llama")
     assert engine.embed(ids(3), "mean").shape == (1, 64)
