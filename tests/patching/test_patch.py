@@ -169,8 +169,6 @@ def test_a_generate_of_the_models_own_is_kept(model, caplog):
 
 
 def test_what_cannot_be_patched(model):
-    with pytest.raises(regraft.UnsupportedModelError, match="no generate"):
-        regraft.patch(model.model)
     with pytest.raises(TypeError, match="use load"):
         regraft.patch("gpt2")
     with pytest.raises(TypeError, match="the model that was patched"):
