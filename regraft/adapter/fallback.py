@@ -82,10 +82,11 @@ class FallbackModel:
                 inputs["logits_to_keep"] = len(continuation) + 1
             return outputs_of(self.module, True, **inputs)[len(prompt) - 1 - len(fed) :][: len(continuation)]
 
-    def hidden_states(self, prompt: list[int] | Tensor) -> Tensor:
+    def hidden_states(self, prompt: list[int] | Tensor, token_types: list[int] | None = None) -> Tensor:
+        types = {"token_type_ids": torch.tensor([token_types], device=self.device)} if token_types else {}
         with _evaluating(self._shared):
             body = self.module.get_encoder() if self.is_encoder_decoder else body_of(self.module)
-            return body(**self.inputs(prompt))[0][0]
+            return body(**self.inputs(prompt), **types)[0][0]
 
     def decode(self, prompt: list[int] | Tensor, new_tokens: list[int]) -> Iterator[Tensor]:
         """Yields logits [1, vocabulary]. The caller appends a token to `new_tokens` before it asks for more."""

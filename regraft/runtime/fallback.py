@@ -69,4 +69,5 @@ class FallbackStepper:
         elif isinstance(request, ScoreRequest):
             request.take(request.summary(self._model.logits(prompt, request.targets, request.lengths()[1])))
         elif isinstance(request, EmbedRequest):
-            request.take(request.summary(self._model.hidden_states(prompt)[request.first_wanted :]))
+            states = self._model.hidden_states(prompt, request.prompt.token_types)
+            request.take(request.summary(states[request.first_wanted :]))

@@ -72,6 +72,14 @@ def test_an_encoder_in_fallback():
     assert_embeds(engine, model, [ids(1), ids(30)])
 
 
+@pytest.mark.parametrize("name", ["BertModel", "DebertaV2Model"])
+@torch.no_grad()
+def test_token_types_apply_in_either_mode(name):
+    engine = either_mode(model := encoder(name, type_vocab_size=2))
+    pair = {"input_ids": torch.tensor([ids(5)]), "token_type_ids": torch.tensor([[0, 0, 1, 1, 1]])}
+    assert gap(engine.embed(pair, None)[0], model(**pair)[0][0]) < TOLERANCE
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "jamba"])
 def test_decoders(model_type):
     assert_embeds(shared_engine(model_type), shared_model(model_type), [ids(1), ids(60), ids(60) + ids(2), ids(7)])
