@@ -72,6 +72,14 @@ def test_an_encoder_in_fallback():
     assert_embeds(engine, model, [ids(1), ids(30)])
 
 
+@pytest.mark.parametrize("name", ["BertModel", "DebertaV2Model"])
+@torch.no_grad()
+def test_token_types_apply_in_either_mode(name):
+    engine = either_mode(model := encoder(name, type_vocab_size=2))
+    pair = {"input_ids": torch.tensor([ids(5)]), "token_type_ids": torch.tensor([[0, 0, 1, 1, 1]])}
+    assert gap(engine.embed(pair, None)[0], model(**pair)[0][0]) < TOLERANCE
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "jamba"])
 def test_decoders(model_type):
     assert_embeds(shared_engine(model_type), shared_model(model_type), [ids(1), ids(60), ids(60) + ids(2), ids(7)])
@@ -79,6 +87,15 @@ def test_decoders(model_type):
 
 def test_a_decoder_with_no_head():
     assert_embeds(paged(model := shared_model("llama").model, max_batch_tokens=24), model, [ids(60), ids(7)])
+
+
+def test_normalize():
+    engine, prompts = shared_engine("llama"), [ids(3), ids(8)]
+    for pooling in ("mean", None):
+        plain, unit = (engine.embed(prompts, pooling, normalize=each, progress=False) for each in (False, True))
+        assert all(gap(y, x / x.norm(dim=-1, keepdim=True)) < 1e-6 for x, y in zip(plain, unit, strict=True))
+    with pytest.raises(regraft.RequestError, match="normalize must be"):
+        engine.embed(prompts, "mean", normalize="l2")
 
 
 def test_shapes_and_bad_poolings():
