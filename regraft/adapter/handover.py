@@ -51,8 +51,8 @@ def _take_over(model: Any, inputs: Mapping[str, Any]) -> Handover:
     def loop(model: Any, input_ids: Tensor, **state: Any) -> None:
         if processors := state["logits_processor"]:
             raise RequestError(
-                f"For these inputs, the `generate` of {name} applies a {type(processors[0]).__name__}, which the "
-                "engine does not. Use regraft.patch, and call model.generate."
+                f"the `generate` of {name} applies a {type(processors[0]).__name__} to these inputs, which the "
+                "engine does not; use regraft.patch, and call model.generate"
             )
         loop_only = ("logits_processor", "stopping_criteria", "generation_config")
         taken.append(Handover(model, input_ids, {key: x for key, x in state.items() if key not in loop_only}))

@@ -6,18 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regraft.adapter import compat
 from regraft.adapter.rewrite.twin import twin
 from regraft.cache.step import Step
 from regraft.kernels.operations import EffectCallback
-
-
-def collecting_twin(model: nn.Module) -> Any:
-    """A twin has no hooks, so transformers must not take its own to be in place."""
-    model = twin(model)
-    for module in model.modules():
-        vars(module).pop(compat.captures_outputs.name, None)
-    return model
 
 
 def side_by_side(states: Sequence[Tensor]) -> Tensor:
@@ -35,7 +26,7 @@ def reporting_twin(module: nn.Module, report: Callable[[Tensor], None]) -> Any:
     def after(module: nn.Module, args: tuple, output: Any) -> None:
         Step.current().backend.run(EffectCallback("hidden states", keep), side_by_side(output.hidden_states))
 
-    model = collecting_twin(module)
+    model = twin(module)
     model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"output_hidden_states": True}), with_kwargs=True
     )

@@ -201,8 +201,9 @@ class PagedModel:
         states = None if isinstance(found, MediaRows) else found.states
         source = 1 if states is None else len(states)
         storage, outputs = ProbeStorage(self.backend, 1, max(len(ids), source)), []
+        module = twin(self.module)  # without the user's hooks
         if states is not None:
-            self.write_sources(storage, [states], [storage.table(0)], self.module)
+            self.write_sources(storage, [states], [storage.table(0)], module)
         for start, end in itertools.pairwise([0, len(ids) - 1, len(ids)]):
             _, numbers = verify.fill(storage, [(0, start, end - start)], device, source)
             inputs = {
@@ -212,7 +213,7 @@ class PagedModel:
                 "logit_rows": numbers[-1:] - start,
                 "media": media_input(chunks := [(media, start, end)], fields := fields_of(chunks), device),
             }
-            outputs.append(self.forward(storage, inputs, True, fields=fields))
+            outputs.append(self.forward(storage, inputs, True, module, fields))
         return torch.cat(outputs)[:, : -self.head_input_width or None]
 
     def append_head_input(self) -> int:

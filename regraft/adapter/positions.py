@@ -82,7 +82,7 @@ def adapt_decoder(model: Any, layers: str, run: Callable[[Any, Tensor], Any], id
     """
     parts = layers.split(".")
     for owner in (model.get_submodule(".".join(parts[:end])) for end in range(len(parts) - 1, 0, -1)):
-        if "position_ids" in (names := parameter_names(type(owner))) and "decoder_input_ids" not in names:
+        if "position_ids" in (names := parameter_names(owner)) and "decoder_input_ids" not in names:
             override(owner, "forward", _with_position_ids)
             return False
     calls = functools.partial(_calls_before_layers, model, layers, run)

@@ -123,7 +123,7 @@ class PreparedModel:
             require_quantized(model, self.rewrite.left if self.rewrite else None)
         if original is not None and not self._is_faithful(original, model):
             model, self.rewrite = faithfulness.keep_weights_private(original, self.backend), None
-        self._rewritten = model, self.reason
+        self._rewritten: tuple[Any, str | None] = model, self.reason
         self._finish(adapters or {}, checked, bool(quantization))
         if watch:
             watch.settle(functools.partial(self._try_out, self.unpaged))

@@ -16,7 +16,7 @@ class CachedSource:
     is_written: bool = False
 
     def key(self, page: int) -> bytes:
-        return b"%b %d" % (self.name, page)
+        return repr((self.name, page)).encode()
 
 
 class SourcePages:

@@ -351,9 +351,7 @@ class Engine:
 
     def between_steps(self, work: Callable[[], _Result]) -> _Result:
         """The result of `work`, which runs while no step or update does, with gradients and autocast off."""
-        results: list[_Result] = []
-        self._loop.exclusively(lambda: results.append(work()))
-        return results[0]
+        return self._loop.between_steps(work)
 
     def describe_step(self) -> str:
         """The recorded, fused step as text. Raises UnsupportedModelError, with the reason, if there is none."""

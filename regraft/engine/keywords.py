@@ -31,6 +31,9 @@ class SamplingArgs(TypedDict, total=False):
     no_repeat_ngram_size: int | None
     eos_token_id: int | Sequence[int] | None
     stop_strings: str | Sequence[str] | None
+    num_beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
     logits_processor: Processor | Sequence[Processor] | None
     skip_special_tokens: bool | None
     ignore_eos: bool | None

@@ -15,7 +15,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -30,11 +30,23 @@ from regraft.errors import CheckpointError, RequestError, UnsupportedModelError,
 from regraft.runtime.requests import Request, Row
 from regraft.runtime.stepper import StepDiscarded, Stepper
 
+BEFORE_LOOKING = -1  # as an arrival, it is served by the last look for changes
 POLL = 0.005  # seconds between a waiting caller's looks at its results, while another runs the steps
+
+Result = TypeVar("Result")
 
 _log = logging.getLogger("regraft")
 _arrival: contextvars.ContextVar[int | None] = contextvars.ContextVar("arrival", default=None)
 _loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
+
+
+class TooEarlyError(Exception):
+    """Work that is done ahead of the look for changes has come to a part that takes long."""
+
+
+def require_looked() -> None:
+    if _arrival.get() == BEFORE_LOOKING:
+        raise TooEarlyError
 
 
 def as_arrived(arrival: int) -> contextvars.Context:
@@ -251,6 +263,21 @@ class Loop:
                 self._broken = True
                 self._lock.release()
             raise
+
+    def between_steps(self, work: Callable[[], Result]) -> Result:
+        """What work that leaves the stepper alone returns or raises. Its errors disturb no other call."""
+        outcome: list[Any] = []
+
+        def attempt() -> None:
+            try:
+                outcome.extend([work(), None])
+            except Exception as error:
+                outcome.extend([None, error])
+
+        self.exclusively(attempt)
+        if outcome[1] is not None:
+            raise outcome.pop()
+        return outcome[0]
 
     def _mend(self) -> None:
         self.lifecycle.require_open()

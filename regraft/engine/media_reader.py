@@ -15,14 +15,15 @@ from regraft.adapter.media.inputs import InputRow, placeholders_of, reads_media
 from regraft.adapter.media.rows import MediaRows
 from regraft.adapter.media.sources import Source
 from regraft.engine.lifecycle import AnyStepper
-from regraft.engine.loop import Loop
-from regraft.errors import UnsupportedModelError, describe
+from regraft.engine.loop import Loop, require_looked
+from regraft.errors import RequestError, UnsupportedModelError, describe
 from regraft.layers.lora import selecting
 from regraft.runtime.stepper import Stepper
 from regraft.text.prompts import Prompt
 
 Result = TypeVar("Result")
 Unread = Prompt | str | Callable[[], Prompt | str]  # a conversation's media are read only when their turn comes
+_Batches = dict[tuple[int, str | None], list[MediaRows | Source] | str]  # by the id of each, and the adapter
 
 # `generate` would take these, and the engine's sampler never see them.
 _NOT_INPUTS = {*vars(GenerationConfig()), *inspect.signature(GenerationMixin.generate).parameters, "labels", "cache"}
@@ -36,21 +37,15 @@ class MediaReader:
         self._placeholders = placeholders_of(model)
 
     def with_encoder(self, work: Callable[[MediaEncoder], Result], adapter: str | None = None) -> Result:
-        """What `work` returns or raises. Its errors are not a step's, so they leave other calls as they are."""
-        prepared, outcome = self._stepper.prepared, list[Any]()
+        """What `work` returns or raises."""
+        prepared = self._stepper.prepared
 
-        def attempt() -> None:
-            try:
-                prepared.require_unhooked_media()
-                with selecting(prepared.adapters[adapter] if adapter else None):
-                    outcome.extend([work(prepared.media), None])
-            except Exception as error:
-                outcome.extend([None, error])
+        def with_adapter() -> Result:
+            prepared.require_unhooked_media()
+            with selecting(prepared.adapters[adapter] if adapter else None):
+                return work(prepared.media)
 
-        self._loop.exclusively(attempt)
-        if outcome[1] is not None:
-            raise outcome.pop()
-        return outcome[0]
+        return self._loop.between_steps(with_adapter)
 
     def fault(self, prompt: Prompt) -> str | None:
         """What can be told with no work."""
@@ -90,31 +85,34 @@ class MediaReader:
 
         If the paged steps cannot take the media, the engine goes into fallback mode.
         """
-        read: list[Prompt | str] = []
-        batches: dict[tuple[int, str | None], tuple[Any, list[MediaRows | Source] | str]] = {}
-        for index, (given, adapter) in enumerate(zip(prompts, adapters, strict=True)):
-            prompt = given() if callable(given) else given
-            prompt = check(index, prompt) if callable(given) and isinstance(prompt, Prompt) else prompt
-            if (
-                isinstance(prompt, Prompt)
-                and prompt.inputs
-                and (module := self._stepper.prepared.left_out.get(adapter) if adapter else None)
-            ):
-                prompt = (
-                    f"it has media, and load_adapter cannot apply {adapter!r} to {module}; use PEFT and regraft.wrap"
-                )
-            if isinstance(prompt, Prompt) and (inputs := prompt.inputs) and isinstance(self._stepper, Stepper):
-                key = id(inputs.batch), adapter
-                try:
-                    _, found = batches.get(key) or (None, self._encoded(inputs, adapter))
-                except UnsupportedModelError as error:
-                    self._stepper = self._loop.fall_back(error)
-                    return self.read(prompts, adapters, check)
-                if not callable(given):
-                    batches[key] = inputs, found
-                prompt = found if isinstance(found, str) else self._holding(prompt, found[inputs.row])
-            read.append(self.with_source(prompt) if isinstance(prompt, Prompt) else prompt)
-        return read
+        if any(callable(each) or (isinstance(each, Prompt) and each.inputs) for each in prompts):
+            require_looked()
+        batches: _Batches = {}
+        try:
+            return [
+                # Nothing else holds a conversation's batch, so that its pictures are freed before the next are read.
+                self._read(check(at, prompt) if isinstance(prompt := given(), Prompt) else prompt, adapter, {})
+                if callable(given)
+                else self._read(given, adapter, batches)
+                for at, (given, adapter) in enumerate(zip(prompts, adapters, strict=True))
+            ]
+        except UnsupportedModelError as error:
+            if not isinstance(self._stepper, Stepper):
+                raise
+            self._stepper = self._loop.fall_back(error)
+        return self.read(prompts, adapters, check)
+
+    def _read(self, prompt: Prompt | str, adapter: str | None, batches: _Batches) -> Prompt | str:
+        if isinstance(prompt, str) or (inputs := prompt.inputs) is None:
+            return prompt if isinstance(prompt, str) else self.with_source(prompt)
+        if adapter and (module := self._stepper.prepared.left_out[adapter]):
+            return f"it has media, and load_adapter cannot apply {adapter!r} to {module}; use PEFT and regraft.wrap"
+        if not isinstance(self._stepper, Stepper):
+            return prompt
+        if (key := (id(inputs.batch), adapter)) not in batches:
+            batches[key] = self._encoded(inputs, adapter)
+        found = batches[key]
+        return found if isinstance(found, str) else self._holding(prompt, found[inputs.row])
 
     def _holding(self, prompt: Prompt, found: MediaRows | Source) -> Prompt | str:
         if isinstance(found, Source):
@@ -141,6 +139,8 @@ class MediaReader:
             found = self.with_encoder(encode, adapter)
         except (UnsupportedModelError, MemoryError, torch.OutOfMemoryError):
             raise
+        except RequestError as error:
+            return str(error)
         except Exception as error:
             self._loop.lifecycle.require_open()
             return f"the model cannot read {'it' if inputs.rows == 1 else 'their batch'} ({describe(error)})"

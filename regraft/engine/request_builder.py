@@ -104,10 +104,11 @@ class RequestBuilder:
                 settings.append(ResolvedSampling())
 
         def check(index: int, prompt: Prompt) -> Prompt | str:
-            if prompt.turn and (constraint := settings[index].constraint):
-                prompt = replies.at_content(self._tokenizer, prompt, constraint)
-            more, context = (0, 1) if self._has_encoder else (1, len(prompt))
-            checked = self.reader.check(prompt)
+            constraint = settings[index].constraint if prompt.turn else None
+            checked = self.reader.check(
+                replies.at_content(self._tokenizer, prompt, constraint) if constraint else prompt
+            )
+            more, context = (0, 1) if self._has_encoder else (1, len(checked))
             return self._input_fault(checked, more) or settings[index].refusal(context) or checked
 
         prompts = [check(index, each) if isinstance(each, Prompt) else each for index, each in enumerate(prompts)]

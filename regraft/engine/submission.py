@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from regraft.engine.loop import Loop, as_arrived
+from regraft.engine.loop import BEFORE_LOOKING, Loop, TooEarlyError, as_arrived
 from regraft.errors import RequestError
 from regraft.runtime.requests import GenerateRequest, Request
 from regraft.text.results import Piece
@@ -34,7 +34,9 @@ def before_looking(loop: Loop, work: Callable[[], Result]) -> Callable[[], Resul
     if lifecycle.stepper is None and lifecycle.model is not None:  # it is being rebuilt
         return work
     try:
-        early = as_arrived(-1).run(work)
+        early = as_arrived(BEFORE_LOOKING).run(work)
+    except TooEarlyError:  # a tower would hold up the event loop
+        return work
     except RequestError:  # the input may suit a model that has changed
         early = work()
 

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from regraft.adapter.check.own_model import unwrapped
+from regraft.adapter.checkpoint.processor import processor_of
 from regraft.adapter.checkpoint.tokenizer import tokenizer_of
 from regraft.adapter.lora.modules import base_of
 from regraft.api import wrap
@@ -34,7 +35,7 @@ def patch(model: nn.Module, tokenizer: Any = None, **options: Unpack[EngineKeywo
     before = next((patched for patched in _patches_in(model) if patched.model is base), None)
     if before and before.engine.model is not None and before.options == options:
         if tokenizer is not None:
-            before.engine.tokenizer = tokenizer_of(tokenizer)
+            before.engine.tokenizer, before.engine.processor = tokenizer_of(tokenizer), processor_of(tokenizer)
         return before.engine
     engine = wrap(model, tokenizer, **options)
     unpatch(model)

@@ -27,15 +27,15 @@ class PatchedGenerate(PatchedMethod):
                 if self.engine.is_in_step:
                     raise NotServedError("it comes from a logits processor of another call")
                 require_plain_peft(self.engine.model)
-                require_plain_call(self.model, self._stock, args, kwargs)
+                require_plain_call(self.model, self.stock, args, kwargs)
             except NotServedError as reason:
                 self.note(reason)
             else:
-                host: Any = object.__new__(_host_class(type(self.model)))
+                host: Any = object.__new__(_host_class(self.model.__class__))
                 vars(host).update(vars(self.model), engine_call=_Call(self))
                 del vars(host)[self.name]
                 return host.generate(*args, **kwargs)
-        return self._stock(*args, **kwargs)
+        return self.stock(*args, **kwargs)
 
 
 class _Call:

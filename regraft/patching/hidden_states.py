@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.adapter.hidden_states import collecting_twin, side_by_side
+from regraft.adapter.hidden_states import side_by_side
 from regraft.adapter.prepared_model import PreparedModel
+from regraft.adapter.rewrite.twin import twin
 from regraft.patching.limits import NotServedError
 from regraft.patching.transcript import Transcript
 from regraft.runtime.requests import GenerateRequest
@@ -30,7 +31,7 @@ class HiddenStates:
         self._prepared, ids = prepared, prepared.probe_ids()[None]
         if prepared not in _examples:
             with torch.autocast(ids.device.type, enabled=False):
-                _examples[prepared] = _states(collecting_twin(prepared.unpaged), input_ids=ids)
+                _examples[prepared] = _states(twin(prepared.unpaged), input_ids=ids)
         self._example = _examples[prepared]  # it gives each layer's shape and dtype
         if not self._example or not all(isinstance(x, Tensor) and x.shape[:2] == ids.shape for x in self._example):
             raise NotServedError("the model's hidden states are not a row for each token")
@@ -40,7 +41,7 @@ class HiddenStates:
     ) -> tuple:
         """For each column of new tokens, a [rows, tokens, ...] for each layer. `lengths` are the rows' own."""
         width, longest = transcript.prompts.shape[1], max(lengths)
-        model = collecting_twin(self._prepared.unpaged) if min(lengths) < longest else None
+        model = twin(self._prepared.unpaged) if min(lengths) < longest else None
         widths = [state[0, 0].numel() for state in self._example]
         table = side_by_side(self._example).new_zeros(len(requests), width + longest - 1, sum(widths))
         kept = [request.hidden_states or {} for request in requests]

@@ -23,7 +23,7 @@ class PatchedMethod(Interposed):
         self.engine, self.options, self.model = engine, options, base_of(engine.model)
         super().__init__(self.model, self.name)
         self._logged: set[str] = set()
-        functools.update_wrapper(self, self._stock, updated=())  # type: ignore[arg-type]
+        functools.update_wrapper(self, self.stock, updated=())  # type: ignore[arg-type]
 
     def note(self, reason: NotServedError) -> None:
         if str(reason) not in self._logged:
@@ -34,10 +34,10 @@ class PatchedMethod(Interposed):
         if vars(self.model).get(self.name) is not self:  # a wrapper holds it, and reaches the stock method through it
             return
         if self.was_on_instance:
-            setattr(self.model, self.name, self._stock)
+            setattr(self.model, self.name, self.stock)
         else:
             delattr(self.model, self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model gets the stock method, and so needs no engine and no regraft."""
-        return operator.getitem, ([self._stock], 0)
+        return operator.getitem, ([self.stock], 0)

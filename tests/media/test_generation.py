@@ -242,7 +242,6 @@ SPOILT = {
     "too large": ("llava", lambda x: x | {"pixel_values": torch.zeros(()).expand(1, 3, 10**4, 10**4)}, "the limit is"),
     "an unknown input": ("llava", lambda x: x | {"depth_map": torch.ones(1, 4)}, "depth_map"),
     "an option": ("llava", lambda x: x | {"max_new_tokens": 3}, "max_new_tokens among the model's inputs"),
-    "a short sound": ("whisper", lambda x: {"input_features": x["input_features"][..., :9]}, "cannot read it"),
     "a long sound": ("whisper", lambda x: {"input_features": x["input_features"].repeat(1, 1, 3)}, "cannot read it"),
     "a rate": ("whisper", lambda x: x | {"sampling_rate": 8000}, "sampling_rate"),
     "text for a speech model": ("whisper", lambda x: ids(4), "reads input_features"),

@@ -86,7 +86,9 @@ def test_with_less_room_than_the_beams_need(model_type, limits):
 def test_in_fallback_mode(model_type):
     engine = either_mode(shared_model(model_type), max_requests=7)
     assert engine.report.mode == "fallback"
-    assert_same(engine, shared_model(model_type), max_new_tokens=5)
+    reference = copy.deepcopy(shared_model(model_type))
+    reference.generation_config.use_cache = False  # transformers does not reorder RecurrentGemma's state
+    assert_same(engine, reference, max_new_tokens=5)
 
 
 def test_the_prompt_is_computed_once_and_each_token_once():

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from regraft import torch_compat
+from regraft.adapter import compat
 from regraft.adapter.changes.field_mirror import NOT_MIRRORED, Field
 from regraft.adapter.changes.hook_caller import HookCaller, PackedWeights
 from regraft.adapter.changes.hook_guard import HookGuard
@@ -215,12 +217,15 @@ class HookBridge:
         self._caller, self._copied = caller if present else None, present
 
     def _attach(self, caller: HookCaller, name: str, module: nn.Module, target: nn.Module) -> None:
-        vars(target).update({flags: _table(module, flags) for flags in torch_compat.HOOK_FLAGS})
+        # transformers adds hooks of its own to a tower, which PyTorch can do only to an OrderedDict.
+        vars(target).update({flags: OrderedDict(_table(module, flags)) for flags in torch_compat.HOOK_FLAGS})
+        vars(target).pop(compat.captures_outputs.name, None)  # it must add them again
         for after, table in enumerate(HOOK_TABLES):
             hooks = {key: hook for key, hook in _table(module, table).items() if _is_users(hook)}
             is_packed = hooks and not after and isinstance(target, ParallelLinear) and pre_hooks_of(module)
             weights = PackedWeights(name, module, target) if is_packed else None
-            vars(target)[table] = {key: functools.partial(caller, module, weights, x) for key, x in hooks.items()}
+            bridged = ((key, functools.partial(caller, module, weights, hook)) for key, hook in hooks.items())
+            vars(target)[table] = OrderedDict(bridged)
             if hooks:
                 with_kwargs = not hooks.keys().isdisjoint(vars(target)[torch_compat.HOOK_FLAGS[after]])
                 self._relays[Site(name, bool(after), with_kwargs)] = _Relay(target, table)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from regraft.adapter.rewrite.twin import override
+from regraft.adapter.rewrite.twin import override, own_code
 from regraft.cache.step import Step
 from regraft.torch_compat import tree_flatten, tree_unflatten
 
@@ -54,15 +54,19 @@ def around_layers(model: nn.Module, layers: str, wrap: Callable[[Callable], Call
         override(layer, "__call__", wrap)
 
 
+def parameter_names(module: nn.Module) -> list[str]:
+    """Those that its `forward` spells out."""
+    return _named_parameters(own_code(module))
+
+
 @functools.cache
-def parameter_names(kind: Any) -> list[str]:
-    """Those that the class's `forward` spells out."""
-    _, *parameters = inspect.signature(inspect.unwrap(kind.forward)).parameters.values()
+def _named_parameters(forward: Any) -> list[str]:
+    _, *parameters = inspect.signature(forward).parameters.values()
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
 def by_name(module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(parameter_names(type(module)), args, strict=False)) | kwargs
+    return dict(zip(parameter_names(module), args, strict=False)) | kwargs
 
 
 class Additions:
@@ -98,7 +102,7 @@ def with_additions(original: Callable) -> Callable:
             leaves, structure = tree_flatten(given[place.argument])
             leaves[place.leaf] = step.additions.added(field, leaves[place.leaf])
             given[place.argument] = tree_unflatten(leaves, structure)
-        positional = [given.pop(name) for name in parameter_names(type(self))[: len(args)]]
+        positional = [given.pop(name) for name in parameter_names(self)[: len(args)]]
         return original(self, *positional, *args[len(positional) :], **given)
 
     return call

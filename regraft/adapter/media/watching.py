@@ -62,7 +62,7 @@ class LayerWatcher:
         self._results: dict[int, Any] = {}  # the form of each layer's
         around_layers(model, layers, _watched)
         self._read = {
-            name for each in model.get_submodule(layers).modules() for name in parameter_names(type(each))
+            name for each in model.get_submodule(layers).modules() for name in parameter_names(each)
         }  # all other keywords are meant for another part of the model
         for layer in model.get_submodule(layers).children():
             vars(layer)["watcher"] = self
@@ -105,5 +105,5 @@ class LayerWatcher:
             raise UnsupportedModelError("media change which of its layers run")
         if number == max(self._results):
             raise _LastLayer
-        hidden = given[parameter_names(type(layer))[0]]
+        hidden = given[parameter_names(layer)[0]]
         return tree_map_only(Tensor, lambda _: torch.zeros_like(hidden), self._results[number])
