@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,17 +78,36 @@ def _active(fields: Mapping[str, Any], neutral: Mapping[str, Any]) -> dict[str, 
     return {name: value for name, value in given.items() if value != neutral[name] and not is_off(name, value)}
 
 
-@dataclass(frozen=True)
-class _NoEosBefore:
-    """transformers' two minimum-length processors, without their search of the whole vocabulary at every token."""
+@dataclass(frozen=True, eq=False)
+class _RuledOut:
+    """Rules out some tokens while a row has one of these `lengths`."""
 
-    length: int
-    eos: list[int]
+    tokens: torch.Tensor  # on the host
+    lengths: range
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if input_ids.shape[1] < self.length:
-            scores[:, self.eos] = -math.inf
-        return scores
+        if input_ids.shape[1] not in self.lengths:
+            return scores
+        return scores.index_fill(1, self.tokens[self.tokens < scores.shape[1]].to(scores.device), -math.inf)
+
+
+# These search the whole vocabulary for their tokens at every step, which takes as long as a small model's layers.
+_RULING_OUT: dict[type, Callable[[Any], tuple[Any, range]]] = {
+    hf.MinLengthLogitsProcessor: lambda x: (x.eos_token_id, range(x.min_length)),
+    hf.MinNewTokensLengthLogitsProcessor: lambda x: (x.eos_token_id, range(x.prompt_length_to_skip + x.min_new_tokens)),
+    hf.SuppressTokensLogitsProcessor: lambda x: (x.suppress_tokens, range(sys.maxsize)),
+    hf.SuppressTokensAtBeginLogitsProcessor: lambda x: (
+        x.begin_suppress_tokens,
+        range(x.begin_index, x.begin_index + 1),
+    ),
+}
+
+
+def _quicker(processor: Any) -> Processor:
+    if type(processor) not in _RULING_OUT:
+        return processor
+    tokens, lengths = _RULING_OUT[type(processor)](processor)
+    return _RuledOut(tokens[tokens >= 0].long().cpu(), lengths)
 
 
 @dataclass(frozen=True)
@@ -136,7 +156,7 @@ class ProcessorChain:
                 chain[built_in[0]] = own
             else:
                 chain.append(own)
-        return chain + self._built(self._after_callers(target))
+        return [*map(_quicker, chain), *self._built(self._after_callers(target))]
 
     def _built(self, makers: Mapping[str, Callable[[Any], Processor | None]]) -> list[Processor]:
         made = [make(self.options[name]) for name, make in makers.items() if name in self.options]
@@ -144,6 +164,7 @@ class ProcessorChain:
 
     def _before_callers(self, target: Target) -> dict[str, Callable[[Any], Processor | None]]:
         length, device, eos = len(target.context), target.device, list(self.eos)
+        ends = torch.tensor(eos, dtype=torch.long, device="cpu")
         begin = length + (length <= 1 and "forced_bos_token_id" in self.options)
 
         def on_prompt(kind: Any) -> Callable[[Any], Processor | None]:
@@ -156,8 +177,8 @@ class ProcessorChain:
             "no_repeat_ngram_size": hf.NoRepeatNGramLogitsProcessor,
             "encoder_no_repeat_ngram_size": on_prompt(hf.EncoderNoRepeatNGramLogitsProcessor),
             "bad_words_ids": lambda words: hf.NoBadWordsLogitsProcessor(words, eos or None),
-            "min_length": lambda least: _NoEosBefore(least, eos),
-            "min_new_tokens": lambda least: _NoEosBefore(length + least, eos),
+            "min_length": lambda least: _RuledOut(ends, range(least)),
+            "min_new_tokens": lambda least: _RuledOut(ends, range(length + least)),
             "forced_bos_token_id": hf.ForcedBOSTokenLogitsProcessor,
             "forced_eos_token_id": lambda ids: hf.ForcedEOSTokenLogitsProcessor(length + target.limit, ids, device),
             "remove_invalid_values": lambda _: hf.InfNanRemoveLogitsProcessor(),
@@ -202,6 +223,7 @@ def split_filters(chain: Sequence[Any]) -> tuple[list[Processor], dict[str, Any]
 
 def from_batch(chain: Sequence[Processor], samples: int) -> Factory:
     """Serves single rows with a chain that `generate` has prepared for a whole batch."""
+    chain = list(map(_quicker, chain))
     return lambda target: [_for_row(each, target.index * samples + target.sample, target) for each in chain]
 
 
