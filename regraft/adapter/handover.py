@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import GenerationConfig
 
+from regraft.adapter import compat
 from regraft.errors import RequestError, UnsupportedModelError
 
 _SETTINGS = frozenset(vars(GenerationConfig()))
@@ -22,6 +23,7 @@ class Handover(NamedTuple):
     model: Any
     ids: Tensor
     state: dict[str, Any]
+    eos: frozenset[int]  # if that `generate` chooses them itself, as BLIP's does
 
 
 class _Taken(Exception):
@@ -55,7 +57,9 @@ def _take_over(model: Any, inputs: Mapping[str, Any]) -> Handover:
                 "engine does not; use regraft.patch, and call model.generate"
             )
         loop_only = ("logits_processor", "stopping_criteria", "generation_config")
-        taken.append(Handover(model, input_ids, {key: x for key, x in state.items() if key not in loop_only}))
+        eos = compat.eos_token_tensor(state["generation_config"])
+        rest = {key: value for key, value in state.items() if key not in loop_only}
+        taken.append(Handover(model, input_ids, rest, frozenset(() if eos is None else eos.tolist())))
         raise _Taken
 
     widths = [inputs[key].shape[1] for key in _TOKENS if key in inputs]

@@ -307,9 +307,10 @@ class FallbackStepper:
                 self._put_back(youngest)
             logits = decoding.logits()
             requests = [cast(GenerateRequest, entry.request) for entry in self._batch]
-            if fed == 0 and self._model.is_encoder_decoder:  # its `generate` may start with several tokens
+            if fed == 0:  # an encoder-decoder's `generate` may start with several tokens
+                room = self.max_length - decoding.start * self._model.is_encoder_decoder
                 for request in requests:
-                    request.generation.limit = min(request.generation.limit, self.max_length - decoding.start)
+                    request.generation.follow_generate(room, decoding.eos)
             ready = [row for row, request in enumerate(requests) if len(request.generation.token_ids) == fed]
             wanted = logits if len(ready) == len(requests) else logits[ready]
             choices = choose(wanted, [requests[row].generation for row in ready])

@@ -25,6 +25,8 @@ class SearchBatch:
             self._decoding.select([self._rows[search, tokens[:-1]] for search, tokens in beams])
             self._decoding.append([tokens[-1] for _, tokens in beams])
         logits, self._rows = self._decoding.logits(), {beam: row for row, beam in enumerate(beams)}
+        for search in () if self.depth else searches:
+            search.generation.follow_generate(search.generation.limit, self._decoding.eos)
         ready = [beam for beam in beams if beam[0].steps == self.depth]
         self.depth += 1
         found: dict[BeamSearch, dict[Tokens, Candidates | Exception]] = {}

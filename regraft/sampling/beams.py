@@ -11,6 +11,7 @@ from torch import Tensor
 
 from regraft.sampling import sampler
 from regraft.sampling.generation import Choice, Generation
+from regraft.sampling.resolution import ResolvedSampling
 
 Tokens = tuple[int, ...]
 
@@ -57,11 +58,18 @@ class BeamSearch:
     goes_on = False
 
     def __init__(self, generation: Generation) -> None:
-        self.generation, self.settings = generation, generation.settings
-        self.width = self.settings.num_beams
-        self.candidates_each = max(2, 1 + len(self.settings.eos_token_ids)) * self.width
+        self.generation, self.width = generation, generation.settings.num_beams
         first = [Hypothesis((), _FILLER if number else np.float32(0)) for number in range(self.width)]
         self.state = _State(first, [])
+
+    @property
+    def settings(self) -> ResolvedSampling:
+        return self.generation.settings
+
+    @property
+    def candidates_each(self) -> int:
+        """Enough that `width` of them go on, even if all that can end do."""
+        return max(2, 1 + len(self.settings.eos_token_ids)) * self.width
 
     @property
     def steps(self) -> int:

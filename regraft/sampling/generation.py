@@ -1,6 +1,7 @@
 """The state of one sample while it is generated."""
 
 import copy
+import dataclasses
 import hashlib
 import secrets
 from collections.abc import Sequence
@@ -84,6 +85,12 @@ class Generation:
         self._processors: list[Processor] | None = None
         self._context_array: np.ndarray | None = None
         self._stream: TextStream | None = None
+
+    def follow_generate(self, room: int, eos: frozenset[int]) -> None:
+        """Takes up what the model's own `generate` has decided. The caller's choice of EOS tokens stands."""
+        self.limit, given = min(self.limit, room), self.settings.given
+        if eos and given and given.eos_token_id is None and not given.ignore_eos:
+            self.settings = dataclasses.replace(self.settings, eos_token_ids=eos)
 
     def uniform(self) -> float:
         """The random number in [0, 1) for the next position."""

@@ -1,9 +1,8 @@
 """Published models in float32, against the stock code."""
 
 import copy
-import shutil
-import subprocess
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,16 +20,13 @@ SENTENCES = ["The quick brown fox jumps over the lazy dog.", "Please call me bac
 
 
 @pytest.fixture(scope="module")
-def sounds(tmp_path_factory):
-    if not shutil.which("espeak-ng"):
-        pytest.skip("espeak-ng is not installed")
-    path, spoken = tmp_path_factory.mktemp("speech") / "speech.wav", []
-    for sentence in SENTENCES:
-        subprocess.run(["espeak-ng", "-s", "140", "-w", path, sentence], check=True)
-        with wave.open(str(path)) as file:
-            samples, rate = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15, file.getframerate()
-        spoken.append(np.interp(np.arange(0, len(samples), rate / 16000), np.arange(len(samples)), samples))
-    return [each.astype(np.float32) for each in spoken]
+def sounds():
+    """The sentences as espeak-ng says them, at 16 kHz."""
+    spoken = []
+    for name in ("fox", "call"):
+        with wave.open(str(Path(__file__).parent / "fixtures" / f"{name}.wav")) as file:
+            spoken.append(np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32) / 2**15)
+    return spoken
 
 
 def test_whisper_detects_the_language_and_transcribes(sounds):

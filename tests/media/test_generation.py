@@ -261,3 +261,21 @@ def test_bad_media_are_refused_with_their_index_before_any_step(model_type, spoi
 def test_a_source_that_the_cache_cannot_hold_is_refused():
     with pytest.raises(regraft.RequestError, match="needs 24 tokens of the cache, which holds 16"):
         paged(shared_model("whisper"), cache_tokens=16).generate(request("whisper"))
+
+
+def test_equal_tiles_are_remembered_too():
+    calls, tiles = [], torch.ones(3, 4)
+    tower = towers.Tower("tower", towers.TowerMemory(), lambda: torch.neg, 1e-3)
+    for _ in range(2):
+        assert torch.equal(tower(lambda x: calls.append(x) or -x, (tiles,), {}), -tiles)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_the_eos_token_that_a_models_own_generate_chooses(num_beams):
+    model, inputs = tiny_model("blip"), request("blip")
+    model.config.text_config.sep_token_id = model.generate(**copy.deepcopy(inputs), max_new_tokens=3)[0, -2].item()
+    expected = model.generate(**copy.deepcopy(inputs), max_new_tokens=8, num_beams=num_beams)
+    (completion,) = either_mode(model).generate(inputs, max_new_tokens=8, num_beams=num_beams)
+    assert completion.token_ids == expected[0, inputs["input_ids"].shape[1] - 1 :].tolist()
+    assert num_beams > 1 or completion.finish_reason == "eos"

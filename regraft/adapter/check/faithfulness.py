@@ -58,7 +58,7 @@ def unpaged_outputs(model: Any, ids: Tensor, with_encoder: bool = True) -> Tenso
             states = probe_states(model, ids.device).to(model.dtype)
             return model(**decoder_inputs(ids[None], states), use_cache=False)[0][0]
         if model.config.is_encoder_decoder:
-            return model(input_ids=ids[None], decoder_input_ids=ids[None], use_cache=False)[0][0]
+            return torch.atleast_2d(model(input_ids=ids[None], decoder_input_ids=ids[None], use_cache=False)[0][0])
         return outputs_of(model, model.can_generate(), input_ids=ids[None])
 
 

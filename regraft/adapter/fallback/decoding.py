@@ -28,6 +28,7 @@ class Decoding:
         self._run: Run | None = None
         self._places: list[int] = []  # of the rows, in the run
         self.start = 0  # after a pass: how many tokens the decoder starts with, padding included
+        self.eos = frozenset[int]()  # after a pass: see `Handover`
 
     @property
     def appended(self) -> int:
@@ -65,7 +66,7 @@ class Decoding:
             if len(parts) > 1 and not batching.joins(Job.DECODE, first):
                 return self._each_alone(every)
             self._run = Run(batching.model, join(parts, batching.model.pad_id))
-            self.start = self._run.start
+            self.start, self.eos = self._run.start, self._run.eos
             if self.appended and self._has_repeats() and not self._reorders(self._run):
                 return self._each_alone(every)
         run, found = self._run, []
@@ -102,5 +103,5 @@ class Decoding:
             alone = Decoding(self._batching, [origin])
             alone._tokens = [tokens]
             found.append(alone._catch_up(every))
-            self.start = alone.start
+            self.start, self.eos = alone.start, alone.eos
         return torch.cat(found)

@@ -102,7 +102,7 @@ class FallbackModel:
             return body(**self._arguments(inputs))[0]
 
     def _hidden_states_with_media(self, inputs: Inputs) -> Tensor:
-        model, ids, state = self.hand_over(inputs)
+        model, ids, state, _ = self.hand_over(inputs)
         if model.config.is_encoder_decoder:
             unread = [name for name in inputs.values if name.startswith("decoder_")]
             hidden = None if unread else state["encoder_outputs"][0]
@@ -133,7 +133,7 @@ class Run:
 
     def __init__(self, model: FallbackModel, inputs: Inputs) -> None:
         self._owner, self._has_media = model, inputs.has_media
-        self._model, self._ids, self._state = model.hand_over(inputs)
+        self._model, self._ids, self._state, self.eos = model.hand_over(inputs)
         self._is_encoder_decoder = bool(self._model.config.is_encoder_decoder)
         if len(self._ids) != inputs.rows:
             raise UnsupportedModelError(

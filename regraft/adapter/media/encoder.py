@@ -81,8 +81,8 @@ class MediaEncoder:
         taken = take_over(
             model, {name: self._on_device(x) if isinstance(x, Tensor) else x for name, x in batch.items()}
         )
-        if taken.model is not model:
-            raise UnsupportedModelError("its generate hands the media to an inner language model")
+        if taken.model is not model or taken.eos:
+            raise UnsupportedModelError("its generate chooses an inner language model, or EOS tokens of its own")
         return Prepared(taken.ids, taken.state)
 
     def _on_device(self, tensor: Tensor) -> Tensor:

@@ -132,8 +132,9 @@ class Tower:
         kind = digest(self._name, selected.get(), str(call.structure), *(x for x in plain if isinstance(x, _PLAIN)))
         if not self.memory.in_use or not all(isinstance(leaf, _PLAIN) for leaf in plain):
             return self._whole(run, call, kind).value
-        if len(shares := _shares(call.tensors)) > 1 and self._separable.get(kind, True):
-            return self._by_item(run, call, kind, shares).value
+        has_items = len(shares := _shares(call.tensors)) > 1 and self._separable.get(kind, True)
+        if has_items and (result := self._by_item(run, call, kind, shares)):
+            return result.value
         if (result := self.memory.find(key := digest(kind, *call.tensors))) is not None:
             return _joined([result]).value
         self._keep(key, result := self._whole(run, call, kind))
@@ -152,16 +153,16 @@ class Tower:
         self._checked.add(kind)
         return result
 
-    def _by_item(self, run: Callable[..., _Tree], call: _Tree, kind: bytes, shares: list[int]) -> _Tree:
+    def _by_item(self, run: Callable[..., _Tree], call: _Tree, kind: bytes, shares: list[int]) -> _Tree | None:
+        """None if the call must run whole."""
         items = call.split(lambda tensor: [1] * len(shares) if len(tensor) == len(shares) else shares)
         keys = [digest(kind, *item.tensors) for item in items]
         if kind not in self._separable:
-            # Equal items would hide a tower that mixes them, as some mix the frames of a film.
-            result = run(call) if len(set(keys)) > 1 else None
-            if result is not None:
-                self._separable[kind] = self._can_separate(run, result, items, keys, shares)
-            if result is None or not self._separable[kind]:
-                return self._whole(run, call, kind)
+            if len(set(keys)) == 1:  # equal items would hide a tower that mixes them, as some mix a film's frames
+                return None
+            self._separable[kind] = self._can_separate(run, result := run(call), items, keys, shares)
+            if not self._separable[kind]:
+                return None
             self._checked.add(kind)
             return result
         known = {key: self.memory.find(key) for key in keys}
@@ -172,7 +173,7 @@ class Tower:
                 known |= zip(new, result.split(lambda _: [shares[at] for at in new.values()]), strict=True)
             joined = _joined([known[key] for key in keys])  # type: ignore[misc]
         except (ValueError, RuntimeError):  # the parts of different calls need not fit each other
-            return run(call)
+            return None
         for key in new:
             self._keep(key, known[key])  # type: ignore[arg-type]
         return joined
