@@ -25,7 +25,7 @@ def _plain(key: str) -> str:
 # options of transformers, vLLM and OpenAI's API. "choices" is not, as multiple-choice data sets have that column.
 _OPTIONS = frozenset(map(_plain, {
     *(field.name for field in dataclasses.fields(Sampling) if field.name != "choices"),
-    "max_length", "min_length", "num_beams", "length_penalty", "early_stopping", "typical_p", "bad_words_ids",
+    "max_length", "min_length", "typical_p", "bad_words_ids",
     "suppress_tokens", "sequence_bias", "generation_config", "generation_kwargs",
     "sampling_params", "min_tokens", "best_of", "stop_token_ids", "bad_words", "prompt_logprobs",
     "guided_json", "guided_regex", "guided_choice", "structured_outputs",

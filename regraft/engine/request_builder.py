@@ -80,8 +80,6 @@ class RequestBuilder:
             raise RequestError("tools and template arguments apply only to a conversation. Give a list of messages.")
         else:
             requests, _ = self.generate(prompt, sampling, **fields)
-        if not isinstance(requests[0] if requests else None, GenerateRequest | None):
-            raise RequestError("A beam search knows its output only at the end, so it has no stream. Pass num_beams=1.")
         if len(requests) != 1:
             raise RequestError(f"A stream has one output, and this has {len(requests)}. Use engine.as_completed.")
         requests[0].pieces = []

@@ -251,8 +251,11 @@ class RegraftLM(TemplateLM):
         total = options.pop("max_length", None) or context + new_tokens
         new_tokens = max(total - (context if self.backend == "causal" else 1), 1)
         self._require_room(min(total, self.max_length) if self.backend == "causal" else context)
-        if options.pop("num_beams", 1) != 1:
-            raise RequestError("This task asks for beam search, which the engine does not serve. Use --model hf.")
+        # Under `hf`, a stop sequence ends no beam until all have one, so its answers would differ.
+        if options.setdefault("num_beams", self.engine.model.generation_config.num_beams or 1) != 1:
+            raise RequestError(
+                "This task or checkpoint asks for beam search, which stops otherwise here. Use --model hf."
+            )
         stops = [stop for stop in handle_stop_sequences(options.pop("until"), self.tokenizer.eos_token) if stop]
         if options["do_sample"]:
             options.setdefault("seed", int(torch.randint(1 << 62, ())))  # the harness seeds torch

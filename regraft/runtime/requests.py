@@ -174,6 +174,11 @@ class BeamRequest(Request):
     def first_wanted(self) -> int:
         return self.search.steps
 
+    def last_piece(self) -> Piece:
+        """The only piece of a stream, since any token may change until the search ends."""
+        completion = self.result()
+        return Piece(completion.text, completion.token_ids, completion)
+
     def _result(self) -> Completion:
         completion = self.generation.with_output(self.search.best(self.rank).choices).completion(
             self.cached_tokens or 0

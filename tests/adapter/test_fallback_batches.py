@@ -303,7 +303,7 @@ def test_media_whose_model_is_changed_by_padding():
 
 def test_inputs_that_would_be_lost_are_refused():
     _, engine, requests = with_media("llava")
-    with pytest.raises(regraft.RequestError, match="num_beams is not an input"):
+    with pytest.raises(regraft.RequestError, match="num_beams among the model's inputs"):
         engine.generate(requests[0] | {"num_beams": 2}, max_new_tokens=1)
     _, engine, requests = with_media("fuyu")
     with pytest.raises(regraft.UnsupportedModelError, match="would not depend on image_patches"):

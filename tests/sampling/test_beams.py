@@ -167,10 +167,10 @@ def test_refusals(options, cause):
         shared_engine("llama").generate(ids(3), **options)
 
 
-def test_a_search_has_no_stream_and_its_processors_errors_reach_its_caller():
+def test_a_search_streams_one_piece_and_its_processors_errors_reach_its_caller():
     engine = shared_engine("llama")
-    with pytest.raises(regraft.RequestError, match="no stream"):
-        engine.stream(ids(3), num_beams=2)
+    (piece,) = engine.stream(ids(3), num_beams=2, max_new_tokens=4)
+    assert [piece.token_ids] == stock(shared_model("llama"), ids(3), num_beams=2, max_new_tokens=4)
     with pytest.raises(ZeroDivisionError):
         engine.generate(ids(3), num_beams=2, logits_processor=lambda row, scores: scores + 1 // (5 - row.shape[1]))
     assert_idle(engine)

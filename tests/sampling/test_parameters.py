@@ -63,7 +63,7 @@ def test_one_for_all_one_per_prompt_or_keywords():
     [
         (None, {"temprature": 1}, "'temprature' .did you mean 'temperature'"),
         (None, {"max_tokens": 1}, "'max_tokens' .did you mean 'max_new_tokens'"),
-        (None, {"num_beams": None}, "'num_beams'"),
+        (None, {"num_beam_groups": None}, "'num_beam_groups'"),
         ([Sampling()], {}, "1 Samplings for 2 prompts"),
         ([Sampling(), {}], {}, r"sampling\[1\]"),
         ({"top_k": 1}, {}, "keywords"),

@@ -72,7 +72,7 @@ def test_equal_samplings_share_settings_until_the_config_is_edited():
 @pytest.mark.parametrize(
     ("config", "options", "named"),
     [
-        ({"num_beams": 4}, {}, "num_beams=4"),
+        ({"num_beams": 4, "num_beam_groups": 2}, {}, "num_beam_groups=2"),
         ({"guidance_scale": 2.0}, {}, "guidance_scale"),
         ({"penalty_alpha": 0.6}, {}, "penalty_alpha"),
         ({"token_healing": True}, {}, "token_healing"),
