@@ -10,7 +10,7 @@ import torch
 
 import regraft
 from regraft.errors import describe
-from tests.conform import TOLERANCE, Verdict, main
+from tests.conform import NEW_TOKENS, TOLERANCE, Verdict, main
 from tests.media_zoo import sample_inputs, tiny_model, uncached_logprobs
 
 MODEL_TYPES = Path(__file__).with_name("usable_media.txt").read_text().split()
@@ -26,13 +26,13 @@ def deviation(model, inputs, completion):
 
 
 def check(model_type, seed=0, device="cpu", **options):
-    """Two requests with other media and other lengths, in chunks of five tokens."""
+    """Two requests with other media and other lengths, in chunks of five tokens. The outputs pass any window."""
     model = tiny_model(model_type, seed)
     requests = [sample_inputs(model_type, model, seed + number, question=number) for number in (0, 1)]
     try:
         with warnings.catch_warnings(action="ignore"):
             engine = regraft.wrap(model.to(device), page_size=4, max_batch_tokens=5, **options)
-            completions = engine.generate(requests, max_new_tokens=4, **GREEDY)
+            completions = engine.generate(requests, max_new_tokens=NEW_TOKENS, **GREEDY)
     except (regraft.RequestError, regraft.UnsupportedModelError) as error:
         return Verdict("refused", reason=describe(error).removeprefix("RequestError: Prompts 0, 1: "), error=0)
     report = engine.report

@@ -30,6 +30,11 @@ class _Taken(Exception):
     """Leaves `generate`, whose own code after the loop would want the loop's result."""
 
 
+def decoder_start(config: Any) -> Any:
+    """The first token of an encoder-decoder's output, as its generation config has it."""
+    return config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+
+
 def without_sampling(config: Any) -> GenerationConfig:
     """The fields that decide the first tokens, such as a speech model's languages. The sampler applies the others."""
     fields = {} if config is None else vars(config)

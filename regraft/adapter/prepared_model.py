@@ -313,6 +313,8 @@ class PreparedModel:
             raise UnsupportedModelError(f"its weights are {self.dtype}")
         faithfulness.require_stock_attention(model)
         paged = PagedModel(model, self.backend, self.dtype, self.decoder_vocabulary)
+        if paged.layers and not paged.has_source:
+            faithfulness.require_whole_cache(model, self.probe_ids(), paged.mask_specs)
         if self._may_mix_distant_rows() and paged.has_source:
             raise UnsupportedModelError(
                 "it is an encoder-decoder model with code from outside Hugging Face's libraries"

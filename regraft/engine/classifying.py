@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from regraft.adapter.heads.head import head_of, ignores_token_types, pad_token_of, padded, without_cache
-from regraft.adapter.heads.own_forward import in_eval_mode, whole_model
+from regraft.adapter.heads.own_forward import whole_model
+from regraft.adapter.rewrite.twin import in_eval_mode, reached_from
 from regraft.adapter.token_types import count_token_types
 from regraft.engine.reducing import HELD_TOKENS, StatesRequest
 from regraft.engine.request_builder import RequestBuilder
-from regraft.errors import UnsupportedModelError
+from regraft.errors import RequestError, UnsupportedModelError
 from regraft.text.prompts import Prompt, refuse
 from regraft.text.truncation import TextReader
 
@@ -36,6 +37,8 @@ class Classification:
         self._types, self._ignores_types = count_token_types(model), ignores_token_types(model)
         if model.can_generate():
             raise self._no_head()
+        if type(prompts) is tuple and len(prompts) == 2 and all(isinstance(each, str) for each in prompts):
+            raise RequestError('A pair is {"text": ..., "text_pair": ...}. Give two separate texts as a list.')
         read = reader.read(_without_types(prompts) if self._ignores_types else prompts, pairs=True)
         refuse({index: cause for index, prompt in enumerate(read) if (cause := self._fault(prompt))})
         self.prompts = [self._as_read(prompt) for prompt in read if isinstance(prompt, Prompt)]
@@ -74,7 +77,7 @@ class Classification:
         model = self._between_steps(lambda: whole_model(prepared, self._model, self._head))
 
         def run(prompts: list[Prompt]) -> list[Tensor]:
-            with in_eval_mode(model, self._model):
+            with in_eval_mode(reached_from(model, self._model)):
                 return self._split(model(**self._inputs(prompts), **options), prompts)
 
         for group in self._groups(self._head.ignores_padding and not prepared.hooks.active):
@@ -106,13 +109,15 @@ class Classification:
 
     def _fault(self, prompt: Prompt | str) -> str | None:
         if isinstance(prompt, str):
-            return prompt
+            return prompt.replace(
+                "use engine.chat", "give the text that the tokenizer's apply_chat_template makes of it"
+            )
         if prompt.inputs is not None:
             return "it has media, which classify does not take; give text or token ids"
         if 0 < self._types <= max(prompt.token_types or [0]):
             return f"the tokenizer gives it the token type {max(prompt.token_types or [0])}, which the model lacks"
         cause = self._builder.fault(prompt, 0)
-        return cause and f"{cause}, or pass truncation=True"
+        return cause and f"{cause}, or give text and truncation=True"
 
     def _inputs(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
         """Padded on the right."""

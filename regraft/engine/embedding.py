@@ -18,7 +18,7 @@ from regraft.engine.reducing import StatesRequest
 from regraft.engine.request_builder import RequestBuilder
 from regraft.errors import RequestError, UnsupportedModelError
 from regraft.runtime.requests import EmbedRequest
-from regraft.text.prompts import Prompt, refuse, split_prompts
+from regraft.text.prompts import Prompt
 from regraft.text.truncation import TextReader, Truncation, limit_of
 
 
@@ -28,21 +28,14 @@ class Default(enum.Enum):
     AS_SAVED = "as the checkpoint says"
 
 
-def _checked(builder: RequestBuilder, read: list[Prompt | str]) -> list[Prompt]:
-    refuse({index: cause for index, prompt in enumerate(read) if (cause := builder.fault(prompt, 0))})
-    return read  # type: ignore[return-value]
-
-
 def _untyped(prompt: Prompt | str) -> Prompt | str:
     return Prompt(prompt.token_ids) if isinstance(prompt, Prompt) and prompt.token_types else prompt
 
 
 def cut_requests(builder: RequestBuilder, reader: TextReader, prompts: Any, pooling: str | None) -> list[EmbedRequest]:
-    builder.embed([], pooling)  # it refuses a bad pooling
-    found = zip(items := split_prompts(prompts)[0], reader.read(items), strict=True)
+    found = zip(items := builder.reader.split(prompts)[0], reader.read(items), strict=True)
     # Truncation changes nothing else: with a pooling, a text has no token types.
-    read = _checked(builder, [_untyped(prompt) if isinstance(item, str) else prompt for item, prompt in found])
-    return builder.adopt([EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(read)])
+    return builder.embed_read([_untyped(each) if isinstance(item, str) else each for item, each in found], pooling)
 
 
 class SentenceEncoder:
@@ -89,7 +82,7 @@ class SentenceCall:
     def requests(
         self, prompts: Any, truncation: Any, prompt_name: Any, add_special_tokens: bool
     ) -> list[StatesRequest]:
-        builder, items, prefix = self._builder, split_prompts(prompts)[0], self._prefix(prompt_name)
+        builder, items, prefix = self._builder, self._builder.reader.split(prompts)[0], self._prefix(prompt_name)
         limit = self._recipe.max_seq_length or limit_of(self._tokenizer, builder.prepared.trained_length)
         if truncation is not None:  # only at the caller's own word may a lower max_length change the vectors
             limit = min(limit, builder.reader.max_length or limit)
@@ -105,7 +98,7 @@ class SentenceCall:
                 read[index] = _untyped(prompt) if self._encoder.ignores_types else cause
             elif isinstance(prompt, Prompt) and len(prompt) <= self._skipped:
                 read[index] = f"it has no token to pool after the checkpoint's prompt {prefix!r}"
-        return builder.adopt([StatesRequest(at, x, self._pooling) for at, x in enumerate(_checked(builder, read))])
+        return builder.embed_read(read, self._pooling, StatesRequest)
 
     def reduce(self, ended: list[StatesRequest]) -> Tensor:
         """The vectors of requests that have ended."""

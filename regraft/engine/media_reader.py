@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,8 +11,9 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from regraft.adapter.checkpoint.loading import missing_towers
+from regraft.adapter.handover import decoder_start
 from regraft.adapter.media.encoder import MediaEncoder
-from regraft.adapter.media.inputs import InputRow, placeholders_of, reads_media
+from regraft.adapter.media.inputs import InputRow, count_placeholders, placeholders_of, reads_media
 from regraft.adapter.media.rows import MediaRows
 from regraft.adapter.media.sources import Source
 from regraft.engine.lifecycle import AnyStepper
@@ -19,14 +21,26 @@ from regraft.engine.loop import Loop, require_looked
 from regraft.errors import RequestError, UnsupportedModelError, describe
 from regraft.layers.lora import selecting
 from regraft.runtime.stepper import Stepper
+from regraft.sampling.parameters import Sampling
 from regraft.text.prompts import Prompt
 
 Result = TypeVar("Result")
 Unread = Prompt | str | Callable[[], Prompt | str]  # a conversation's media are read only when their turn comes
 _Batches = dict[tuple[int, str | None], list[MediaRows | Source] | str]  # by the id of each, and the adapter
 
-# `generate` would take these, and the engine's sampler never see them.
-_NOT_INPUTS = {*vars(GenerationConfig()), *inspect.signature(GenerationMixin.generate).parameters, "labels", "cache"}
+_KEYWORDS = {field.name for field in dataclasses.fields(Sampling)}
+_SETTINGS = set(vars(GenerationConfig()))
+# These act only in or after the loop of `generate`, which the engine's own takes the place of.
+_FOR_THE_LOOP = re.compile(r"(return|output|condition)_.*|.*_threshold|labels|cache")
+
+
+def _misplaced(name: str) -> str | None:
+    """Where it belongs, if a key of a processor's output is no input of the model."""
+    if _FOR_THE_LOOP.fullmatch(name) or name in inspect.signature(GenerationMixin.generate).parameters:
+        return "for that, use regraft.patch and the model's own methods"
+    if name in _KEYWORDS:
+        return "give it as a keyword"
+    return "set it in engine.model.generation_config" if name in _SETTINGS else None
 
 
 class MediaReader:
@@ -35,6 +49,7 @@ class MediaReader:
     def __init__(self, loop: Loop, stepper: AnyStepper, model: Any) -> None:
         self._loop, self._stepper, self._model = loop, stepper, model
         self._placeholders = placeholders_of(model)
+        self._has_source = bool(model.config.is_encoder_decoder and model.can_generate())
 
     def with_encoder(self, work: Callable[[MediaEncoder], Result], adapter: str | None = None) -> Result:
         """What `work` returns or raises."""
@@ -50,19 +65,25 @@ class MediaReader:
     def fault(self, prompt: Prompt) -> str | None:
         """What can be told with no work."""
         if prompt.inputs is None:
-            if (main := self._model.main_input_name) != "input_ids" and self._model.config.is_encoder_decoder:
-                return f"{type(self._model).__name__} reads {main}; give the output of engine.processor"
-            if not self._placeholders or self._placeholders.isdisjoint(prompt.token_ids):
-                return self.source_fault(len(prompt)) if self._model.config.is_encoder_decoder else None
-            token = min(self._placeholders.intersection(prompt.token_ids))
-            return f"it has the placeholder {token} and no media; give the processor's whole output"
+            return self._text_fault(prompt)
         if (reason := missing_towers(self._model)) or not reads_media(self._model):
             return f"it has media, and {reason or f'{type(self._model).__name__} reads only text'}"
-        if options := sorted(_NOT_INPUTS.intersection(prompt.inputs.batch)):
-            return f"it has {', '.join(options)} among the model's inputs; give sampling options as keywords"
+        for name in prompt.inputs.batch:
+            if remedy := _misplaced(name):
+                return f"it has {name} among the model's inputs; {remedy}"
         if self._loop.lifecycle.options.ranks > 1:
             return f"it has {', '.join(prompt.inputs.batch)}, and on several ranks the engine reads only text"
         return None
+
+    def _text_fault(self, prompt: Prompt) -> str | None:
+        model = self._model
+        if self._has_source and model.main_input_name != "input_ids":
+            return f"{type(model).__name__} reads {model.main_input_name}; give the output of engine.processor"
+        if self._placeholders and (tokens := self._placeholders.intersection(prompt.token_ids)):
+            return f"it has the placeholder {min(tokens)} and no media; give the processor's whole output"
+        if self._has_source and not isinstance(decoder_start(model.generation_config), int | None):
+            return "the generation config has several decoder_start_token_ids; give each prompt its decoder_input_ids"
+        return self.source_fault(len(prompt)) if self._has_source else None
 
     def source_fault(self, length: int) -> str | None:
         if isinstance(self._stepper, Stepper) and length > (most := self._stepper.max_source_length):
@@ -71,10 +92,9 @@ class MediaReader:
 
     def with_source(self, prompt: Prompt) -> Prompt:
         """For an encoder-decoder's text."""
-        if not self._model.config.is_encoder_decoder or prompt.source is not None or prompt.inputs:
+        if not self._has_source or prompt.source is not None or prompt.inputs:
             return prompt
-        config = self._model.generation_config
-        start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        start = decoder_start(self._model.generation_config)
         text = prompt.token_ids if prompt.embeddings is None else prompt.embeddings
         return dataclasses.replace(prompt, source=Source([start or 0], text))
 
@@ -108,7 +128,9 @@ class MediaReader:
         if adapter and (module := self._stepper.prepared.left_out[adapter]):
             return f"it has media, and load_adapter cannot apply {adapter!r} to {module}; use PEFT and regraft.wrap"
         if not isinstance(self._stepper, Stepper):
-            return prompt
+            ids, named = inputs.batch.get("input_ids"), self._placeholders
+            is_unused = named and ids is not None and not count_placeholders(ids, named)
+            return (_unused(inputs.batch) if is_unused else None) or prompt
         if (key := (id(inputs.batch), adapter)) not in batches:
             batches[key] = self._encoded(inputs, adapter)
         found = batches[key]
@@ -137,18 +159,23 @@ class MediaReader:
 
         try:
             found = self.with_encoder(encode, adapter)
-        except (UnsupportedModelError, MemoryError, torch.OutOfMemoryError):
+        except UnsupportedModelError as error:
+            if "position_ids" not in batch:
+                raise
+            return f"the engine cannot follow its position_ids ({error}); leave them out"
+        except (MemoryError, torch.OutOfMemoryError):
             raise
         except RequestError as error:
             return str(error)
         except Exception as error:
             self._loop.lifecycle.require_open()
             return f"the model cannot read {'it' if inputs.rows == 1 else 'their batch'} ({describe(error)})"
-        if (unused := _media_in(batch)) and all(isinstance(each, MediaRows) and not each.rows for each in found):
-            return f"it has {unused} and no placeholder for them; make it with the model's processor"
-        return found
+        is_unused = all(isinstance(each, MediaRows) and not each.rows for each in found)
+        return (_unused(batch) if is_unused else None) or found
 
 
-def _media_in(batch: Mapping[str, Any]) -> str:
+def _unused(batch: Mapping[str, Any]) -> str | None:
+    """The cause, if a batch whose tokens leave no place for media has some."""
     floats = (name for name, each in batch.items() if isinstance(each, Tensor) and each.is_floating_point())
-    return ", ".join(name for name in floats if name != "attention_mask" and batch[name].numel())
+    media = ", ".join(name for name in floats if name != "attention_mask" and batch[name].numel())
+    return f"it has {media} and no placeholder for them; make it with the model's processor" if media else None

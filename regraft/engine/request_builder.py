@@ -19,7 +19,7 @@ from regraft.sampling.generation import Generation
 from regraft.sampling.parameters import Sampling, given_fields, per_prompt
 from regraft.sampling.resolution import ResolvedSampling, SamplingDefaults
 from regraft.text import chat, joins
-from regraft.text.prompts import ModelLimits, Prompt, PromptReader, refuse, split_prompts
+from regraft.text.prompts import ModelLimits, Prompt, PromptReader, refuse, with_continuations
 
 _Samples = tuple[list[GenerateRequest], bool]
 MAX_SAMPLES_IN_CALL = 1 << 20  # beyond each prompt's first. At about 2 kB each, more would exhaust a small machine
@@ -179,32 +179,27 @@ class RequestBuilder:
             ids = [prompt.token_ids for prompt in self._good(read)]
             return [ScoreRequest(index, Prompt(each[:1]), each[1:]) for index, each in enumerate(ids)], single
 
-        is_empty = isinstance(continuations, list) and not continuations
-        ends, one_end = ([[]], True) if single and is_empty else split_prompts(continuations)
-        if single:
-            items, read = items * len(ends), read * len(ends)
-        elif one_end:
-            ends = ends * len(items)
-        if len(ends) != len(items):
-            raise RequestError(f"There are {len(items)} prompts but {len(ends)} continuations. Give one for each.")
+        pairs, ends, single = with_continuations(list(zip(items, read, strict=True)), single, continuations)
+        items, read = [item for item, _ in pairs], [prompt for _, prompt in pairs]
         targets = [self._continuation(*each) for each in zip(items, read, ends, strict=True)]
         faults = (self._unscorable(*each) for each in zip(read, targets, strict=True))
         refuse({index: cause for index, cause in enumerate(faults) if cause})
         has_inputs = any(prompt.inputs for prompt in self._good(read))
         ready = self._with_media(read, [adapter] * len(read)) if has_inputs else self._good(read)
-        pairs = zip(ready, self._good(targets), strict=True)
-        return [ScoreRequest(at, prompt, end.token_ids) for at, (prompt, end) in enumerate(pairs)], single and one_end
+        scored = enumerate(zip(ready, self._good(targets), strict=True))
+        return [ScoreRequest(at, prompt, end.token_ids) for at, (prompt, end) in scored], single
 
     def embed(self, prompts: Any, pooling: str | None, add_special_tokens: bool = True) -> list[EmbedRequest]:
+        return self.embed_read(self.reader.read(prompts, add_special_tokens)[0], pooling)
+
+    def embed_read(self, read: Sequence[Prompt | str], pooling: str | None, kind: Any = EmbedRequest) -> list[Any]:
+        """As `embed`, for prompts that have been read. `kind` may be a subclass of the request."""
         if pooling not in POOLINGS:
             raise RequestError(f"pooling must be 'mean', 'first', 'last' or None, not {pooling!r}.")
-        read, _ = self.reader.read(prompts, add_special_tokens)
         refuse({index: cause for index, prompt in enumerate(read) if (cause := self._input_fault(prompt, 0))})
-        ready = self._with_media(read, [None] * len(read))
-        refuse(
-            {at: "in fallback mode, embed takes no sound or picture alone" for at, x in enumerate(ready) if not len(x)}
-        )
-        return self.adopt([EmbedRequest(index, prompt, pooling) for index, prompt in enumerate(ready)])
+        ready, no_rows = self._with_media(read, [None] * len(read)), "in fallback mode, embed needs tokens"
+        refuse({index: no_rows for index, prompt in enumerate(ready) if not len(prompt)})
+        return self.adopt([kind(index, prompt, pooling) for index, prompt in enumerate(ready)])
 
     def adopt(self, requests: list[_Request], adapter: str | None = None) -> list[_Request]:
         """Marks requests that have been checked against this engine's model as its own, and gives them the adapter."""
@@ -283,4 +278,6 @@ class RequestBuilder:
 
     def require_head(self) -> None:
         if not self._model.can_generate():
-            raise UnsupportedModelError(f"{type(self._model).__name__} has no language-model head. Use engine.embed.")
+            raise UnsupportedModelError(
+                f"{type(self._model).__name__} has no language-model head. Use engine.embed or engine.classify."
+            )

@@ -3,9 +3,8 @@
 import dataclasses
 from typing import Any
 
-from regraft.errors import RequestError
 from regraft.text import joins
-from regraft.text.prompts import Prompt, refuse, split_prompts
+from regraft.text.prompts import Prompt, refuse, with_continuations
 from regraft.text.truncation import TextReader, Truncation
 
 
@@ -14,26 +13,22 @@ def cut_to_fit(reader: TextReader, prompts: Any, continuations: Any, apart: bool
 
     With `apart`, for an encoder-decoder, each text has the whole limit.
     """
-    items, single = split_prompts(prompts)
+    items, single = reader.reader.split(prompts)
     if continuations is None:
         read = reader.read(items)
         refuse({index: prompt for index, prompt in enumerate(read) if isinstance(prompt, str)})
         return [_ids_of(item, prompt) for item, prompt in zip(items, read, strict=True)], None, single
-    is_empty = isinstance(continuations, list) and not continuations
-    ends, one_end = ([[]], True) if single and is_empty else split_prompts(continuations)
-    items, ends = (items * len(ends), ends) if single else (items, ends * len(items) if one_end else ends)
-    if len(ends) != len(items):
-        raise RequestError(f"There are {len(items)} prompts but {len(ends)} continuations. Give one for each.")
+    items, ends, single = with_continuations(items, single, continuations)
     pairs = [_cut_pair(reader, item, end, apart) for item, end in zip(items, ends, strict=True)]
     refuse({index: pair for index, pair in enumerate(pairs) if isinstance(pair, str)})
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs], single and one_end
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs], single
 
 
 def _ids_of(item: Any, prompt: Prompt | str) -> Any:
     return prompt.token_ids if isinstance(item, str) and isinstance(prompt, Prompt) else item
 
 
-def _to(reader: TextReader, limit: int, **changes: Any) -> TextReader:
+def _limited(reader: TextReader, limit: int, **changes: Any) -> TextReader:
     assert reader.truncation is not None
     return dataclasses.replace(reader, truncation=Truncation("only_first", reader.truncation.side, limit), **changes)
 
@@ -43,9 +38,9 @@ def _cut_pair(reader: TextReader, item: Any, end: Any, apart: bool) -> tuple[Any
     truncation, unlimited = reader.truncation, 1 << 62
     assert truncation is not None
     limit = truncation.limit if apart else unlimited
-    prompt = _to(reader, limit).read([item])[0]
+    prompt = _limited(reader, limit).read([item])[0]
     alone = Prompt([]) if isinstance(end, str | list) and not end else None
-    alone = alone if alone is not None else _to(reader, limit, add_special_tokens=False).read([end])[0]  # type: ignore[assignment]
+    alone = alone if alone is not None else _limited(reader, limit, add_special_tokens=False).read([end])[0]  # type: ignore[assignment]
     if apart or isinstance(prompt, str) or not isinstance(alone, Prompt):
         return _ids_of(item, prompt), _ids_of(end, alone)  # type: ignore[arg-type]
     before = item if isinstance(item, str) else prompt.token_ids
@@ -58,4 +53,4 @@ def _cut_pair(reader: TextReader, item: Any, end: Any, apart: bool) -> tuple[Any
     if (kept[0] < first and not isinstance(item, str)) or (kept[1] < len(targets) and not isinstance(end, str)):
         return truncation.refusal(len(prompt) + len(targets))
     targets = targets[: kept[1]] if truncation.side == "right" else targets[len(targets) - kept[1] :]
-    return _ids_of(item, _to(reader, truncation.limit - kept[1]).read([item])[0]), targets
+    return _ids_of(item, _limited(reader, truncation.limit - kept[1]).read([item])[0]), targets

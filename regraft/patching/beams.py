@@ -34,13 +34,12 @@ class BeamCall(LoopCall):
             length_penalty=config.length_penalty,
             early_stopping=config.early_stopping,
             stopping_criteria=tuple(each for each in self._criteria if type(each) is StopStringCriteria),
-            observer=(lambda *_: None) if wants_scores else None,  # the search keeps what it would be shown
             **self._sampling_fields(),
         )
         self._requests: list[BeamRequest] = self._requests_of(config.num_beams, config.num_return_sequences, settings)
         self._searches = [request.search for request in self._requests[:: config.num_return_sequences]]
         for search in self._searches:
-            search.goes_on = self._as_dict
+            search.outlasts_result, search.keeps_scores = self._as_dict, bool(wants_scores)
 
     def run(self) -> Any:
         with self._engine.submit(self._requests, look_for_changes=False) as submission:

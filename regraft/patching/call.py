@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria
 
 from regraft.adapter.lora.modules import base_of
-from regraft.adapter.media.encoder import MediaEncoder, Prepared
+from regraft.adapter.media.encoder import LoopInputs, MediaEncoder
 from regraft.adapter.media.inputs import reads_media
 from regraft.adapter.media.sources import Source
 from regraft.adapter.prepared_model import PreparedModel
@@ -119,7 +119,7 @@ class LoopCall:
         return prompts  # type: ignore[return-value]
 
     def _read_media(self, rows: range, inputs: dict[str, Any]) -> list[Prompt]:
-        kind, prepared = frozenset(inputs), Prepared(self._input_ids, inputs)
+        kind, prepared = frozenset(inputs), LoopInputs(self._input_ids, inputs)
         found = with_encoder(self._builder, kind, lambda encoder: encoder.rows_of(prepared, rows))
         for each in found:
             if isinstance(each, Source) and (cause := self._builder.media.source_fault(len(each))):

@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationConfig
 
 from regraft.adapter.check import verify
-from regraft.adapter.check.faithfulness import unpaged_outputs, wide_twin
+from regraft.adapter.check.faithfulness import forgetting, unpaged_outputs, wide_twin
 from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.probe import quiet_about_kernels
 from regraft.adapter.paged_model import PagedModel
@@ -42,7 +42,4 @@ def _compare(model: Any, paged: PagedModel, ids: torch.Tensor, count: int) -> st
     expected = torch.stack([unpaged_outputs(model, tokens)[-_NEW_TOKENS - 1 : -1] for tokens in distinct])[which]
     for row, logits in zip(expected, torch.stack(output.logits, 1), strict=True):
         verify.require_same_outputs("generate", logits, row, paged.rounded)
-    kept = {getattr(layer, "sliding_window", None) or 0 for layer in getattr(output.get("cache"), "layers", ())} - {0}
-    if forgotten := kept - {mask_spec.window or mask_spec.chunk for mask_spec in paged.mask_specs}:
-        return f"the model's cache keeps {min(forgotten)} tokens, and its forward pass attends to more"
-    return None
+    return forgetting(output.get("cache"), paged.mask_specs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from regraft.adapter.changes.watch import ModelWatch
-from regraft.adapter.media.encoder import Prepared, stock_passes
+from regraft.adapter.media.encoder import LoopInputs, stock_passes
 from regraft.adapter.paged_model import outputs_of
 from regraft.adapter.rewrite.twin import twin
 
@@ -41,7 +41,7 @@ class Transcript:
     def filled(self, model: Any, cache: Any) -> Any:
         model = twin(model)  # hooks that came after the call have no part in its cache
         if self.media is not None:
-            stock_passes(model, Prepared(self.prompts, self.media | {"cache": cache}), self.new_tokens)
+            stock_passes(model, LoopInputs(self.prompts, self.media | {"cache": cache}), self.new_tokens)
             return cache
         model.generation_config = GenerationConfig()
         name, inputs = self._inputs(model, slice(None))

@@ -8,14 +8,16 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from regraft.adapter.fallback import FallbackModel
 from regraft.adapter.fallback.batching import Batching, Job
 from regraft.adapter.fallback.decoding import Decoding
 from regraft.adapter.fallback.inputs import ONE_BY_ONE, Inputs, Origin, join, lay_out
+from regraft.adapter.media.inputs import count_placeholders, placeholders_of
 from regraft.adapter.prepared_model import PreparedModel
-from regraft.errors import RequestError
+from regraft.errors import RequestError, describe
 from regraft.layers.lora import selecting
 from regraft.options import EngineOptions
 from regraft.runtime.counters import Counters
@@ -23,7 +25,9 @@ from regraft.runtime.fallback_beams import SearchBatch
 from regraft.runtime.requests import BeamRequest, GenerateRequest, PrefillRequest, Request, Row, ScoreRequest
 from regraft.runtime.speculation.setup import refuse_speculation
 from regraft.sampling.sampler import choose
+from regraft.text.prompts import refusal
 
+_BAD_INPUT = (ValueError, RuntimeError, IndexError, TypeError)
 _REQUESTS = 128
 _PASS_TOKENS = {Job.DECODE: 8192, Job.SCORE: 1024, Job.EMBED: 2048}  # with padding. Scoring keeps each one's logits
 _DEVICE_PASS_TOKENS = {Job.DECODE: 8192, Job.SCORE: 4096, Job.EMBED: 16384}  # an accelerator idles on fewer
@@ -35,12 +39,22 @@ _WINDOW = 1024  # the waiting requests among which a batch is chosen
 _PASS_COST = 64  # of one more forward pass, in tokens of padding
 
 
+def _as_refusal(error: Exception, indices: list[int]) -> Exception:
+    """For media that the model's own code has rejected."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return error
+    cause = str(error) if isinstance(error, RequestError) else f"the model cannot read it ({describe(error)})"
+    return refusal(dict.fromkeys(indices, cause))
+
+
 @dataclass(eq=False)
 class _Shared:
     """The inputs of all requests that have one prompt, or rows of one processor's output."""
 
     given: object  # kept alive, since it is found by its id
     inputs: Inputs
+    # Only equal counts are joined. A model counts them over its batch, so one too many could hide one too few.
+    placeholders: int = 0
 
 
 @dataclass(eq=False)
@@ -63,7 +77,7 @@ class _Entry:
             self.job,
             isinstance(self.request, PrefillRequest) or type(self.request),
             self.request.adapter,
-            self.origin.inputs.form,
+            (self.origin.inputs.form, self.shared.placeholders),
         )
 
     @functools.cached_property
@@ -164,7 +178,8 @@ class FallbackStepper:
     def _inputs_of(self, request: Request) -> tuple[Job, _Shared]:
         prompt, has_encoder = request.prompt, self._model.is_encoder_decoder
         if isinstance(request, ScoreRequest) and prompt.inputs is None:
-            after, labels = ([], request.targets) if has_encoder else (request.targets, None)
+            fed = request.targets[: request.lengths()[1] - len(prompt)]  # the last may have no position
+            after, labels = ([], request.targets) if has_encoder else (fed, None)
             types = prompt.token_types and prompt.token_types + prompt.token_types[-1:] * len(after)
             return Job.SCORE, _Shared(None, Inputs.of_text(prompt.token_ids + after, False, types, labels))
         job = Job.DECODE if request.head else Job.EMBED
@@ -175,7 +190,9 @@ class FallbackStepper:
                 inputs = Inputs.of_text(text, request.head and not has_encoder, prompt.token_types)
             else:
                 inputs = Inputs.of_media(prompt.inputs.batch, prompt.inputs.rows, not has_encoder)
-            shared = self._shared[id(given), job] = _Shared(given, inputs)
+            ids = inputs.values.get("input_ids") if inputs.has_media else None
+            count = 0 if ids is None else count_placeholders(ids, placeholders_of(self._model.source))
+            shared = self._shared[id(given), job] = _Shared(given, inputs, count)
         return job, shared
 
     def _choose_batch(self) -> list[Request]:
@@ -270,12 +287,17 @@ class FallbackStepper:
         return len(self._batch) > 1 and self._batch[0].origin.inputs.rows == 1
 
     def _blame(self, error: Exception) -> None:
-        open_entries, self._decoding = [entry for entry in self._batch if not entry.request.done], None
+        open_entries, first = [entry for entry in self._batch if not entry.request.done], self._batch[0]
+        is_first_pass = not (self._decoding and self._decoding.start) and not (self._searches and self._searches.depth)
+        self._decoding = None
         if self._can_split():
             for entry in open_entries:
                 entry.most_rows = len(self._batch) // 2
             self._put_back(open_entries)
         else:
+            media_are_suspect = first.origin.inputs.has_media and is_first_pass and not self._model.is_hooked
+            if media_are_suspect and isinstance(error, _BAD_INPUT):
+                error = _as_refusal(error, [entry.request.index for entry in open_entries])
             for entry in open_entries:
                 entry.request.error = error
         self._batch = []

@@ -55,7 +55,8 @@ class BeamSearch:
     """
 
     # Whether the beams leave a trail and go on after the result is settled, as in transformers while a batch runs.
-    goes_on = False
+    outlasts_result = False
+    keeps_scores = False  # whether the trail has every beam's logits and scores
 
     def __init__(self, generation: Generation) -> None:
         self.generation, self.width = generation, generation.settings.num_beams
@@ -119,8 +120,8 @@ class BeamSearch:
             finished = _best(finished + ending, self.width)
             settled_at = length if all(ends) or not self._may_improve(running[0], finished, length) else None
         step = _Step(running, [found[beam.tokens].observed for beam in state.running])
-        has_ended = length >= self.generation.limit if self.goes_on else settled_at is not None
-        return _State(running, finished, (*state.trail, step) if self.goes_on else (), settled_at, has_ended)
+        has_ended = length >= self.generation.limit if self.outlasts_result else settled_at is not None
+        return _State(running, finished, (*state.trail, step) if self.outlasts_result else (), settled_at, has_ended)
 
     def _may_improve(self, best: Hypothesis, finished: list[Hypothesis], length: int) -> bool:
         penalty, early_stopping = self.settings.length_penalty, self.settings.early_stopping
@@ -166,7 +167,7 @@ def candidates(logits: Tensor, beams: Sequence[tuple[BeamSearch, Tokens]]) -> li
         count, wanted = search.candidates_each, search.settings.top_logprobs
         likeliest = dict(zip(map(int, top_ids[:wanted]), top_values, strict=False)) or None
         choices = [Choice(int(token), logprob, likeliest) for token, logprob in zip(tokens, logprobs, strict=True)]
-        observed = (raw[row].clone(), scores[row].clone()) if search.settings.observer else None
+        observed = (raw[row].clone(), scores[row].clone()) if search.keeps_scores else None
         return Candidates(choices[:count], values[:count], keys[:count], observed)
 
     return [of_row(row, search) for row, (search, _) in enumerate(beams)]

@@ -187,7 +187,10 @@ def _refuse_unknown(names: Iterable[str]) -> None:
             close = [_OTHER_NAMES[name]] if name in _OTHER_NAMES else difflib.get_close_matches(name, _RULES, 1, 0.75)
             unknown.append(f"{name!r} (did you mean {close[0]!r}?)" if close else repr(name))
     if unknown:
-        raise RequestError(f"Unknown sampling option {', '.join(unknown)}. The options are {', '.join(_RULES)}.")
+        raise RequestError(
+            f"Unknown sampling option {', '.join(unknown)}. The options are {', '.join(_RULES)}. "
+            "Other settings go in engine.model.generation_config, and a model's inputs in the prompt's mapping."
+        )
 
 
 def per_prompt(

@@ -130,6 +130,8 @@ class ProcessorChain:
         includes_filters = do_sample and bool(rare or "watermarking_config" in options or has_beams)
         if includes_filters:
             options |= rare | _active(fields, _FILTERS)
+        if has_beams and fields.get("renormalize_logits"):  # with one beam it changes no choice
+            options["renormalize_logits"] = True
         return cls(options, eos, vocab_size, includes_filters, max(len(eos) + 1, 2) if has_beams else 1)
 
     @property
@@ -201,6 +203,7 @@ class ProcessorChain:
             "epsilon_cutoff": keeping(hf.EpsilonLogitsWarper),
             "eta_cutoff": keeping(functools.partial(hf.EtaLogitsWarper, device=target.device)),
             "watermarking_config": lambda config: config.construct_processor(self.vocab_size, target.device),
+            "renormalize_logits": lambda _: hf.LogitNormalization(),
         }
 
 

@@ -19,6 +19,7 @@ from regraft.errors import RequestError, describe
 from regraft.text import model_inputs
 
 _EMPTY = "it is empty; give at least one token"
+NO_TOKENIZER = "it is text, but the engine has no tokenizer; give token ids, or one to regraft.wrap"
 _KINDS = "give a string, token ids or a float tensor of embeddings"
 # What a tokenizer can add about its input_ids. No model reads these.
 _DESCRIPTIONS = (
@@ -85,8 +86,11 @@ class ModelLimits:
 
 def refuse(causes: Mapping[int, str]) -> None:
     """Raises one error for all the bad prompts of a call, if there are any."""
-    if not causes:
-        return
+    if causes:
+        raise refusal(causes)
+
+
+def refusal(causes: Mapping[int, str]) -> RequestError:
     groups: dict[str, list[int]] = {}
     for index in sorted(causes):
         groups.setdefault(causes[index], []).append(index)
@@ -97,7 +101,7 @@ def refuse(causes: Mapping[int, str]) -> None:
         lines.append(f"{'Prompts' if len(indices) > 1 else 'Prompt'} {shown}{more}: {cause.removesuffix('.')}.")
     if len(groups) > _CAUSES_SHOWN:
         lines.append(f"In all, {len(causes)} prompts are at fault; this error's `indices` lists them.")
-    raise RequestError("\n".join(lines), sorted(causes))
+    return RequestError("\n".join(lines), sorted(causes))
 
 
 def in_order(items: Any, what: str) -> list[Any]:
@@ -201,12 +205,29 @@ def too_long(tokenizer: Any, text: str, max_length: int | None) -> str | None:
     return None
 
 
+def unencodable(text: str, error: Exception) -> str:
+    """The cause, for a text on which the tokenizer has failed."""
+    if re.search("[\ud800-\udfff]", text):
+        return "it is not valid Unicode (it has a lone surrogate); check the encoding that it was read with"
+    return f"the tokenizer cannot encode it ({describe(error)})"
+
+
+def with_continuations(items: list[Any], single: bool, continuations: Any) -> tuple[list[Any], list[Any], bool]:
+    """Equally many prompts and continuations, with a lone one repeated; and whether there was one of each."""
+    is_empty = isinstance(continuations, list) and not continuations
+    ends, one_end = ([[]], True) if single and is_empty else split_prompts(continuations)
+    items, ends = (items * len(ends), ends) if single else (items, ends * len(items) if one_end else ends)
+    if len(ends) != len(items):
+        raise RequestError(f"There are {len(items)} prompts but {len(ends)} continuations. Give one for each.")
+    return items, ends, single and one_end
+
+
 class PromptReader:
     """Reads the prompts of one model."""
 
     def __init__(self, tokenizer: Any, limits: ModelLimits) -> None:
         self._tokenizer, self._limits, self.max_length = tokenizer, limits, limits.max_length
-        self._zeros_change_nothing = functools.cache(limits.zeros_change_nothing)
+        self.zeros_change_nothing = functools.cache(limits.zeros_change_nothing)
         self._batch: tuple[Any, dict[str, Any], dict[int, str]] = (None, {}, {})  # the last, with its bad rows
 
     def split(self, prompts: Any) -> tuple[list[Any], bool]:
@@ -248,7 +269,7 @@ class PromptReader:
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[Prompt | str]:
         if self._tokenizer is None or not texts:
-            return ["it is text, but the engine has no tokenizer; give token ids, or one to regraft.wrap"] * len(texts)
+            return [NO_TOKENIZER] * len(texts)
         try:
             causes = [too_long(self._tokenizer, text, self.max_length) for text in texts]
             # Not verbose: the engine has its own limit on length, and its own message.
@@ -262,9 +283,7 @@ class PromptReader:
         except Exception as error:
             if len(texts) > 1:
                 return [self._encode([text], add_special_tokens)[0] for text in texts]
-            if re.search("[\ud800-\udfff]", texts[0]):
-                return ["it is not valid Unicode (it has a lone surrogate); check the encoding that it was read with"]
-            return [f"the tokenizer cannot encode it ({describe(error)})"]
+            return [unencodable(texts[0], error)]
 
     def _read_one(self, item: Any) -> Prompt:
         if isinstance(item, _Row):
@@ -332,7 +351,7 @@ class PromptReader:
             return False
         if value is None or 0 in values.shape:
             return True
-        return _is_array(values) and self._zeros_change_nothing(name) and not values.any()
+        return _is_array(values) and self.zeros_change_nothing(name) and not values.any()
 
     def _read_mapping(self, item: Mapping[Any, Any]) -> Prompt:
         if "role" in item:
@@ -351,6 +370,7 @@ class PromptReader:
             raise _BadPromptError(
                 f"it is a float tensor of shape {list(embeddings.shape)}; "
                 f"give embeddings as [tokens, {self._limits.hidden_size}], and token ids as integers"
+                + ("; sound and pictures go through engine.processor" if self._limits.main_inputs else "")
             )
         if not embeddings.isfinite().all():
             raise _BadPromptError("its embeddings hold NaN or infinity; check how they were computed")

@@ -3,18 +3,16 @@
 The tokenizer itself is never asked to cut. A fast one keeps that as a setting, which would reach other threads' calls.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from regraft.errors import RequestError, describe
-from regraft.text.prompts import Prompt, PromptReader, split_prompts, too_long
+from regraft.errors import RequestError
+from regraft.text.prompts import NO_TOKENIZER, Prompt, PromptReader, too_long, unencodable
 
 Texts = tuple[str] | tuple[str, str]
 
 _STRATEGIES = ("longest_first", "only_first", "only_second")
-_NO_TOKENIZER = "it is text, but the engine has no tokenizer; give token ids, or one to regraft.wrap"
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class TextReader:
 
     def read(self, prompts: Any, pairs: bool = False) -> list[Prompt | str]:
         """Each prompt, or in its place the cause of its being bad."""
-        items = [prompts] if pairs and is_pair(prompts) else split_prompts(prompts)[0]
+        items = [prompts] if pairs and is_pair(prompts) else self.reader.split(prompts)[0]
         read: dict[int, Prompt | str] = {}
         texts: dict[int, dict[int, Texts]] = {1: {}, 2: {}}  # a tokenizer takes one kind at a time
         others = {}
@@ -95,7 +93,7 @@ class TextReader:
     def encode(self, batch: list[Texts]) -> list[Prompt | str]:
         """All are single texts, or all are pairs."""
         if self.tokenizer is None or not batch:
-            return [_NO_TOKENIZER] * len(batch)
+            return [NO_TOKENIZER] * len(batch)
         try:
             causes = [None if self.truncation else self._far_too_long(texts) for texts in batch]
             batch = [("",) * len(texts) if cause else texts for texts, cause in zip(batch, causes, strict=True)]  # type: ignore[misc]
@@ -112,9 +110,7 @@ class TextReader:
         except Exception as error:
             if len(batch) > 1:
                 return [self.encode([texts])[0] for texts in batch]
-            if re.search("[\ud800-\udfff]", "".join(batch[0])):
-                return ["it is not valid Unicode (it has a lone surrogate); check the encoding that it was read with"]
-            return [f"the tokenizer cannot encode it ({describe(error)})"]
+            return [unencodable("".join(batch[0]), error)]
 
     def count(self, text: str) -> int:
         """The tokens of a text, without special ones."""
@@ -131,7 +127,8 @@ class TextReader:
                 return kept
             dropped = {*truncation.dropped(places[:first], kept[0]), *truncation.dropped(places[first:], kept[1])}
             ids, types = ([x for place, x in enumerate(row) if place not in dropped] for row in (ids, types))
-        return Prompt(ids, token_types=types if any(types) else None) if ids else "it is empty; give at least one token"
+        counts = any(types) or (types and not self.reader.zeros_change_nothing("token_type_ids"))
+        return Prompt(ids, token_types=types if counts else None) if ids else "it is empty; give at least one token"
 
     def _unless_too_long(self, prompt: Prompt | str) -> Prompt | str:
         if self.truncation and isinstance(prompt, Prompt) and len(prompt) > self.truncation.limit:

@@ -318,5 +318,11 @@ def test_a_speech_models_own_first_tokens_and_long_audio():
         )
     expected = model.generate(**requests[0], max_new_tokens=3, return_dict_in_generate=True).sequences[0].tolist()
     assert engine.generate(requests[0], max_new_tokens=3, temperature=0)[0].token_ids == expected[3:]
-    with pytest.raises(regraft.UnsupportedModelError, match="WhisperTimeStampLogitsProcessor"):
+    with pytest.raises(regraft.RequestError, match="WhisperTimeStampLogitsProcessor"):
         engine.generate({"input_features": requests[0]["input_features"].repeat(1, 1, 2)}, max_new_tokens=3)
+
+
+def test_a_prompt_of_one_token_does_not_go_on_from_the_last_requests_state():
+    engine = either_mode(model := tiny_model("recurrent_gemma"))
+    for prompt in ([5, 9, 11], [7]):
+        assert_matches(engine, model, [prompt])

@@ -65,8 +65,7 @@ def test_minilm():
 
 def test_flan_t5():
     name, text = "google/flan-t5-small", "translate English to German: The house is small."
-    with pytest.warns(UserWarning, match="encoder-decoder"):
-        engine = regraft.load(name, device="cpu")
+    engine = regraft.load(name, device="cpu", strict=True)
     stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
     out = stock.generate(
         **engine.tokenizer(text, return_tensors="pt"),

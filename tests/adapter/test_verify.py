@@ -29,7 +29,9 @@ def use_default_scale(patch):
 
 def change_reach(change):
     def plant(patch):
-        faulty = lambda pages, scoring, mask_spec: PagedAttention(pages, scoring, change(mask_spec))  # noqa: E731
+        def faulty(pages, scoring, mask_spec, bias):
+            return PagedAttention(pages, scoring, change(mask_spec), bias)
+
         patch.setattr(paged_backend, "PagedAttention", faulty)
 
     return plant

@@ -189,3 +189,8 @@ def test_published_classifiers(name, head):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     for logits, pair in zip(paged(model, tokenizer).classify(PAIRS, progress=False), PAIRS, strict=True):
         assert gap(logits, model(**tokenizer(**pair, return_tensors="pt")).logits[0]) < TOLERANCE
+
+
+def test_a_bare_pair_is_not_taken_for_two_texts():
+    with pytest.raises(regraft.RequestError, match="text_pair"):
+        regraft.wrap(tiny_encoder("bert", SEQUENCE)).classify(("query", "passage"))

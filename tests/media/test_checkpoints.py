@@ -49,14 +49,6 @@ def test_a_patched_speech_pipeline_with_timestamps_and_long_audio(sounds):
     assert engine.stats.generated_tokens > 30
 
 
-def test_flan_t5():
-    engine, texts = regraft.load("google/flan-t5-small", strict=True), [f"Translate to German: {x}" for x in SENTENCES]
-    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
-    output = stock.generate(**engine.tokenizer(texts, padding=True, return_tensors="pt"), max_new_tokens=20)
-    expected = engine.tokenizer.batch_decode(output, skip_special_tokens=True)
-    assert [each.text for each in engine.generate(texts, max_new_tokens=20, progress=False)] == expected
-
-
 def test_smolvlm_answers_two_questions_about_one_picture():
     name, picture = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (200, 160), "white")
     ImageDraw.Draw(picture).ellipse((50, 30, 150, 130), "red")

@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import regraft
 from regraft.adapter.media import towers
@@ -243,6 +244,9 @@ SPOILT = {
     "an unknown input": ("llava", lambda x: x | {"depth_map": torch.ones(1, 4)}, "depth_map"),
     "an option": ("llava", lambda x: x | {"max_new_tokens": 3}, "max_new_tokens among the model's inputs"),
     "a long sound": ("whisper", lambda x: {"input_features": x["input_features"].repeat(1, 1, 3)}, "cannot read it"),
+    "timestamps": ("whisper", lambda x: x | {"return_token_timestamps": True}, "use regraft.patch"),
+    "a setting": ("t5", lambda x: x | {"forced_bos_token_id": 5}, "generation_config"),
+    "positions": ("llava", lambda x: x | {"position_ids": x["input_ids"] * 0}, "its position_ids"),
     "a rate": ("whisper", lambda x: x | {"sampling_rate": 8000}, "sampling_rate"),
     "text for a speech model": ("whisper", lambda x: ids(4), "reads input_features"),
 }
@@ -279,3 +283,59 @@ def test_the_eos_token_that_a_models_own_generate_chooses(num_beams):
     (completion,) = either_mode(model).generate(inputs, max_new_tokens=8, num_beams=num_beams)
     assert completion.token_ids == expected[0, inputs["input_ids"].shape[1] - 1 :].tolist()
     assert num_beams > 1 or completion.finish_reason == "eos"
+
+
+def test_a_tower_that_drops_its_padding_never_gives_one_item_the_rows_of_another():
+    def unpadded(items):
+        return items[items[:, :, 0] > 0]
+
+    tower, items = towers.Tower("tower", towers.TowerMemory(), lambda: unpadded, 1e-3), torch.rand(4, 6, 2) + 1
+    items[3, 4:] = 0
+    for numbers in ([0, 1], [2, 3], [3, 2], [2], [0, 1]):
+        assert torch.equal(tower(unpadded, (items[numbers],), {}), unpadded(items[numbers]))
+
+
+def test_a_prompt_that_ends_inside_a_picture_with_several_axes_is_refused():
+    inputs = request("qwen2_vl")
+    end = (inputs["input_ids"][0] == PLACEHOLDER).nonzero().max() + 1
+    cut = inputs | {name: inputs[name][:, :end] for name in (*TOKENS, "mm_token_type_ids")}
+    with pytest.raises(regraft.RequestError, match="ends inside a picture"):
+        shared_engine("qwen2_vl").generate(cut)
+
+
+def test_a_model_whose_own_answer_depends_on_padding_stays_paged():
+    model, requests = shared_model("llama4"), [request("llama4", seed, seed) for seed in (0, 1)]
+    assert_matches(paged(model), model, requests, given=batched("llama4", model, requests))
+
+
+@pytest.mark.filterwarnings("ignore:regraft runs")
+def test_bad_media_in_fallback_mode_are_refused_with_their_index():
+    engine, good = regraft.wrap(shared_model("mistral_large4")), request("mistral_large4")
+    tokens = good["input_ids"]
+    few, many = tokens.clone(), tokens.clone()
+    few[0, 4], many[0, 2] = 7, PLACEHOLDER
+    none = tokens.masked_fill(tokens == PLACEHOLDER, 7)
+    for spoilt in ([few, many], [none]):
+        with pytest.raises(regraft.RequestError) as error:
+            engine.generate([good, *(good | {"input_ids": each} for each in spoilt)], max_new_tokens=2, progress=False)
+        assert error.value.indices == [1]
+
+
+@pytest.mark.parametrize("model_type", ["llava", "whisper"])
+def test_truncation_leaves_a_processors_output_as_it_is(model_type):
+    engine, inputs = shared_engine(model_type), batched(model_type, shared_model(model_type), [request(model_type)] * 2)
+    assert torch.equal(engine.embed(inputs, "mean", truncation=True), engine.embed(inputs, "mean"))
+    assert engine.score(inputs, [[7, 8], [9]], truncation=True) == engine.score(inputs, [[7, 8], [9]])
+
+
+def test_an_encoder_decoder_with_no_head_embeds():
+    model = shared_model("bart").model
+    with torch.no_grad():
+        expected = model.encoder(**text(5))[0][0]
+    assert gap(either_mode(model).embed(ids(5), None)[0], expected) < TOLERANCE
+
+
+def test_a_model_that_neither_reads_nor_writes_text_is_refused():
+    config = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+    with pytest.raises(regraft.UnsupportedModelError, match="does not read tokens"):
+        regraft.patch(transformers.ViTModel(config))

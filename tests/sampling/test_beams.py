@@ -138,6 +138,14 @@ def test_sampled_beams_are_drawn_as_transformers_draws_them():
     assert max(abs(ours[token] - theirs[token]) for token in ours | theirs) < 0.08 * count
 
 
+def test_renormalize_logits():
+    model = copy.deepcopy(media.shared_model("marian"))
+    prompts, plain = [media.request("marian", seed) for seed in range(3)], copy.deepcopy(model)
+    model.generation_config.renormalize_logits = True
+    found = assert_same(paged(model), model, prompts, no_repeat_ngram_size=1)
+    assert found != assert_same(paged(plain), plain, prompts, no_repeat_ngram_size=1)
+
+
 def test_stop_strings():
     tokenizer = byte_level()
     model = tiny_model("llama", vocab_size=len(tokenizer))

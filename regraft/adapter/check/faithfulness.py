@@ -1,6 +1,6 @@
 """Checks that the rewritten model gives what the user's model gives, before anything is paged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from regraft.adapter import compat
 from regraft.adapter.check import verify
 from regraft.adapter.check.probe import quiet_about_kernels
+from regraft.adapter.handover import take_over, without_sampling
 from regraft.adapter.media.sources import decoder_inputs, probe_states
 from regraft.adapter.paged_model import outputs_of
 from regraft.adapter.rewrite.twin import is_plain, twin, widen
 from regraft.errors import UnsupportedModelError, describe
 from regraft.kernels.backend import Backend
-from regraft.kernels.operations import Weight
+from regraft.kernels.operations import MaskSpec, Weight
 from regraft.parallel_linear import PackedTensor, ParallelLinear
 from regraft.torch_compat import parameters_of
 
@@ -38,6 +39,26 @@ def require_stock_attention(model: nn.Module) -> None:
     for name in {compat.attention_name(config) for config in _configs(model)}:
         if not _is_stock(ALL_ATTENTION_FUNCTIONS.get(name)):
             raise UnsupportedModelError(f"its attention function, registered as {name!r}, is not one of transformers'")
+
+
+def forgetting(cache: Any, mask_specs: Collection[MaskSpec]) -> str | None:
+    """The cause, if a cache that `generate` has made keeps fewer tokens than these masks attend to."""
+    kept = {getattr(layer, "sliding_window", None) or 0 for layer in getattr(cache, "layers", ())} - {0}
+    forgotten = kept - {mask_spec.window or mask_spec.chunk for mask_spec in mask_specs}
+    if not forgotten:
+        return None
+    return f"the model's cache keeps {min(forgotten)} tokens, and its forward pass attends to more"
+
+
+def require_whole_cache(model: Any, ids: Tensor, mask_specs: Collection[MaskSpec]) -> None:
+    """Some readers of pictures have a window that only their cache knows of."""
+    try:
+        (model := twin(model)).generation_config = without_sampling(None)
+        cache = take_over(model, {"input_ids": ids[None]}).state.get("cache")
+    except Exception:  # its `generate` needs other inputs
+        return
+    if cause := forgetting(cache, mask_specs):
+        raise UnsupportedModelError(cause)
 
 
 def keep_weights_private(model: Any, backend: Backend) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from transformers.utils import ModelOutput
 
 from regraft.adapter import compat
 from regraft.adapter.fallback.inputs import Inputs
-from regraft.adapter.handover import Handover, take_over, without_sampling
+from regraft.adapter.handover import Handover, decoder_start, take_over, without_sampling
 from regraft.adapter.paged_model import body_of
-from regraft.adapter.rewrite.twin import twin
+from regraft.adapter.rewrite.twin import in_eval_mode, reached_from, twin
 from regraft.errors import UnsupportedModelError
 
 
@@ -42,21 +42,12 @@ class FallbackModel:
         pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
         size = getattr(model.config.get_text_config(), "vocab_size", None) or 0
         self.pad_id = pad_id if isinstance(pad_id, int) and 0 <= pad_id < size else 0
-        # A forward that was set on an instance may lead back to the user's own modules, in a way that no twin follows.
-        self._shared = list(source.modules()) if any("forward" in vars(each) for each in model.modules()) else []
+        self._shared = reached_from(model, source)
         inner = [each for each in self.module.modules() if each is not self.module]
         self._inner_configs = [(each, each.generation_config) for each in inner if "generation_config" in vars(each)]
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        training = [module for module in self._shared if module.training]
-        try:
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            for module in training:
-                module.training = True
+    def evaluating(self) -> contextlib.AbstractContextManager:
+        return in_eval_mode(self._shared)
 
     def _arguments(self, inputs: Inputs, with_mask: bool = False) -> dict[str, Any]:
         self.positions = range(inputs.width)
@@ -86,8 +77,7 @@ class FallbackModel:
         encoded = self.module.get_encoder()(**source)
         self.positions = range(labels.shape[1])
         # The decoder starts as in `generate`. Given `labels`, some models would start with the last of those.
-        config = self.source.generation_config
-        start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        start = decoder_start(self.source.generation_config)
         target = {"labels": labels}
         if isinstance(start, int):
             target = {"decoder_input_ids": functional.pad(labels.where(labels >= 0, self.pad_id), (1, -1), value=start)}
@@ -125,6 +115,14 @@ class FallbackModel:
             return take_over(self.module, self._arguments(inputs, with_mask=True))
 
 
+def _forget_states(model: Any) -> None:
+    """RecurrentGemma keeps its state in its modules, where a prompt of one token would go on from the last run's."""
+    for module in (each for each in model.modules() if type(each).__module__.startswith("transformers.")):
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and name.endswith(("_state", "_states")):
+                vars(module)[name] = None
+
+
 class Run:
     """A batch in the state that the loop of `generate` keeps. Making one computes the prompts.
 
@@ -133,6 +131,7 @@ class Run:
 
     def __init__(self, model: FallbackModel, inputs: Inputs) -> None:
         self._owner, self._has_media = model, inputs.has_media
+        _forget_states(model.module)
         self._model, self._ids, self._state, self.eos = model.hand_over(inputs)
         self._is_encoder_decoder = bool(self._model.config.is_encoder_decoder)
         if len(self._ids) != inputs.rows:

@@ -1,7 +1,5 @@
 """The whole forward pass in the model's own code, for a head that cannot run on the engine's hidden states."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from regraft.adapter.changes.hooks import HookBridge
@@ -24,14 +22,3 @@ def whole_model(prepared: PreparedModel, source: Any, head: Head) -> Any:
         keep_weights_private(model, prepared.backend)
     HookBridge(source, model).update()
     return model
-
-
-@contextlib.contextmanager
-def in_eval_mode(model: Any, source: Any) -> Iterator[None]:
-    """A `forward` that was set on an instance may lead from the twin `model` back to the user's modules."""
-    leads_back = any("forward" in vars(module) for module in model.modules())
-    with contextlib.ExitStack() as undo:
-        for module in source.modules() if leads_back else ():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
-        yield

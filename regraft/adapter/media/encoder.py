@@ -30,7 +30,7 @@ _OF_DECODER = ("position_ids", "inputs_embeds")
 _TOKENS = 13  # no other axis of a layer's argument is likely to have this size
 
 
-class Prepared(NamedTuple):
+class LoopInputs(NamedTuple):
     """What `generate` hands to its decoding loop."""
 
     ids: Tensor  # [rows, tokens]; of an encoder-decoder, the decoder's
@@ -67,23 +67,23 @@ class MediaEncoder:
             towers.install(model.get_submodule(name), towers.Tower(name, self.memory, own, tolerance))
         self.before_layers = called[: next(at for at, name in enumerate(called) if name.startswith(f"{paged.layers}."))]
 
-    def prepare(self, batch: Mapping[str, Any], generation_config: Any) -> Prepared:
+    def prepare(self, batch: Mapping[str, Any], generation_config: Any) -> LoopInputs:
         """Runs the model's `generate` up to its loop. Raises ValueError, or what the model does, for bad inputs."""
         return self._prepare(self.module, batch, generation_config)
 
     def run_stock(self, batch: Mapping[str, Any], generation_config: Any) -> None:
         """Raises whatever the user's model does for these inputs."""
-        prepared = self._prepare(model := self._stock(), batch, generation_config)
-        stock_passes(model, prepared, prepared.ids[:, :0])
+        start = self._prepare(model := self._stock(), batch, generation_config)
+        stock_passes(model, start, start.ids[:, :0])
 
-    def _prepare(self, model: Any, batch: Mapping[str, Any], generation_config: Any) -> Prepared:
+    def _prepare(self, model: Any, batch: Mapping[str, Any], generation_config: Any) -> LoopInputs:
         model.generation_config = without_sampling(generation_config)
         taken = take_over(
             model, {name: self._on_device(x) if isinstance(x, Tensor) else x for name, x in batch.items()}
         )
         if taken.model is not model or taken.eos:
             raise UnsupportedModelError("its generate chooses an inner language model, or EOS tokens of its own")
-        return Prepared(taken.ids, taken.state)
+        return LoopInputs(taken.ids, taken.state)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._paged.backend.device, self._paged.dtype if tensor.is_floating_point() else None)
@@ -108,9 +108,9 @@ class MediaEncoder:
                 return {**model_inputs, "encoder_outputs": BaseModelOutput(last_hidden_state=torch.stack(states))}
         return compat.prepare_encoder(self.module)(inputs, dict(model_inputs), name, config)
 
-    def rows_of(self, prepared: Prepared, rows: Sequence[int]) -> list[MediaRows | Source]:
+    def rows_of(self, start: LoopInputs, rows: Sequence[int]) -> list[MediaRows | Source]:
         """What each of these rows needs beside its tokens."""
-        ids, inputs = prepared.ids, {name: x for name, x in prepared.inputs.items() if name != "cache"}
+        ids, inputs = start.ids, {name: x for name, x in start.inputs.items() if name != "cache"}
         given = self.module.prepare_inputs_for_generation(ids, is_first_iteration=True, **inputs | {"use_cache": False})
         given.pop("logits_to_keep", None)  # some models would spare their last layers the other tokens
         calls = self._watcher.watch(self.module, given)
@@ -118,53 +118,59 @@ class MediaEncoder:
         mask = torch.ones_like(ids) if mask is None else mask
         if mask.shape != ids.shape or not ids.shape[1]:
             raise UnsupportedModelError("its generate does not hand token ids to the decoder beside the media")
+        if not mask[:, -1].any():  # the model's own answer, which the check needs, follows the last column
+            raise ValueError("all rows end in padding; pad on the left, or to the longest row")
         kept = {row: mask[row].nonzero()[:, 0] for row in rows}
-        found: Any = (self._sources if self._paged.has_source else self._media)(prepared, mask, calls, kept)
-        for row, each in zip(rows, found, strict=True):
+        found: Any = (self._sources if self._paged.has_source else self._media)(start, mask, calls, kept)
+        # The longest first, since padding changes some models' own answer.
+        for row, each in sorted(zip(rows, found, strict=True), key=lambda pair: -len(kept[pair[0]])):
             layout = (tuple(each.values), bool(each.spans)) if isinstance(each, MediaRows) else ()
             kind = frozenset(name for name, value in inputs.items() if value is not None), layout
             if kind not in self._checked and mask[row, -1]:
-                self._check(Prepared(ids, inputs | {"cache": copy.deepcopy(prepared.inputs.get("cache"))}), row, each)
+                self._check(LoopInputs(ids, inputs | {"cache": copy.deepcopy(start.inputs.get("cache"))}), row, each)
                 self._checked.add(kind)
         return found
 
-    def _media(self, prepared: Prepared, mask: Tensor, calls: LayerCalls, kept: dict[int, Tensor]) -> list[MediaRows]:
-        ids = prepared.ids.where(prepared.ids < self._vocabulary, 0)
+    def _media(self, start: LoopInputs, mask: Tensor, calls: LayerCalls, kept: dict[int, Tensor]) -> list[MediaRows]:
+        ids = start.ids.where(start.ids < self._vocabulary, 0)
         positions = torch.arange(ids.shape[1], device=ids.device) if calls.positions is None else calls.positions
-        positions = positions.long().expand_as(ids)
+        axes = positions.long().expand(-1 if positions.ndim == 3 else 1, *ids.shape)[-3:]  # a fourth counts the tokens
+        if any(len(axes[:, row, at[-1]].unique()) > 1 for row, at in kept.items()):
+            raise ValueError("a prompt ends inside a picture; end it with the marker that the processor writes")
+        positions = axes[-1]
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask, "use_cache": False}
         both = calls.arguments, self._watcher.watch(self.module, inputs).arguments, self._axes
         return [
             media_rows(*both, row, at, ids[row, at].tolist(), positions[row, at].tolist()) for row, at in kept.items()
         ]
 
-    def _sources(self, prepared: Prepared, mask: Tensor, calls: LayerCalls, kept: dict[int, Tensor]) -> list[Source]:
-        states = prepared.inputs["encoder_outputs"][0]
+    def _sources(self, start: LoopInputs, mask: Tensor, calls: LayerCalls, kept: dict[int, Tensor]) -> list[Source]:
+        states = start.inputs["encoder_outputs"][0]
         seen = calls.arguments.get(Place(0, "encoder_attention_mask"))
         if states.ndim != 3 or (seen is not None and (seen.ndim != 4 or seen.shape[3] != states.shape[1])):
             raise UnsupportedModelError("its decoder does not attend to the encoder's states as they are")
-        if not mask.all() or any(prepared.inputs.get(f"decoder_{name}") is not None for name in _OF_DECODER):
+        if not mask.all() or any(start.inputs.get(f"decoder_{name}") is not None for name in _OF_DECODER):
             raise ValueError("the decoder's first tokens are padded, or come with positions or embeddings")
         sources = []
         for row, at in kept.items():
             own = states[row] if seen is None else states[row][seen[row % len(seen), 0, -1] == 0]
             if not 0 < len(own) <= MOST_STATES:
                 raise ValueError(f"the encoder makes {len(own)} states of it, and the engine takes 1 to {MOST_STATES}")
-            sources.append(Source(prepared.ids[row, at].tolist(), states=own))
+            sources.append(Source(start.ids[row, at].tolist(), states=own))
         return sources
 
-    def _check(self, prepared: Prepared, row: int, found: MediaRows | Source) -> None:
+    def _check(self, start: LoopInputs, row: int, found: MediaRows | Source) -> None:
         """Compares two paged steps, the prompt and one more token, with the same on the model's own cache."""
-        token = verify.probe_ids(self._vocabulary, 0, prepared.ids.device)[:1]
+        token = verify.probe_ids(self._vocabulary, 0, start.ids.device)[:1]
         with quiet_about_kernels(), true_float32():
-            expected = stock_passes(self.module, prepared, token.expand(len(prepared.ids), 1))[:, row]
+            expected = stock_passes(self.module, start, token.expand(len(start.ids), 1))[:, row]
             actual = self._paged.outputs_with(found, int(token))
         verify.require_same_outputs("with media, its packed output", actual, expected, self._rounded)
 
 
-def stock_passes(model: Any, prepared: Prepared, tokens: Tensor) -> Tensor:
+def stock_passes(model: Any, start: LoopInputs, tokens: Tensor) -> Tensor:
     """The last logits of the prompts, and then of `tokens` [rows, count] if there are any, on the model's own cache."""
-    ids, inputs = prepared.ids, prepared.inputs | {"use_cache": True}
+    ids, inputs = start.ids, start.inputs | {"use_cache": True}
     outputs = model(**model.prepare_inputs_for_generation(ids, is_first_iteration=True, **inputs))
     logits = [outputs.logits[:, -1]]
     if count := tokens.shape[1]:

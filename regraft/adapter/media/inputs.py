@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 _PLACEHOLDER_FIELDS = [f"{medium}_token_{end}" for medium in ("image", "video", "audio") for end in ("id", "index")]
 
 
@@ -29,11 +31,14 @@ def main_inputs(model: Any) -> list[str]:
 
 
 def writes_text(model: Any) -> bool:
-    modalities = model.output_modalities
-    return bool(model.can_generate() and modalities in ("text", ("text",), ["text"]))
+    return bool(model.can_generate() and model.output_modalities in ("text", ("text",), ["text"]))
 
 
 def placeholders_of(model: Any) -> frozenset[int]:
     """The tokens that stand for a medium's features, as far as the config names them."""
     named = (getattr(model.config, field, None) for field in _PLACEHOLDER_FIELDS) if reads_media(model) else ()
     return frozenset(token for token in named if isinstance(token, int) and token >= 0)
+
+
+def count_placeholders(ids: Tensor, placeholders: frozenset[int]) -> int:
+    return sum(int((ids == token).sum()) for token in placeholders)

@@ -53,15 +53,12 @@ class _Tree(NamedTuple):
         new = iter(tensors)
         return _Tree([next(new) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves], self.structure)
 
-    def split(self, shares: Callable[[Tensor], Sequence[int]]) -> list["_Tree"]:
-        """Along each tensor's first axis, in proportion to its shares. Raises ValueError if one does not divide."""
-        columns = []
-        for tensor in self.tensors:
-            sizes = [divmod(share * len(tensor), sum(shares(tensor))) for share in shares(tensor) if tensor.ndim]
-            if not sizes or any(rest for _, rest in sizes):
-                raise ValueError("a tensor has no part for each item")
-            columns.append(tensor.split([size for size, _ in sizes]))
-        return [self.holding(parts) for parts in zip(*columns, strict=True)]
+    def split(self, sizes: Callable[[Tensor], list[int] | int]) -> list["_Tree"]:
+        """Along each tensor's first axis."""
+        return [self.holding(parts) for parts in zip(*(x.split(sizes(x)) for x in self.tensors), strict=True)]
+
+    def has_rows(self, count: int) -> bool:
+        return all(tensor.shape[:1] == (count,) for tensor in self.tensors)
 
 
 def _joined(trees: Sequence[_Tree]) -> _Tree:
@@ -121,6 +118,7 @@ class Tower:
         self._name, self.memory, self._stock, self._tolerance = name, memory, stock, tolerance
         self._checked: set[bytes] = set()  # the kinds of call
         self._separable: dict[bytes, bool] = {}
+        self._by_row: set[bytes] = set()  # those whose results have one row for each item
 
     def __call__(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         def run(call: _Tree, module: Callable[..., Any] = forward) -> _Tree:
@@ -155,40 +153,46 @@ class Tower:
 
     def _by_item(self, run: Callable[..., _Tree], call: _Tree, kind: bytes, shares: list[int]) -> _Tree | None:
         """None if the call must run whole."""
-        items = call.split(lambda tensor: [1] * len(shares) if len(tensor) == len(shares) else shares)
+        items = call.split(lambda tensor: 1 if len(tensor) == len(shares) else shares)
         keys = [digest(kind, *item.tensors) for item in items]
         if kind not in self._separable:
             if len(set(keys)) == 1:  # equal items would hide a tower that mixes them, as some mix a film's frames
                 return None
-            self._separable[kind] = self._can_separate(run, result := run(call), items, keys, shares)
+            self._separable[kind] = self._ends_as_alone(run, result := run(call), items[-1])
             if not self._separable[kind]:
                 return None
             self._checked.add(kind)
+            self._keep(digest(kind, *call.tensors), result)
+            if result.has_rows(len(items)):
+                self._by_row.add(kind)
+                for key, part in zip(keys, result.split(lambda _: 1), strict=True):
+                    self._keep(key, part)
             return result
-        known = {key: self.memory.find(key) for key in keys}
-        new = {key: at for at, key in enumerate(keys) if known[key] is None}
+        known = {key: found for key in keys if (found := self.memory.find(key))}
+        if new := {key: item for key, item in zip(keys, items, strict=True) if key not in known}:
+            if self.memory.find(digest(kind, *call.tensors)):
+                return None
+            # Where an item's rows are not known to be one, as when a tower drops its padding, it must run alone.
+            together = run(_joined([*new.values()])) if kind in self._by_row else None
+            if together and not together.has_rows(len(new)):
+                return None
+            known |= zip(new, together.split(lambda _: 1) if together else map(run, new.values()), strict=True)
+        for key in new:
+            self._keep(key, known[key])
         try:
-            if new:
-                result = run(_joined([items[at] for at in new.values()]))
-                known |= zip(new, result.split(lambda _: [shares[at] for at in new.values()]), strict=True)
-            joined = _joined([known[key] for key in keys])  # type: ignore[misc]
+            return _joined([known[key] for key in keys])
         except (ValueError, RuntimeError):  # the parts of different calls need not fit each other
             return None
-        for key in new:
-            self._keep(key, known[key])  # type: ignore[arg-type]
-        return joined
 
-    def _can_separate(
-        self, run: Callable[..., _Tree], result: _Tree, items: list[_Tree], keys: list[bytes], shares: list[int]
-    ) -> bool:
+    def _ends_as_alone(self, run: Callable[..., _Tree], result: _Tree, last: _Tree) -> bool:
+        """Whether the last rows of a call's result are what its last item gives alone, on the user's module."""
         try:
-            parts, alone = result.split(lambda _: shares), run(_joined(items[-1:]), self._stock())
+            alone = run(_joined([last]), self._stock())
+            pairs = zip(result.tensors, alone.tensors, strict=True)
+            # A tensor that does not grow with the items is not made of their parts.
+            return self._agree(result.holding([x[len(x) - len(own) or len(x) :] for x, own in pairs]), alone)
         except (ValueError, RuntimeError, IndexError, TypeError):
             return False
-        if separable := self._agree(parts[-1], alone):
-            for key, part in zip(keys, parts, strict=True):
-                self._keep(key, part)
-        return separable
 
     def _agree(self, actual: _Tree, expected: _Tree) -> bool:
         if [each.shape for each in actual.tensors] != [each.shape for each in expected.tensors]:

@@ -19,7 +19,7 @@ class LayerCalls:
 
     runs_layers: bool  # or else each gives zeros, so that the next one's input is what the model adds between them
     arguments: dict[Place, Any] = field(default_factory=dict)
-    positions: Tensor | None = None  # [batch or 1, tokens]; of several axes, the last
+    positions: Tensor | None = None  # [axes, batch or 1, tokens]
     count: int = 0
     _zeros: dict[torch.Size, Tensor] = field(default_factory=dict)
 
@@ -87,7 +87,7 @@ class LayerWatcher:
     def _at_owner(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         positions = by_name(module, args, kwargs).get("position_ids")
         if self._calls is not None and isinstance(positions, Tensor):
-            self._calls.positions = positions[-1] if positions.ndim == 3 else positions
+            self._calls.positions = positions if positions.ndim == 3 else positions[None]
 
     def at_layer(self, layer: Any, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if (calls := self._calls) is None:

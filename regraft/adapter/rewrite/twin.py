@@ -1,11 +1,12 @@
 """Copies of a model that share its tensors, so that it can be rewritten and stay as it was."""
 
 import collections
+import contextlib
 import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -70,6 +71,23 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
         if isinstance(copied, ParallelLinear):
             copied.make_weight_private()
     return pairs[0][1]
+
+
+def reached_from(model: nn.Module, source: nn.Module) -> list[nn.Module]:
+    """The user's modules that a twin may run: a `forward` on an instance can lead back to them unseen."""
+    return list(source.modules()) if any("forward" in vars(module) for module in model.modules()) else []
+
+
+@contextlib.contextmanager
+def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def quiet_fields(module: nn.Module) -> dict[str, Any]:
