@@ -11,6 +11,7 @@ import torch
 import regraft
 from regraft.errors import describe
 from tests.conform import NEW_TOKENS, TOLERANCE, Verdict, main
+from tests.engine.harness import gap
 from tests.media_zoo import sample_inputs, tiny_model, uncached_logprobs
 
 MODEL_TYPES = Path(__file__).with_name("usable_media.txt").read_text().split()
@@ -22,7 +23,7 @@ def deviation(model, inputs, completion):
     """The largest gap between a completion's log-probabilities and the model's."""
     tokens = torch.tensor(completion.token_ids)
     expected = uncached_logprobs(model, inputs, tokens).gather(1, tokens[:, None])[:, 0]
-    return (torch.tensor(completion.logprobs) - expected).abs().nan_to_num(torch.inf).max().item()
+    return gap(completion.logprobs, expected)
 
 
 def check(model_type, seed=0, device="cpu", **options):

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from regraft.adapter import compat
 from regraft.errors import RequestError, UnsupportedModelError
 
-_SETTINGS = frozenset(vars(GenerationConfig()))
+GENERATION_SETTINGS = frozenset(vars(GenerationConfig()))
 _FIRST_TOKENS = ("bos_token_id", "decoder_start_token_id")
 _TOKENS = ("input_ids", "inputs_embeds", "decoder_input_ids")
 # For tokens that `generate` adds to the prompt. With `max_new_tokens`, one that calls another would log a warning.
@@ -38,7 +38,9 @@ def decoder_start(config: Any) -> Any:
 def without_sampling(config: Any) -> GenerationConfig:
     """The fields that decide the first tokens, such as a speech model's languages. The sampler applies the others."""
     fields = {} if config is None else vars(config)
-    own = {name: value for name, value in fields.items() if name not in _SETTINGS and not name.startswith("_")}
+    own = {
+        name: value for name, value in fields.items() if name not in GENERATION_SETTINGS and not name.startswith("_")
+    }
     kept = GenerationConfig(**{name: fields.get(name) for name in _FIRST_TOKENS})
     vars(kept).update(own)
     return kept

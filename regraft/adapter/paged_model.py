@@ -55,6 +55,10 @@ def outputs_of(model: Any, head: bool, **inputs: Any) -> Tensor:
         return end.args[0]
 
 
+def pad_token_of(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "pad_token_id", None)
+
+
 def rounds_inputs(model: nn.Module, backend: Backend, dtype: torch.dtype) -> bool:
     """Whether the products of a rewritten model round their inputs, even in float32."""
     return backend.rounds_inputs(dtype) or (backend.rounds_for_codes and bool(count_quantized(model)))
@@ -131,6 +135,10 @@ class PagedModel:
         self.error = max(errors)
         self.specs = CacheSpecs([dataclasses.replace(spec, dtype=dtype) for spec in specs.paged], specs.states)
         self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
+
+    def most_keys(self, max_length: int) -> int:
+        """That one request has in a layer: those of its tokens, or of its source."""
+        return max(max_length, sources.MOST_STATES * self.has_source)
 
     def _adapt_decoder(self, ids: Tensor) -> None:
         def run(model: Any, ids: Tensor) -> None:

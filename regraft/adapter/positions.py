@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.adapter.lengths import UNLIMITED
-from regraft.adapter.media.layers import parameter_names
+from regraft.adapter.media.layers import owners_of, parameter_names
 from regraft.adapter.rewrite.twin import override, twin
 from regraft.cache.step import Step
 from regraft.errors import UnsupportedModelError
@@ -80,8 +80,7 @@ def adapt_decoder(model: Any, layers: str, run: Callable[[Any, Tensor], Any], id
     Unless the decoder takes `position_ids`, the positions are in the modules whose result differs from row to row
     and not from text to text. Each is run for all positions, and the step's rows are taken from that.
     """
-    parts = layers.split(".")
-    for owner in (model.get_submodule(".".join(parts[:end])) for end in range(len(parts) - 1, 0, -1)):
+    for owner in map(model.get_submodule, reversed(owners_of(layers)[1:])):
         if "position_ids" in (names := parameter_names(owner)) and "decoder_input_ids" not in names:
             override(owner, "forward", _with_position_ids)
             return False

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regraft.adapter.heads.head import head_of, ignores_token_types, pad_token_of, padded, without_cache
+from regraft.adapter.heads.head import head_of, ignores_token_types, padded, without_cache
 from regraft.adapter.heads.own_forward import whole_model
+from regraft.adapter.paged_model import pad_token_of
 from regraft.adapter.rewrite.twin import in_eval_mode, reached_from
 from regraft.adapter.token_types import count_token_types
 from regraft.engine.reducing import HELD_TOKENS, StatesRequest

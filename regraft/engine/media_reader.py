@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationMixin
 
 from regraft.adapter.checkpoint.loading import missing_towers
-from regraft.adapter.handover import decoder_start
+from regraft.adapter.handover import GENERATION_SETTINGS, decoder_start
 from regraft.adapter.media.encoder import MediaEncoder
 from regraft.adapter.media.inputs import InputRow, count_placeholders, placeholders_of, reads_media
 from regraft.adapter.media.rows import MediaRows
@@ -29,18 +29,18 @@ Unread = Prompt | str | Callable[[], Prompt | str]  # a conversation's media are
 _Batches = dict[tuple[int, str | None], list[MediaRows | Source] | str]  # by the id of each, and the adapter
 
 _KEYWORDS = {field.name for field in dataclasses.fields(Sampling)}
-_SETTINGS = set(vars(GenerationConfig()))
+_OF_GENERATE = set(inspect.signature(GenerationMixin.generate).parameters)
 # These act only in or after the loop of `generate`, which the engine's own takes the place of.
 _FOR_THE_LOOP = re.compile(r"(return|output|condition)_.*|.*_threshold|labels|cache")
 
 
 def _misplaced(name: str) -> str | None:
     """Where it belongs, if a key of a processor's output is no input of the model."""
-    if _FOR_THE_LOOP.fullmatch(name) or name in inspect.signature(GenerationMixin.generate).parameters:
+    if _FOR_THE_LOOP.fullmatch(name) or name in _OF_GENERATE:
         return "for that, use regraft.patch and the model's own methods"
     if name in _KEYWORDS:
         return "give it as a keyword"
-    return "set it in engine.model.generation_config" if name in _SETTINGS else None
+    return "set it in engine.model.generation_config" if name in GENERATION_SETTINGS else None
 
 
 class MediaReader:
@@ -48,7 +48,7 @@ class MediaReader:
 
     def __init__(self, loop: Loop, stepper: AnyStepper, model: Any) -> None:
         self._loop, self._stepper, self._model = loop, stepper, model
-        self._placeholders = placeholders_of(model)
+        self.placeholders = placeholders_of(model)
         self._has_source = bool(model.config.is_encoder_decoder and model.can_generate())
 
     def with_encoder(self, work: Callable[[MediaEncoder], Result], adapter: str | None = None) -> Result:
@@ -79,7 +79,7 @@ class MediaReader:
         model = self._model
         if self._has_source and model.main_input_name != "input_ids":
             return f"{type(model).__name__} reads {model.main_input_name}; give the output of engine.processor"
-        if self._placeholders and (tokens := self._placeholders.intersection(prompt.token_ids)):
+        if self.placeholders and (tokens := self.placeholders.intersection(prompt.token_ids)):
             return f"it has the placeholder {min(tokens)} and no media; give the processor's whole output"
         if self._has_source and not isinstance(decoder_start(model.generation_config), int | None):
             return "the generation config has several decoder_start_token_ids; give each prompt its decoder_input_ids"
@@ -128,7 +128,7 @@ class MediaReader:
         if adapter and (module := self._stepper.prepared.left_out[adapter]):
             return f"it has media, and load_adapter cannot apply {adapter!r} to {module}; use PEFT and regraft.wrap"
         if not isinstance(self._stepper, Stepper):
-            ids, named = inputs.batch.get("input_ids"), self._placeholders
+            ids, named = inputs.batch.get("input_ids"), self.placeholders
             is_unused = named and ids is not None and not count_placeholders(ids, named)
             return (_unused(inputs.batch) if is_unused else None) or prompt
         if (key := (id(inputs.batch), adapter)) not in batches:
@@ -147,10 +147,10 @@ class MediaReader:
 
         def encode(encoder: MediaEncoder) -> list[MediaRows | Source]:
             try:
-                prepared = encoder.prepare(batch, config)
-                if len(prepared.ids) != inputs.rows:
-                    raise ValueError(f"the model makes {len(prepared.ids)} requests of its {inputs.rows}")
-                return encoder.rows_of(prepared, range(inputs.rows))
+                start = encoder.prepare(batch, config)
+                if len(start.ids) != inputs.rows:
+                    raise ValueError(f"the model makes {len(start.ids)} requests of its {inputs.rows}")
+                return encoder.rows_of(start, range(inputs.rows))
             except (UnsupportedModelError, ValueError, MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from regraft.adapter.lora.modules import base_of
-from regraft.adapter.media.inputs import main_inputs, placeholders_of
+from regraft.adapter.media.inputs import main_inputs
 from regraft.adapter.token_types import count_token_types, zeros_change_nothing
 from regraft.engine.lifecycle import AnyStepper
 from regraft.engine.loop import Loop
@@ -51,7 +51,7 @@ class RequestBuilder:
             functools.partial(zeros_change_nothing, model),
             count_token_types(base),
             main_inputs(base),
-            placeholders_of(base),
+            self.media.placeholders,
         )
         self.reader = PromptReader(tokenizer, limits)
 

@@ -16,7 +16,7 @@ from regraft.adapter.prepared_model import PreparedModel
 from regraft.engine.engine import Engine
 from regraft.engine.request_builder import RequestBuilder
 from regraft.errors import UnsupportedModelError, describe
-from regraft.patching.limits import NotServedError, other_inputs, padding, require_row_by_row
+from regraft.patching.limits import NotServedError, other_inputs, padding, require_fixed_frequencies, require_row_by_row
 from regraft.patching.stock_check import disagreement
 from regraft.patching.transcript import Transcript, filled_on_first_use
 from regraft.text.prompts import Prompt
@@ -97,8 +97,7 @@ class LoopCall:
 
         lengths = [each.max_length for each in stopping_criteria if type(each) is MaxLengthCriteria]
         self._new_tokens = max(min(lengths, default=generation_config.max_length) - input_ids.shape[1], 1)
-        if 0 < (original := self._prepared.model.rope_scaling.original) < inputs.shape[1] + self._new_tokens:  # type: ignore[union-attr]
-            raise NotServedError(f"past {original} tokens, the rotary frequencies depend on the whole batch")
+        require_fixed_frequencies(self._prepared, inputs.shape[1] + self._new_tokens)
         if inputs.shape[1] - min(self._pads) + self._new_tokens > engine.max_length:
             raise NotServedError("its output could run past engine.max_length; lower max_new_tokens")
         self._media = {name: x for name, x in model_inputs.items() if name != "tokenizer"} if others else None
@@ -119,8 +118,8 @@ class LoopCall:
         return prompts  # type: ignore[return-value]
 
     def _read_media(self, rows: range, inputs: dict[str, Any]) -> list[Prompt]:
-        kind, prepared = frozenset(inputs), LoopInputs(self._input_ids, inputs)
-        found = with_encoder(self._builder, kind, lambda encoder: encoder.rows_of(prepared, rows))
+        kind, start = frozenset(inputs), LoopInputs(self._input_ids, inputs)
+        found = with_encoder(self._builder, kind, lambda encoder: encoder.rows_of(start, rows))
         for each in found:
             if isinstance(each, Source) and (cause := self._builder.media.source_fault(len(each))):
                 raise NotServedError(cause)

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from regraft import torch_compat
 from regraft.adapter.changes.hooks import any_hooked
-from regraft.adapter.heads.head import Head, Side, ignores_token_types, pad_token_of
+from regraft.adapter.heads.head import Head, Side, ignores_token_types
 from regraft.adapter.heads.stand_ins import tensors_in
+from regraft.adapter.paged_model import pad_token_of
 from regraft.adapter.token_types import count_token_types, zeros_change_nothing
 from regraft.engine.request_builder import RequestBuilder
 from regraft.options import EngineOptions
-from regraft.patching.limits import NotServedError
+from regraft.patching.limits import NotServedError, require_fixed_frequencies
 from regraft.text.prompts import Prompt
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
@@ -120,8 +121,7 @@ def require_served(model: Any, builder: RequestBuilder, head: Head, batch: Batch
         raise NotServedError("its input_ids are outside the vocabulary, or on another device than the model")
     if width > (builder.reader.max_length or width):
         raise NotServedError("it is longer than engine.max_length")
-    if 0 < (original := prepared.model.rope_scaling.original) < width:  # type: ignore[union-attr]
-        raise NotServedError(f"past {original} tokens, the rotary frequencies depend on the whole batch")
+    require_fixed_frequencies(prepared, width)
     if batch.types is not None and not _are_served(model, batch.types):
         raise NotServedError("it has token_type_ids that the engine does not apply")
     if batch.side:

@@ -16,6 +16,7 @@ from regraft.adapter.check.gathered import ShardedError
 from regraft.adapter.check.own_model import outer_additions
 from regraft.adapter.lora.modules import base_of
 from regraft.adapter.media.inputs import reads_media
+from regraft.adapter.prepared_model import PreparedModel
 from regraft.errors import UnsupportedModelError
 from regraft.torch_compat import pre_hooks_of
 
@@ -114,6 +115,12 @@ def other_inputs(model_inputs: Mapping[str, Any], takes_media: bool) -> list[str
     if refused := [name for name in names if not takes_media or name.startswith("output_")]:
         raise NotServedError(f"it sets {refused[0]}")
     return names
+
+
+def require_fixed_frequencies(prepared: PreparedModel, width: int) -> None:
+    """For a paged model, and a batch that gets this wide with its padding."""
+    if 0 < (original := prepared.model.rope_scaling.original) < width:  # type: ignore[union-attr]
+        raise NotServedError(f"past {original} tokens, the rotary frequencies depend on the whole batch")
 
 
 def require_row_by_row(processors: Sequence[Any], rows: int) -> None:

@@ -16,8 +16,8 @@ from regraft.adapter.check.comparison import MismatchError, noise
 from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.verify import require_same_outputs
 from regraft.adapter.hidden_states import reporting_twin
-from regraft.adapter.media.layers import AHEAD, Field
-from regraft.adapter.media.sources import MOST_STATES, PROBE_STATES
+from regraft.adapter.media.layers import Field
+from regraft.adapter.media.sources import PROBE_STATES
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.rewrite.twin import twin
 from regraft.cache.manager import Capacity
@@ -71,7 +71,7 @@ class Executor:
         self._model, self._limits, self._vocabulary = model, limits, vocabulary
         self._max_tokens = max(limits.tokens, max_length if limits.whole_prompts else 0)
         self._max_span = limits.tokens + min(max_length, _LONGEST_SPAN)
-        longest = max(max_length, MOST_STATES * model.has_source)
+        longest = model.most_keys(max_length)
         self._allocate = functools.partial(Storage, layout, capacity.pages, capacity.slots, limits.requests, longest)
         # The native kernels keep activations in float32, except in a float16 model, whose overflows must show.
         self._wide = model.backend.name == "cpu" and model.dtype != torch.float16
@@ -111,7 +111,7 @@ class Executor:
 
     def _largest(self, kind: StepKind) -> int:
         """The most tokens that a recording takes."""
-        has_spans = any(field.places[0].argument == AHEAD for field in kind.fields)
+        has_spans = any(field.is_ahead for field in kind.fields)
         return self._max_span if has_spans else self._max_tokens
 
     def write_sources(self, states: list[Tensor], pages: list[Any]) -> None:
@@ -231,7 +231,7 @@ class Executor:
         if kind.fields:
             media = noise(tokens, sum(field.width for field in kind.fields), device=self._model.backend.device) / 4
             for field, columns in zip(kind.fields, media.split([field.width for field in kind.fields], 1), strict=True):
-                if field.places[0].argument == AHEAD:
+                if field.is_ahead:
                     columns.zero_()[0] = 1
             named["media"] = media
         pages: list[Any] = [[storage.scratch_pages] * len(storage.page_pools)]

@@ -227,7 +227,8 @@ class FallbackStepper:
         first = entries[0]
         if len(firsts) == len(entries) or (first.job is Job.DECODE and not self.batching.reorders(first.origin.inputs)):
             return firsts
-        others = [entry for entry in entries if entry not in firsts]
+        taken = set(firsts)
+        others = [entry for entry in entries if entry not in taken]
         return firsts + others[: max(first.most_rows - len(firsts), 0)]
 
     def _similar(self, entries: list[_Entry]) -> list[_Entry]:

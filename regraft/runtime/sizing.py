@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from regraft.adapter.media.sources import MOST_STATES
 from regraft.adapter.paged_model import PagedModel
 from regraft.cache.manager import Capacity
 from regraft.cache.sizing import plan_capacity
@@ -48,8 +47,8 @@ def plan_sizes(
         with advice_on_memory(tokens, requests):
             run_largest_step(model, tokens, max(requests, LOGIT_ROWS))
     layout, largest, free = ranks.cache_layout(model, options.page_size, max_length)
-    longest = max(max_length, MOST_STATES * model.has_source)
-    capacity, requests = plan_capacity(largest, options.cache_tokens, options.max_requests, requests, longest, free)
+    most = model.most_keys(max_length)
+    capacity, requests = plan_capacity(largest, options.cache_tokens, options.max_requests, requests, most, free)
     if (longest := capacity.longest(max_length)) < (options.max_length or 0):
         remedy = "raise cache_tokens" if options.cache_tokens else "free some memory"
         raise ValueError(f"max_length={options.max_length}, but the cache holds {longest} tokens; lower it or {remedy}")

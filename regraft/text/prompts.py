@@ -18,7 +18,7 @@ from regraft.adapter.media.sources import Source
 from regraft.errors import RequestError, describe
 from regraft.text import model_inputs
 
-_EMPTY = "it is empty; give at least one token"
+EMPTY = "it is empty; give at least one token"
 NO_TOKENIZER = "it is text, but the engine has no tokenizer; give token ids, or one to regraft.wrap"
 _KINDS = "give a string, token ids or a float tensor of embeddings"
 # What a tokenizer can add about its input_ids. No model reads these.
@@ -249,7 +249,7 @@ class PromptReader:
             # An empty string is refused even where the tokenizer would make a lone BOS of it.
             is_empty = isinstance(result, Prompt) and (not len(result) or (isinstance(item, str) and not item))
             is_empty = is_empty and not (result.inputs and "input_ids" not in result.inputs.batch)  # type: ignore[union-attr]
-            results.append(_EMPTY if is_empty and not allow_empty else self.check(result))
+            results.append(EMPTY if is_empty and not allow_empty else self.check(result))
         self._batch = None, {}, {}
         return results, single
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from regraft.errors import RequestError
-from regraft.text.prompts import NO_TOKENIZER, Prompt, PromptReader, too_long, unencodable
+from regraft.text.prompts import EMPTY, NO_TOKENIZER, Prompt, PromptReader, too_long, unencodable
 
 Texts = tuple[str] | tuple[str, str]
 
@@ -128,7 +128,7 @@ class TextReader:
             dropped = {*truncation.dropped(places[:first], kept[0]), *truncation.dropped(places[first:], kept[1])}
             ids, types = ([x for place, x in enumerate(row) if place not in dropped] for row in (ids, types))
         counts = any(types) or (types and not self.reader.zeros_change_nothing("token_type_ids"))
-        return Prompt(ids, token_types=types if counts else None) if ids else "it is empty; give at least one token"
+        return Prompt(ids, token_types=types if counts else None) if ids else EMPTY
 
     def _unless_too_long(self, prompt: Prompt | str) -> Prompt | str:
         if self.truncation and isinstance(prompt, Prompt) and len(prompt) > self.truncation.limit:
@@ -149,5 +149,5 @@ def _as_pair(item: Any) -> Texts | str | None:
     if not isinstance(text, str) or not isinstance(other, str | None):
         return f"{form}, with a string for each"
     if not (text or other):
-        return "it is empty; give at least one token"
+        return EMPTY
     return (text,) if other is None else (text, other)

@@ -118,6 +118,7 @@ def test_custom_code_with_no_cache_and_no_pad_id(fields, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["T5", "Bart"])
 def test_encoder_decoders(name):
     engine, prompts = either_mode(model := encoder_decoder(name)), [ids(3), ids(30)]
+    assert engine.report.mode == "paged"
     model.generation_config.update(max_length=8, no_repeat_ngram_size=1)  # it counts the output only
     for prompt, completion in zip(prompts, engine.generate(prompts, **GREEDY), strict=True):
         given = torch.tensor([prompt])

@@ -12,7 +12,7 @@ from regraft.adapter import prepared_model
 from regraft.adapter.fallback.decoding import Decoding
 from regraft.adapter.fallback.inputs import Inputs, Origin
 from regraft.adapter.fallback.model import Run
-from tests import media_zoo
+from tests import conform_media, media_zoo
 from tests.adapter.test_fallback import encoder_decoder
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import GREEDY, all_logprobs, assert_matches, either_mode, gap, ids, scores_of, shared_model
@@ -248,17 +248,12 @@ def with_media(model_type):
     """A model, an engine on a copy of it, and three requests of different lengths."""
     model = media_zoo.tiny_model(model_type)
     requests = [media_zoo.sample_inputs(model_type, model, seed, question=n) for seed, n in enumerate([0, 2, 1])]
-    with pytest.MonkeyPatch.context() as patch:
-        if model.main_input_name != "input_ids":
-            patch.setattr(prepared_model, "_token_embedding", lambda model: model.get_input_embeddings())
-        return model, either_mode(media_zoo.tiny_model(model_type)), requests
+    return model, either_mode(media_zoo.tiny_model(model_type)), requests
 
 
 def assert_own_answers(model, requests, outputs):
     for inputs, output in zip(requests, outputs, strict=True):
-        tokens = torch.tensor(output.token_ids)
-        expected = media_zoo.uncached_logprobs(model, inputs, tokens)[range(len(tokens)), tokens]
-        assert gap(output.logprobs, expected) < TOLERANCE
+        assert conform_media.deviation(model, inputs, output) < TOLERANCE
 
 
 @pytest.mark.parametrize("model_type", ["llava", "qwen2_vl", "paligemma", "blip-2", "whisper"])

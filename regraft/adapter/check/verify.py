@@ -23,6 +23,7 @@ TOKENS = 12
 SEEDS = (0, 1)
 _QUERIES = 6
 _LONGEST_SPAN = 1 << 13  # a longer window is read from the mask's rule, and not run
+MASKED = -1e30  # some models mask tokens out of their logits
 ROUNDED_MODEL = 0.25  # of the spread of the outputs, when every product rounds its inputs
 
 # In each step, the (request, first position, length) of each segment. Request 0 is compared, and the others are NaN.
@@ -144,13 +145,17 @@ def run_packed(
     return torch.cat(outputs)
 
 
+def row_errors(actual: Tensor, expected: Tensor, kept: Tensor) -> Tensor:
+    """Each row's error in the places that are `kept`, as a share of its spread."""
+    actual, expected = actual.float().where(kept, 0), expected.float().where(kept, 0)
+    return (actual - expected).square().mean(-1).sqrt() / expected.std(-1).clamp_min(1e-30)
+
+
 def require_same_outputs(what: str, actual: Tensor, expected: Tensor, rounded: bool) -> float:
     """Compares whole models. Returns the error as a share of the spread of the outputs."""
     if actual.shape != expected.shape:
         raise UnsupportedModelError(f"{what} gives the shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
-    kept = expected > -1e30  # some models mask tokens out of their logits
-    actual, expected = actual.float().where(kept, 0), expected.float().where(kept, 0)
-    errors = (actual - expected).square().mean(1).sqrt() / expected.std(1).clamp_min(1e-30)
+    errors = row_errors(actual, expected, expected > MASKED)
     error = (errors.mean() if rounded else errors.max()).item()
     if not error <= (ROUNDED_MODEL if rounded else EXACT):
         raise MismatchError(f"{what} differs from the model's own by {error:.2g} of the outputs' spread")

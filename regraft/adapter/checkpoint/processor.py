@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from regraft.adapter.checkpoint.files import Checkpoint, read_json
 from regraft.adapter.checkpoint.loading import missing_towers
+from regraft.adapter.media.inputs import is_only_text
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
 _SETTINGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -46,7 +47,7 @@ def load_processor(checkpoints: Sequence[Checkpoint], model: PreTrainedModel, ha
         return None
     if reason := missing_towers(model):
         return MissingProcessor(reason)
-    is_for_text = model.main_input_name == "input_ids" and model.input_modalities in ("text", ("text",), ["text"])
+    is_for_text = model.main_input_name == "input_ids" and is_only_text(model.input_modalities)
     if is_for_text and not model.config.sub_configs:
         return None
     for checkpoint in checkpoints:

@@ -109,9 +109,8 @@ class SavedAdapter:
             raise self._misfit(f"it lacks {listed(missing)}")
         # A tied head shares the trained rows of its embedding, and PEFT may save them for both.
         tied = {f"{name}.{TOKEN_ROWS}" for name, each in model.named_modules() if getattr(each, "tied_adapter", None)}
-        if (
-            self._config.task_type in _TASKS_WITH_A_HEAD
-        ):  # a head that the model lacks is left out, as a checkpoint's is
+        # A head that the model lacks is left out, as a checkpoint's is.
+        if self._config.task_type in _TASKS_WITH_A_HEAD:
             heads = {key: _TASK_HEAD.match(_WRAPPERS.sub("", key)) for key in unexpected}
             unexpected = {key for key, head in heads.items() if not head or hasattr(model, head[1])}
         if unused := unexpected - tied:

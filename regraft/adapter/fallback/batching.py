@@ -113,9 +113,7 @@ _Test = Callable[[_Trial], tuple[Tensor, Tensor]]
 def _agree(actual: Tensor, expected: Tensor, rounded: bool) -> bool:
     if actual.shape != expected.shape:
         return False
-    kept = ~(expected < -1e30)  # some models mask tokens out of their logits
-    actual, expected = actual.float().where(kept, 0), expected.float().where(kept, 0)
-    errors = (actual - expected).square().mean(-1).sqrt() / expected.std(-1).clamp_min(1e-30)
+    errors = verify.row_errors(actual, expected, ~(expected < verify.MASKED))  # NaN is kept, and fails
     return bool(errors.mean() <= INTEGERS if rounded else errors.max() <= EXACT / 4)
 
 

@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 from regraft.adapter import compat
 from regraft.adapter.fallback.inputs import Inputs
 from regraft.adapter.handover import Handover, decoder_start, take_over, without_sampling
-from regraft.adapter.paged_model import body_of
+from regraft.adapter.paged_model import body_of, pad_token_of
 from regraft.adapter.rewrite.twin import in_eval_mode, reached_from, twin
 from regraft.errors import UnsupportedModelError
 
@@ -39,7 +39,7 @@ class FallbackModel:
         self.positions = range(0)  # of each row's tokens in the forward pass that is running
         self.is_hooked = False  # a hook on the head must see all those tokens, and a batch must keep its rows
         self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
-        pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+        pad_id = pad_token_of(model)
         size = getattr(model.config.get_text_config(), "vocab_size", None) or 0
         self.pad_id = pad_id if isinstance(pad_id, int) and 0 <= pad_id < size else 0
         self._shared = reached_from(model, source)

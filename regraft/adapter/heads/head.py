@@ -15,7 +15,7 @@ from regraft.adapter.check.faithfulness import wide_twin
 from regraft.adapter.check.precision import true_float32
 from regraft.adapter.check.probe import quiet_about_kernels
 from regraft.adapter.heads.stand_ins import HeadTwin, SeenPass, observe, tensors_in
-from regraft.adapter.paged_model import rounds_inputs
+from regraft.adapter.paged_model import pad_token_of, rounds_inputs
 from regraft.adapter.prepared_model import PreparedModel
 from regraft.adapter.rewrite.peft_layers import settle_peft_layers
 from regraft.adapter.rewrite.quantizing import count_quantized
@@ -37,10 +37,6 @@ def head_of(prepared: PreparedModel, source: Any) -> "Head":
     if known is None or known[0] != updates:
         known = _heads[prepared] = updates, Head(prepared, source)
     return known[1]
-
-
-def pad_token_of(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "pad_token_id", None)
 
 
 def ignores_token_types(model: Any) -> bool:

@@ -1,6 +1,6 @@
 """A processor's output, and which models read one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,14 @@ class InputRow:
     rows: int
 
 
+def is_only_text(modalities: str | Collection[str]) -> bool:
+    return ({modalities} if isinstance(modalities, str) else set(modalities)) == {"text"}
+
+
 def reads_media(model: Any) -> bool:
     """Whether it takes more than a text to go on from: pictures, sound, or the input of an encoder."""
-    modalities = [model.input_modalities] if isinstance(model.input_modalities, str) else model.input_modalities
     has_parts = model.config.is_encoder_decoder or model.config.get_text_config(decoder=True) is not model.config
-    return bool(model.can_generate() and (has_parts or set(modalities) != {"text"}))
+    return bool(model.can_generate() and (has_parts or not is_only_text(model.input_modalities)))
 
 
 def main_inputs(model: Any) -> list[str]:
@@ -31,7 +34,7 @@ def main_inputs(model: Any) -> list[str]:
 
 
 def writes_text(model: Any) -> bool:
-    return bool(model.can_generate() and model.output_modalities in ("text", ("text",), ["text"]))
+    return bool(model.can_generate() and is_only_text(model.output_modalities))
 
 
 def placeholders_of(model: Any) -> frozenset[int]:

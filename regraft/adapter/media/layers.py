@@ -39,11 +39,20 @@ class Field(NamedTuple):
     def width(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_ahead(self) -> bool:
+        return self.places[0].argument == AHEAD
+
+
+def owners_of(name: str) -> list[str]:
+    """The names of the modules around this one, from the model's own, which is empty, inwards."""
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts))]
+
 
 def list_of_layers(model: nn.Module, inside: str) -> str | None:
     """The name of the outermost ModuleList around the module with this name."""
-    parts = inside.split(".")
-    names = (".".join(parts[:end]) for end in range(1, len(parts)))
+    names = owners_of(inside)[1:]
     return next((name for name in names if isinstance(model.get_submodule(name), nn.ModuleList)), None)
 
 

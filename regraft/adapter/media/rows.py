@@ -150,7 +150,7 @@ def media_rows(
     differs, looks_ahead = kept.new_zeros(2, len(kept), dtype=torch.bool)
     for field, each in found.items():
         differs |= each.any(1)
-        looks_ahead |= (each[:, 0] > 0) & (field.places[0].argument == AHEAD)
+        looks_ahead |= (each[:, 0] > 0) & field.is_ahead
     values = {field: each[differs] for field, each in found.items()}
     rows, looking = (each.nonzero()[:, 0].tolist() for each in (differs, looks_ahead))
     spans = [range(looking[run.start], looking[run.stop - 1] + 2) for run in _runs(looking)]

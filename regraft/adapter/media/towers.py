@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.adapter.check.comparison import MismatchError
+from regraft.adapter.media.layers import owners_of
 from regraft.adapter.rewrite.twin import override
 from regraft.layers.lora import selected
 from regraft.torch_compat import tree_flatten, tree_unflatten
@@ -207,7 +208,7 @@ def _through_tower(original: Callable) -> Callable:
 
 def tower_names(model: nn.Module, called: Collection[str], layers: str) -> list[str]:
     """The outermost modules with weights that a pass over text has not `called`."""
-    ancestors = {".".join(parts[:end]) for name in called for parts in [name.split(".")] for end in range(len(parts))}
+    ancestors = {owner for name in called for owner in owners_of(name)}
     used = {id(model.get_submodule(name)) for name in itertools.chain(called, ancestors)}
 
     def search(owner: nn.Module, path: str) -> Iterator[str]:

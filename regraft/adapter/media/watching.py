@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from regraft.adapter.media.layers import Place, around_layers, by_name, parameter_names
+from regraft.adapter.media.layers import Place, around_layers, by_name, owners_of, parameter_names
 from regraft.errors import UnsupportedModelError
 from regraft.torch_compat import tree_leaves, tree_map_only
 
@@ -61,14 +61,12 @@ class LayerWatcher:
         self._calls: LayerCalls | None = None
         self._results: dict[int, Any] = {}  # the form of each layer's
         around_layers(model, layers, _watched)
-        self._read = {
-            name for each in model.get_submodule(layers).modules() for name in parameter_names(each)
-        }  # all other keywords are meant for another part of the model
+        # All other keywords are meant for another part of the model.
+        self._read = {name for each in model.get_submodule(layers).modules() for name in parameter_names(each)}
         for layer in model.get_submodule(layers).children():
             vars(layer)["watcher"] = self
-        parts = layers.split(".")
-        for end in range(len(parts)):  # the innermost has the last word
-            model.get_submodule(".".join(parts[:end])).register_forward_pre_hook(self._at_owner, with_kwargs=True)
+        for owner in owners_of(layers):  # the innermost has the last word
+            model.get_submodule(owner).register_forward_pre_hook(self._at_owner, with_kwargs=True)
 
     def watch(self, model: nn.Module, inputs: Mapping[str, Any], runs_layers: bool = False) -> LayerCalls:
         """The first pass must run the layers."""

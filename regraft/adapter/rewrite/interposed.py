@@ -9,11 +9,8 @@ class Interposed:
     """It leads back to an engine, which must not reach itself through its model."""
 
     def __init__(self, model: nn.Module, name: str) -> None:
-        self._stock, self.was_on_instance = getattr(model, name), name in vars(model)
-
-    @property
-    def stock(self) -> Any:
-        return self._stock
+        self.stock: Any = getattr(model, name)
+        self.was_on_instance = name in vars(model)
 
 
 def stock_of(value: Any) -> Any:
