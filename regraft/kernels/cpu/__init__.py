@@ -9,8 +9,8 @@ from torch import Tensor
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend, dense_operands
 from regraft.kernels.cpu import encoding, levels
-from regraft.kernels.cpu.encoding import DTYPE_CODES, Opcode, Rows
-from regraft.kernels.cpu.panels import PANEL, CodePanels
+from regraft.kernels.cpu.encoding import Opcode, Rows
+from regraft.kernels.cpu.panels import DTYPE_CODES, PANEL, CodePanels
 from regraft.kernels.memory import Slabs
 from regraft.kernels.quantized import Codes, Format, QuantizedWeight
 from regraft.kernels.reference.checksum import stretch_table

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.cpu.panels import PANEL, CodePanels
+from regraft.kernels.cpu.panels import DTYPE_CODES, PANEL, CodePanels
 from regraft.kernels.quantized import QuantizedWeight
 
 Words = list[int]
 
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 TOKENS, LOGIT_ROWS = -1, -2  # row counts that are given when the program runs
 
 
@@ -72,9 +71,7 @@ def with_weight(weight: ops.Weight | None, opcode: Opcode, *words: int) -> Words
         return instruction(opcode, *words)
     if not isinstance(weight, CodePanels):
         raise TypeError("a quantised weight must be packed by the backend that runs it")
-    format, order = weight.format, 0 if weight.order is None else weight.order.data_ptr()
-    head = [format.bits, format.group_size, DTYPE_CODES[format.scale_dtype], format.has_zeros, order]
-    return instruction(Opcode[f"quantized_{opcode.name}"], *head, *words)
+    return instruction(Opcode[f"quantized_{opcode.name}"], *weight.format_words(), *words)
 
 
 def pack(matrices: Tensor, memory: Tensor, weight: ops.Weight | None = None) -> Words:

@@ -10,6 +10,7 @@ from regraft.kernels.memory import Slabs
 from regraft.kernels.quantized import Codes, Format, QuantizedWeight
 
 PANEL = 16  # columns of a packed weight, and slots of a page, that are stored together
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,6 +36,11 @@ class CodePanels(QuantizedWeight):
             whole = functional.pad(source, (0, 0, 0, -codes.columns % PANEL)) if codes.columns % PANEL else source
             target.copy_(whole.view(target.shape))
         return self
+
+    def format_words(self) -> list[int]:
+        """The fields of the C++ `Format`."""
+        format, order = self.format, 0 if self.order is None else self.order.data_ptr()
+        return [format.bits, format.group_size, DTYPE_CODES[format.scale_dtype], format.has_zeros, order]
 
     def as_codes(self) -> Codes:
         scales, *zeros, words = (part.flatten(1, 2).flatten(2)[:, : self.columns] for part in self._parts())
