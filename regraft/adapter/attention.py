@@ -32,6 +32,7 @@ def paged_attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, dim] -> [1, tokens, heads, value_dim]"""
@@ -44,7 +45,7 @@ def paged_attention(
     call = step.calls[len(step.attention_pages)]
     # It is a table from `adapt_biases`, or else the zeros that the probe saw in cross-attention.
     bias = None if call.mask_spec.cross else float_parameter(position_bias)
-    return call.attend(step, queries, keys, values, scoring, bias)[None], None
+    return call.attend(step, queries, keys, values, scoring, bias, float_parameter(alibi_slopes))[None], None
 
 
 def plan_calls(seen: Sequence[SeenAttention], backend: Backend) -> list[AttentionCall]:

@@ -30,7 +30,14 @@ class AttentionCall:
         return pages
 
     def attend(
-        self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, bias: Tensor | None = None
+        self,
+        step: Step,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scoring: Scoring,
+        bias: Tensor | None = None,
+        slopes: Tensor | None = None,
     ) -> Tensor:
         """All are [tokens, heads, dim]. Cross-attention's keys and values count only in the pass that writes them."""
         pages = self.store(step, keys, values)
@@ -40,5 +47,5 @@ class AttentionCall:
         if self.latent:
             queries = self.latent.absorb(step.backend, queries)
         ahead = () if step.ahead is None else (step.ahead,)
-        out = step.backend.run(PagedAttention(pages, scoring, self.mask_spec, bias), queries, *ahead)
+        out = step.backend.run(PagedAttention(pages, scoring, self.mask_spec, bias, slopes), queries, *ahead)
         return self.latent.expand(step.backend, out) if self.latent else out

@@ -205,6 +205,7 @@ class PagedAttention(Operation):
     # float32 [query heads, 2 * reach + 1], added to the scores: for keys from `reach` before the query to as far after
     # it. Keys that are further away get the nearest.
     bias: Tensor | None = None
+    slopes: Tensor | None = None  # float32 [query heads]: ALiBi, which adds `slope * (key - query)` of their positions
 
     def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
         return (inputs[0].shape[1], self.pages.value_dim)

@@ -25,6 +25,7 @@ class Case:
     softcap: float = 0.0
     sinks: bool = False
     reach: int = 0  # of a bias by distance
+    slopes: bool = False
     lengths: tuple[int, ...] = (1, 37, 290)
 
     def inputs(self, dtype):
@@ -45,8 +46,9 @@ class Cache:
         self.pages = ops.Pages(data, *sizes, Batch(len(counts), max(counts), 2), group=1)
         self.scoring = ops.Scoring(case.scale, case.softcap, noise(case.query_heads) if case.sinks else None)
         bias = noise(case.query_heads, 2 * case.reach + 1) if case.reach else None
+        slopes = noise(case.query_heads).abs() / 8 if case.slopes else None
         self.backend, self.case = backend, case
-        self.attention = ops.PagedAttention(self.pages, self.scoring, case.mask_spec, bias)
+        self.attention = ops.PagedAttention(self.pages, self.scoring, case.mask_spec, bias, slopes)
 
     def step(self, requests, segments, queries, keys, values, *ahead):
         tables = []
@@ -88,6 +90,7 @@ CAUSAL = {
     "sinks": Case(sinks=True, mask_spec=ops.MaskSpec(window=40)),
     "bias": Case(reach=20),
     "bias on pages of 5": Case(reach=3, page_size=5),
+    "alibi": Case(slopes=True, page_size=24),
     "sharp": Case(scale=4.0),
     "negative scale": Case(scale=-0.3),
     "pages of 1": Case(page_size=1, lengths=(1, 37, 70)),

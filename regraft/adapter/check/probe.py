@@ -23,7 +23,7 @@ from regraft.kernels.operations import CROSS, MaskSpec
 from regraft.torch_compat import tree_map_only
 
 NAME = "regraft_probe"
-_UNDERSTOOD = {"scaling", "softcap", "s_aux", "position_bias"}
+_UNDERSTOOD = {"scaling", "softcap", "s_aux", "position_bias", "alibi_slopes"}
 # The window and causality are read from the mask, which is what eager attention obeys.
 _HARMLESS = {"sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
 
@@ -148,16 +148,18 @@ def _mask(**arguments: Any) -> Tensor:
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> Any:
-    probe = _current.get()
+    """A caller may give the `eager` function to check against, and the `mask_rule` that its own mask follows."""
+    probe, eager, own_rule = _current.get(), kwargs.pop("eager", None), kwargs.pop("mask_rule", None)
     name = probe.names.get(id(module), type(module).__name__)
     for keyword, given in kwargs.items():
         is_off = given is None or given is False or (keyword == "dropout" and not given)
         if not is_off and keyword not in _UNDERSTOOD | _HARMLESS:
             raise UnsupportedModelError(f"{name} passes `{keyword}` to its attention function")
     made = [(rule, mask_spec) for mask, rule, mask_spec in probe.masks if _is_same(mask, attention_mask)]
+    made = [(own_rule, own_rule.mask_spec())] if own_rule else made
     if attention_mask is not None and not made:
         raise UnsupportedModelError(f"{name} computes an attention mask of its own")
-    eager = own_code(module).__globals__.get("eager_attention_forward")
+    eager = eager or own_code(module).__globals__.get("eager_attention_forward")
     if eager is None:
         raise UnsupportedModelError(f"{name} has no `eager_attention_forward` to check against")
     rule, spec = made[0] if made else (None, MaskSpec(causal=False))

@@ -183,6 +183,9 @@ def _paged_attention(op: ops.PagedAttention, out: Rows, queries: Rows, ahead: Ro
     if bias_heads != heads:
         raise ValueError(f"a kernel expected a bias for {heads} heads, and got one for {bias_heads}")
     settings = [*scoring(op.scoring), mask.window, mask.chunk, mask.causal, mask.cross, floats(op.bias), distances // 2]
+    if op.slopes is not None and op.slopes.shape != (heads,):
+        raise ValueError(f"a kernel expected slopes for {heads} heads, and got {tuple(op.slopes.shape)}")
+    settings.append(floats(op.slopes))
     settings += ahead.words if ahead else (0, 0)
     return instruction(Opcode.paged_attention, *_pages(op.pages, heads), *queries.words, *out.words, *settings)
 

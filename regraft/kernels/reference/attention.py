@@ -37,9 +37,14 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor, ahead: Tensor | Non
             mask, distance = op.mask_spec.mask(at, positions)[None], positions - at[:, None]
             if ahead is not None:
                 mask |= (distance > 0) & (distance <= ahead[rows, None])
+            added = []
             if op.bias is not None:
                 reach = op.bias.shape[1] // 2
-                mask = op.bias[:, distance.clamp(-reach, reach) + reach].where(mask, -torch.inf)
+                added.append(op.bias[:, distance.clamp(-reach, reach) + reach])
+            if op.slopes is not None:
+                added.append(op.slopes[:, None, None] * distance)
+            if added:
+                mask = sum(added[1:], added[0]).where(mask, -torch.inf)
             block = queries[rows].float().transpose(0, 1)[None]
             parts.append(plain_attention(block, keys, values, mask[None], op.scoring, False)[0])
     return torch.cat(parts)

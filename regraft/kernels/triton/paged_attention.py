@@ -46,7 +46,7 @@ def _visible(positions, end, window, chunk, CAUSAL: tl.constexpr):
 
 @triton.jit(do_not_specialize=["table_stride", "count", "group", "window", "chunk", "reach", "shortest_split"])
 def _attend(
-    queries, out, log_weights, pages, tables, segments, sinks, bias, ahead,
+    queries, out, log_weights, pages, tables, segments, sinks, bias, slopes, ahead,
     query_stride, page_stride, slot_stride, table_stride,
     count, group, scale, softcap, window, chunk, reach, shortest_split,
     PAGE_SIZE: tl.constexpr, CAUSAL: tl.constexpr, CROSS: tl.constexpr, SINGLE: tl.constexpr,
@@ -97,6 +97,8 @@ def _attend(
         if bias is not None:
             distances = tl.minimum(tl.maximum(at[None, :] - (position + tokens)[:, None], -reach), reach)
             scores += tl.load(bias + heads[:, None] * (2 * reach + 1) + reach + distances)
+        if slopes is not None:
+            scores += tl.load(slopes + heads)[:, None] * (at[None, :] - (position + tokens)[:, None])
         scores = tl.where((at[None, :] >= low[:, None]) & (at[None, :] < high[:, None]), scores, float("-inf"))
         values = load_part(keys + KEY_DIM, at < end, 0, VALUES, VALUE_DIM).to(main.dtype)
         greatest, weight, total = absorb(greatest, weight, total, scores, values)
@@ -146,7 +148,7 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor, ahead: Tensor | Non
 
     def attend(grid: tuple[int, ...], into: Tensor, log_weights: Tensor | None, shortest: int, config: dict) -> None:
         _attend[grid](
-            queries, into, log_weights, pages.data, tables, step.table, op.scoring.sinks, op.bias, ahead,
+            queries, into, log_weights, pages.data, tables, step.table, op.scoring.sinks, op.bias, op.slopes, ahead,
             queries.stride(0), pages.data.stride(0), pages.data.shape[1] // pages.page_size, tables.stride(0),
             step.total, group, float(op.scoring.scale), float(op.scoring.softcap) or None,
             op.mask_spec.window, op.mask_spec.chunk, reach, shortest,

@@ -47,7 +47,8 @@ struct PagedAttention {
   i64 causal, cross;
   const float* bias;  // [query_heads][2 * reach + 1], or null
   i64 reach;
-  Rows ahead;  // how many later tokens each query sees; null for none
+  const float* slopes;  // [query_heads], or null
+  Rows ahead;           // how many later tokens each query sees; null for none
 };
 
 inline void run(const CacheWrite& op, const Worker& worker) {
@@ -85,15 +86,18 @@ struct AdjustScores {
   i64 page_size;
   bool has_bias;
   i64 reach;
-  bool active() const { return has_bias || page_size % BLOCK != 0; }
+  const float* slopes;
+  bool active() const { return has_bias || slopes || page_size % BLOCK != 0; }
   void operator()(const Query& query, float* scores, i64 first_slot, i64 begin, i64 end) const {
     const float* bias = static_cast<const float*>(query.mask);
     i64 slots = round_up(page_size, BLOCK), page = (first_slot + begin) / slots, within = (first_slot + begin) % slots;
     for (i64 i = begin; i < end; i++) {
       if (within >= page_size) {
         scores[i] = -INFINITY;
-      } else if (has_bias) {
-        scores[i] += bias[std::clamp(page * page_size + within - query.position, -reach, reach) + reach];
+      } else {
+        i64 distance = page * page_size + within - query.position;
+        if (has_bias) scores[i] += bias[std::clamp(distance, -reach, reach) + reach];
+        if (slopes) scores[i] += slopes[query.head] * distance;
       }
       if (++within == slots) within = 0, page++;
     }
@@ -135,7 +139,7 @@ class PagedAttender {
         pages_(op.pages),
         heads_(op.pages.heads),
         worker_(worker),
-        spans_(heads_, op.scoring, AdjustScores{pages_.page_size, op.bias != nullptr, op.reach}) {}
+        spans_(heads_, op.scoring, AdjustScores{pages_.page_size, op.bias != nullptr, op.reach, op.slopes}) {}
 
   void run() {
     const AttentionPlan& plan = current_plan();
@@ -292,7 +296,7 @@ class PagedAttender {
       fetch_ahead(op_.queries[segment.first_row + token] + key_head * group * heads_.key_dim, group * heads_.key_dim);
       for (i64 head = key_head * group; head < (key_head + 1) * group; head++, result += heads_.result_size()) {
         list.add(op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, result, bias_of(head),
-                 segment.position + token);
+                 segment.position + token, head);
         start_result(result, heads_, op_.scoring, head);
       }
     }
@@ -342,7 +346,7 @@ class PagedAttender {
         const float* row = op_.queries[segment.first_row];
         for (i64 head = task % key_heads * group; head < (task % key_heads + 1) * group; head++) {
           list.add(row + head * heads_.key_dim, decoder.begin, decoder.end,
-                   part(plan, decoder, plan.visits[v].span, head), bias_of(head), segment.position);
+                   part(plan, decoder, plan.visits[v].span, head), bias_of(head), segment.position, head);
         }
       }
       Span<D> span = std::exchange(next, task + 1 < last ? span_of_task(task + 1) : Span<D>{});

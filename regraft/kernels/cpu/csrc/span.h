@@ -25,7 +25,7 @@ struct Query {
   i64 begin, end;    // the slots it sees
   const void* mask;  // its row of an explicit mask or of a bias, if there is one
   float* result;     // [value_width] weighted values, then the greatest score and the sum of weights
-  i64 position = 0;
+  i64 position = 0, head = 0;
 };
 
 inline void start_result(float* result, const Heads& heads, const Scoring& scoring, i64 head) {
@@ -182,10 +182,10 @@ struct QueryList {
   Scratch results;
 
   // Field by field: copying a Query that was just built would stall until its stores had completed.
-  void add(const float* values, i64 begin, i64 end, float* result, const void* mask, i64 position) {
+  void add(const float* values, i64 begin, i64 end, float* result, const void* mask, i64 position, i64 head = 0) {
     Query& query = queries.emplace_back();
     query.values = values, query.begin = begin, query.end = end, query.result = result;
-    query.mask = mask, query.position = position;
+    query.mask = mask, query.position = position, query.head = head;
   }
 
   static QueryList& of_this_thread() {
