@@ -7,15 +7,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from regraft.adapter.check.probe import SeenAttention
+from regraft.adapter.check.probe import Probe, SeenAttention, use_eager_attention
+from regraft.adapter.computed.indexers import adapt_indexers, chooses_keys
+from regraft.adapter.computed.relative import adapt_relative_weights
+from regraft.adapter.computed.stand_ins import PastTokens
 from regraft.adapter.lora.modules import is_adapted
 from regraft.adapter.rewrite.twin import names_used, override
 from regraft.attention_backends.latent import Latent
-from regraft.attention_backends.paged import AttentionCall
+from regraft.attention_backends.paged import AttentionCall, Biases
 from regraft.cache.step import Step
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
-from regraft.kernels.operations import Scoring
+from regraft.kernels.operations import RowLayout, Scoring
 from regraft.parallel_linear import ParallelLinear
 from regraft.parallel_linear.packed_tensor import float_parameter
 
@@ -33,33 +36,43 @@ def paged_attention(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, dim] -> [1, tokens, heads, value_dim]"""
     step = Step.current()
-    if attention_mask is not None:
+    if attention_mask is not None and attention_mask.numel():
         raise UnsupportedModelError(f"{type(module).__name__} is given a mask that the model built itself")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     scoring = Scoring(scale, float(softcap or 0), float_parameter(s_aux))
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    call = step.calls[len(step.attention_pages)]
-    # It is a table from `adapt_biases`, or else the zeros that the probe saw in cross-attention.
-    bias = None if call.mask_spec.cross else float_parameter(position_bias)
-    return call.attend(step, queries, keys, values, scoring, bias, float_parameter(alibi_slopes))[None], None
+    call, table, token_bias = step.next_call, None, None
+    if position_bias is not None and not call.mask_spec.cross:  # there the probe saw zeros
+        if position_bias.ndim == 2:  # from `adapt_biases`
+            table = float_parameter(position_bias)
+        else:  # from `adapt_relative_weights`
+            token_bias = position_bias[0].transpose(0, 1)
+    biases = Biases(table, float_parameter(alibi_slopes), token_bias, None if sinks is None else sinks[0, :, :, 0].T)
+    return call.attend(step, queries, keys, values, scoring, biases)[None], None
 
 
 def plan_calls(seen: Sequence[SeenAttention], backend: Backend) -> list[AttentionCall]:
     """What each attention call that a probe saw must do on the cache, in float32 as in the probe."""
-    calls = []
-    for index, call in enumerate(seen):
-        same = (number for number, earlier in enumerate(seen[:index]) if _reads_the_same(earlier, call))
-        calls.append(AttentionCall(call.mask_spec, torch.float32, next(same, None), _latent(call, backend)))
+    calls, stored = [], list[tuple[tuple, Sequence[Tensor]]]()
+    for call in seen:
+        latent = _latent(call, backend)
+        in_keys = bool(latent) or call.values_are_keys
+        rows = RowLayout(values_in_keys=in_keys) if in_keys or call.chooses else None
+        own = (call.mask_spec, rows), call.latent_inputs if latent and call.latent_inputs else (call.keys, call.values)
+        same = (number for number, earlier in enumerate(stored) if _is_the_same(earlier, own))
+        calls.append(AttentionCall(call.mask_spec, torch.float32, next(same, None), latent, rows, call.chooses))
+        stored.append(own)
     return calls
 
 
-def _reads_the_same(first: SeenAttention, second: SeenAttention) -> bool:
-    same_tensors = first.keys.is_set_to(second.keys) and first.values.is_set_to(second.values)
-    return same_tensors and first.mask_spec == second.mask_spec
+def _is_the_same(first: tuple[tuple, Sequence[Tensor]], second: tuple[tuple, Sequence[Tensor]]) -> bool:
+    """Of how two calls store their keys and values, and the tensors that they store."""
+    return first[0] == second[0] and all(map(Tensor.is_set_to, first[1], second[1]))
 
 
 def _latent(call: SeenAttention, backend: Backend) -> Latent | None:
@@ -87,6 +100,12 @@ class _RowOffsets:
         positions = Step.current().positions
         return positions - torch.arange(len(positions), device=positions.device)
 
+    def get_query_offset(self, layer_idx: int = 0) -> PastTokens:
+        return PastTokens()
+
+    def get_mask_sizes(self, length: int, layer_idx: int = 0) -> tuple[int, int]:
+        return length, 0
+
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return keys, values
 
@@ -95,13 +114,20 @@ def _with_row_offsets(original: Callable) -> Callable:
     return lambda self, *args, **kwargs: original(self, *args, **kwargs | {"cache": _RowOffsets()})
 
 
-def adapt_attention(model: nn.Module, names: Sequence[str], calls: Sequence[AttentionCall]) -> None:
-    for name, call in dict(zip(names, calls, strict=True)).items():
+def adapt_attention(model: nn.Module, probe: Probe, calls: Sequence[AttentionCall]) -> set[str]:
+    """Returns the names of the modules that no longer give what the model's own give."""
+    changed = set(adapt_relative_weights(model))
+    for name in probe.within_tokens:
+        use_eager_attention(model.get_submodule(name))
+    for name, call in {seen.name: call for seen, call in zip(probe.attention, calls, strict=True)}.items():
         module = model.get_submodule(name)
+        if chooses_keys(module):
+            changed.update(f"{name}.{inner}" for inner in adapt_indexers(module))
         if call.latent:
             override(module, "expand_kv", _keep_latent)
-        if "get_seq_length" in names_used(module):
+        if names_used(module) & {"get_seq_length", "get_query_offset"}:
             override(module, "forward", _with_row_offsets)
+    return changed
 
 
 AttentionInterface.register(NAME, paged_attention)

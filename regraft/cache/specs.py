@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
-from regraft.kernels.operations import MaskSpec
+from regraft.kernels.backend import Backend
+from regraft.kernels.batch import Batch
+from regraft.kernels.operations import MaskSpec, Pages, RowLayout
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,19 @@ class PagedSpec:
     value_dim: int
     dtype: torch.dtype
     mask_spec: MaskSpec
+    rows: RowLayout | None = None
+
+    @property
+    def stores_values(self) -> bool:
+        return self.value_dim > 0 and not (self.rows and self.rows.values_in_keys)
+
+    def page_elements(self, page_size: int, backend: Backend) -> int:
+        if self.rows is None:
+            return backend.page_elements(page_size, self.heads, self.key_dim, self.value_dim)
+        return -(-page_size // self.rows.ratio) * self.heads * (self.key_dim + self.value_dim * self.stores_values)
+
+    def pages(self, data: Tensor, page_size: int, batch: Batch, group: int) -> Pages:
+        return Pages(data, page_size, self.heads, self.key_dim, self.value_dim, batch, group, self.rows)
 
 
 @dataclass(frozen=True)

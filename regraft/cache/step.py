@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from regraft.cache.specs import PagedSpec, StateSpec
@@ -29,6 +30,7 @@ class Step:
     ids: Tensor | None = None  # [tokens], unless the step is given embeddings
     additions: Any = None  # the `Additions` of media to the layers' arguments
     ahead: Tensor | None = None  # [tokens]: how many later tokens each sees in the running layer
+    selection: Any = None  # the `Selection` of keys for the next attention call
     writes_sources: bool = False  # the pass only stores the keys and values of cross-attention
     head_input: Tensor | None = None  # [logit rows, width], once the head has been called
     attention_pages: list[Pages] = field(default_factory=list)  # what each attention call so far has read
@@ -46,6 +48,15 @@ class Step:
             yield
         finally:
             _current.reset(token)
+
+    @property
+    def next_call(self) -> Any:
+        return self.calls[len(self.attention_pages)]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the cache."""
+        return self.calls[0].dtype
 
     def next_pages(self, spec: PagedSpec) -> Pages:
         self._paged_calls += 1

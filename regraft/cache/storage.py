@@ -27,7 +27,7 @@ class Memory(Protocol):
 
 
 def _page_bytes(spec: PagedSpec, page_size: int, backend: Backend) -> int:
-    return backend.page_elements(page_size, spec.heads, spec.key_dim, spec.value_dim) * spec.dtype.itemsize
+    return spec.page_elements(page_size, backend) * spec.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Storage:
         for spec in layout.specs.paged:
             group = groups.index(spec.mask_spec)
             data = next(fields[group]).view(spec.dtype)
-            self._pages.append(Pages(data, page_size, spec.heads, spec.key_dim, spec.value_dim, self.batch, group))
+            self._pages.append(spec.pages(data, page_size, self.batch, group))
         self._states = [
             States(data.view(torch.float32), self.batch) for data in self._fields(self.slot_pool, layout.slot)
         ]
@@ -133,9 +133,9 @@ class ProbeStorage:
 
     def pages(self, call: int, spec: PagedSpec) -> Pages:
         if call == len(self._pages):
-            sizes = self.PAGE_SIZE, spec.heads, spec.key_dim, spec.value_dim
-            data = self._stale(self._requests * self._pages_each, self._backend.page_elements(*sizes), spec.dtype)
-            self._pages.append(Pages(data, *sizes, self.batch, 0))
+            elements = spec.page_elements(self.PAGE_SIZE, self._backend)
+            data = self._stale(self._requests * self._pages_each, elements, spec.dtype)
+            self._pages.append(spec.pages(data, self.PAGE_SIZE, self.batch, 0))
             self.specs.paged.append(spec)
         return self._pages[call]
 

@@ -5,7 +5,7 @@ An operation holds what is the same for every step: weights, cache memory and se
 it says otherwise, and it changes nothing but the `Pages` or `States` it holds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -44,17 +44,43 @@ class Weight:
         return self.data[group] if columns is None else torch.embedding(self.data[group], columns)
 
 
+@dataclass(frozen=True)
+class RowLayout:
+    """Pages that are [entries, heads, width] on every backend, so that one entry can be read alone.
+
+    An entry stands for a run of `ratio` tokens. The last of them writes it, in that token's page.
+    """
+
+    ratio: int = 1
+    values_in_keys: bool = False  # a value is the start of its key, and is not stored again
+
+
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """The keys and values of one attention call."""
+    """The keys and values of one attention call. An indexer's keys have a `value_dim` of 0."""
 
-    data: Tensor  # [pages, Backend.page_elements(...)]
+    data: Tensor  # [pages, PagedSpec.page_elements(...)]
     page_size: int
     heads: int
     key_dim: int
     value_dim: int
     batch: Batch
     group: int  # which of the batch's page tables applies
+    rows: RowLayout | None = None  # or else the layout is private to the backend
+
+    @property
+    def ratio(self) -> int:
+        return self.rows.ratio if self.rows else 1
+
+    @property
+    def value_start(self) -> int:
+        """In a row."""
+        return 0 if self.rows and self.rows.values_in_keys else self.key_dim
+
+    @property
+    def width(self) -> int:
+        """Of a row."""
+        return self.key_dim + (self.value_dim if self.value_start else 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +208,7 @@ class TakeRows(Operation):
 
 @dataclass(frozen=True, eq=False)
 class CacheWrite(Operation):
-    """keys [T, heads, key_dim], values [T, heads, value_dim] -> an empty row"""
+    """keys [T, heads, key_dim], values [T, heads, value_dim] if any are stored -> an empty row"""
 
     mutates = True
     pages: Pages
@@ -195,8 +221,12 @@ class CacheWrite(Operation):
 class PagedAttention(Operation):
     """queries [T, query heads, key_dim] -> [T, query heads, value_dim]. The step's own keys are already written.
 
-    With a causal mask, a second input [T] may say how many later tokens of its segment each query sees too. No query
-    sees further than a later one does.
+    `extras` names any further inputs:
+
+    ahead [T], with a causal mask: how many later tokens of its segment each query sees too. No query sees further than
+        a later one does.
+    bias [T, query heads, reach + 1], in the place of the table: for keys from the query's own to `reach` before it.
+    sinks [T, query heads], in the place of the scoring's.
     """
 
     pages: Pages
@@ -206,6 +236,11 @@ class PagedAttention(Operation):
     # it. Keys that are further away get the nearest.
     bias: Tensor | None = None
     slopes: Tensor | None = None  # float32 [query heads]: ALiBi, which adds `slope * (key - query)` of their positions
+    extras: tuple[str, ...] = ("ahead",)
+
+    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """The inputs after the queries."""
+        return dict(zip(self.extras, inputs, strict=False))
 
     def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
         return (inputs[0].shape[1], self.pages.value_dim)

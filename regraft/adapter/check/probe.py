@@ -1,6 +1,7 @@
 """Watches one stock forward pass, to learn what each attention call sees and what each mixer computes."""
 
 import contextlib
+import copy
 import inspect
 import logging
 import threading
@@ -13,16 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
+from transformers.masking_utils import causal_mask_function, eager_mask
 
-from regraft.adapter import mixers
+from regraft.adapter import compat, mixers
+from regraft.adapter.computed import indexers, relative
 from regraft.adapter.rewrite.twin import override, own_code, twin, widen
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import CROSS, MaskSpec
-from regraft.torch_compat import tree_map_only
+from regraft.torch_compat import tree_leaves, tree_map_only
 
 NAME = "regraft_probe"
+TOKENS = 12
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "position_bias", "alibi_slopes"}
 # The window and causality are read from the mask, which is what eager attention obeys.
 _HARMLESS = {"sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
@@ -77,6 +80,17 @@ class SeenAttention:
     mask_spec: MaskSpec
     latent_inputs: tuple[Tensor, Tensor] | None  # what the keys and values were expanded from
     biased_by: Any = None  # the module whose `compute_bias` gave the `position_bias`
+    chooses: bool = False  # whether the model hides some of the keys that `rule` shows, or adds others
+    has_token_biases: bool = False  # a bias by distance, or sinks, that each token computes
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether it takes more than `arguments` to repeat the call."""
+        return self.chooses or self.has_token_biases
+
+    @property
+    def values_are_keys(self) -> bool:
+        return self.keys.is_set_to(self.values)
 
 
 @dataclass
@@ -98,6 +112,9 @@ class Probe:
     masks: list[tuple[Tensor, MaskRule, MaskSpec]] = field(default_factory=list)
     expansion: tuple[Any, Any] = (None, (None, None))
     biases: list[tuple[Tensor, nn.Module]] = field(default_factory=list)
+    inputs: list[Any] = field(default_factory=list)  # of the latest attention module that may choose its keys
+    within_tokens: set[str] = field(default_factory=set)  # modules that attend among each token's own vectors
+    tokens: int = TOKENS
     source_length: int = 0  # of an encoder-decoder, and not the number of tokens
 
     @classmethod
@@ -107,6 +124,10 @@ class Probe:
             probe.names[id(module)] = name
             if mixers.runs_on_kernels(module):
                 override(module, "forward", _watch_functions)
+            if indexers.chooses_keys(module):
+                override(module, "forward", _watch_inputs)
+            if indexers.needs_eager_name(module):
+                use_eager_attention(module)
             if hasattr(module, "expand_kv"):
                 override(module, "expand_kv", _watch_expansion)
             if hasattr(module, "compute_bias") and hasattr(module, "relative_attention_max_distance"):
@@ -138,6 +159,12 @@ def quiet_about_kernels() -> Iterator[None]:
         _KERNEL_LOG.removeFilter(is_from_elsewhere)
 
 
+def use_eager_attention(module: Any) -> None:
+    """For one module of a twin."""
+    module.config = copy.copy(module.config)
+    compat.own_attention_name.set(module.config, "eager")
+
+
 def _mask(**arguments: Any) -> Tensor:
     mask = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
     rule = MaskRule(arguments["mask_function"], arguments.get("local_size") or 0, mask.device)
@@ -151,36 +178,62 @@ def _attention(
     """A caller may give the `eager` function to check against, and the `mask_rule` that its own mask follows."""
     probe, eager, own_rule = _current.get(), kwargs.pop("eager", None), kwargs.pop("mask_rule", None)
     name = probe.names.get(id(module), type(module).__name__)
-    for keyword, given in kwargs.items():
-        is_off = given is None or given is False or (keyword == "dropout" and not given)
-        if not is_off and keyword not in _UNDERSTOOD | _HARMLESS:
-            raise UnsupportedModelError(f"{name} passes `{keyword}` to its attention function")
-    made = [(rule, mask_spec) for mask, rule, mask_spec in probe.masks if _is_same(mask, attention_mask)]
-    made = [(own_rule, own_rule.mask_spec())] if own_rule else made
-    if attention_mask is not None and not made:
-        raise UnsupportedModelError(f"{name} computes an attention mask of its own")
     eager = eager or own_code(module).__globals__.get("eager_attention_forward")
-    if eager is None:
-        raise UnsupportedModelError(f"{name} has no `eager_attention_forward` to check against")
-    rule, spec = made[0] if made else (None, MaskSpec(causal=False))
+    if eager and attention_mask is None and query.shape[1] == key.shape[1] == probe.tokens != query.shape[2]:
+        probe.within_tokens.add(name)
+        return eager(module, query, key, value, attention_mask, **kwargs)
+    made = (own_rule, own_rule.mask_spec()) if own_rule else _made_mask(probe, [attention_mask])
+    if chooses := attention_mask is not None and not made:
+        if not indexers.chooses_keys(module):
+            raise UnsupportedModelError(f"{name} computes an attention mask of its own")
+        made = _made_mask(probe, probe.inputs) or (MaskRule(causal_mask_function, 0, query.device), MaskSpec())
+    rule, spec = made or (None, MaskSpec(causal=False))
     if key.shape[2] == probe.source_length and spec == MaskSpec(causal=False):
         spec = CROSS
-    if len(query) != 1 or (query.shape[2] != key.shape[2] and spec != CROSS):
-        raise UnsupportedModelError(f"{name} attends to something other than the tokens of its input")
+
     bias = kwargs.get("position_bias")
     biased_by = next((owner for each, owner in probe.biases if each is bias), None)
-    if bias is not None and (biased_by is not None or bias.any() if spec == CROSS else biased_by is None):
+    biases = {"position_bias", "sinks"} if relative.has_relative_bias(module) and spec.causal else set()
+    computed = biases | ({"indices", "block_indices"} if chooses else set())
+    for keyword, given in kwargs.items():
+        is_off = given is None or given is False or (keyword == "dropout" and not given)
+        if not is_off and keyword not in _UNDERSTOOD | _HARMLESS | computed:
+            raise UnsupportedModelError(f"{name} passes `{keyword}` to its attention function")
+    if (
+        bias is not None
+        and not biases
+        and (biased_by is not None or bias.any() if spec == CROSS else biased_by is None)
+    ):
         raise UnsupportedModelError(f"{name} passes `position_bias` to its attention function")
+    if eager is None:
+        raise UnsupportedModelError(f"{name} has no `eager_attention_forward` to check against")
+    if len(query) != 1 or (query.shape[2] != key.shape[2] and spec != CROSS and not chooses):
+        raise UnsupportedModelError(f"{name} attends to something other than the tokens of its input")
+
     inputs, (expanded_key, expanded_value) = probe.expansion
     latent_inputs = inputs if expanded_key is key and expanded_value is value else None
-    arguments = {keyword: given for keyword, given in kwargs.items() if keyword != "position_bias"}
+    arguments = {keyword: given for keyword, given in kwargs.items() if keyword not in {"position_bias", *computed}}
     seen = SeenAttention(module, name, eager, query, key, value, arguments, rule, spec, latent_inputs, biased_by)
+    seen.chooses, seen.has_token_biases = chooses, bool(biases)
     probe.attention.append(seen)
     return eager(module, query, key, value, attention_mask, **kwargs)
 
 
+def _made_mask(probe: Probe, among: list[Any]) -> tuple[MaskRule, MaskSpec] | None:
+    """What is known of the first of these that transformers made as a mask."""
+    return next(((rule, spec) for mask, rule, spec in probe.masks for each in among if _is_same(mask, each)), None)
+
+
 def _is_same(made: Tensor, given: Any) -> bool:
     return isinstance(given, Tensor) and made.is_set_to(given)
+
+
+def _watch_inputs(original: Callable) -> Callable:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _current.get().inputs = tree_leaves((args, kwargs))
+        return original(self, *args, **kwargs)
+
+    return forward
 
 
 def _watch_expansion(original: Callable) -> Callable:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regraft.adapter import attention, mixers
 from regraft.adapter.check.comparison import EXACT, ROUNDED, MismatchError, noise, require_close
-from regraft.adapter.check.probe import SeenAttention, SeenFunction
+from regraft.adapter.check.probe import TOKENS, SeenAttention, SeenFunction
 from regraft.adapter.media.sources import PROBE_STATES
 from regraft.adapter.positions import bias_by_distance
 from regraft.attention_backends.paged import AttentionCall
@@ -19,7 +19,6 @@ from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.kernels.batch import Segment
 
-TOKENS = 12
 SEEDS = (0, 1)
 _QUERIES = 6
 _LONGEST_SPAN = 1 << 13  # a longer window is read from the mask's rule, and not run
@@ -31,10 +30,12 @@ _CHUNKED = [[(1, 0, 2), (0, 0, 7), (2, 0, 1)], [(2, 1, 1), (0, 7, TOKENS - 7)]]
 _WHOLE = [[(1, 0, 2), (0, 0, TOKENS), (2, 0, 1)]]
 
 
-def probe_ids(vocabulary: int, seed: int, device: torch.device) -> Tensor:
+def probe_ids(vocabulary: int, seed: int, device: torch.device, count: int = TOKENS, distinct: bool = False) -> Tensor:
     """Special tokens, which some models treat apart, are at either end of a vocabulary."""
-    generator, bounds = torch.Generator().manual_seed(seed), (vocabulary // 8, max(vocabulary // 2, 1))
-    return torch.randint(*bounds, (TOKENS,), generator=generator, device="cpu").to(device)
+    generator, low, high = torch.Generator().manual_seed(seed), vocabulary // 8, max(vocabulary // 2, 1)
+    if distinct and count <= high - low:
+        return (low + torch.randperm(high - low, generator=generator, device="cpu")[:count]).to(device)
+    return torch.randint(low, high, (count,), generator=generator, device="cpu").to(device)
 
 
 def on_any_probe(check: Callable[[int], Any]) -> Any:
@@ -95,7 +96,7 @@ def _check_call(seen: SeenAttention, call: AttentionCall, backend: Backend, roun
     else:
         keys, values = like(seen.keys, length, 1), like(seen.values, length, 2)
         values[:, :, ~visible.any(0)] *= 1e8  # so that the least weight on a hidden key shows
-        cached = keys, values
+        cached = keys, values = keys, keys if seen.values_are_keys else values
     dim = keys.shape[-1]
     scale = (seen.arguments.get("scaling") or dim**-0.5) * dim**0.5 * keys.std()
     queries = like(seen.queries, _QUERIES, 3) * max(seen.arguments.get("softcap") or 0, 2) / scale
@@ -128,7 +129,7 @@ def check_function(seen: SeenFunction, backend: Backend) -> float:
 
 def probe_inputs(ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
     """A step's inputs for the tokens of `ids` at these positions, less its logit rows."""
-    return {"ids": ids[positions], "positions": positions, "rope_lengths": torch.full_like(positions, TOKENS)}
+    return {"ids": ids[positions], "positions": positions, "rope_lengths": torch.full_like(positions, len(ids))}
 
 
 def run_packed(

@@ -16,6 +16,7 @@ from torch import Tensor
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu.panels import DTYPE_CODES, PANEL, CodePanels
 from regraft.kernels.quantized import QuantizedWeight
+from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 
 Words = list[int]
 
@@ -42,6 +43,9 @@ class Opcode(IntEnum):
     gated_grouped_linear = 16
     touch = 17
     checksum = 18
+    choose_keys = 19
+    sparse_attention = 20
+    read_recent = 21
 
 
 class Rows(NamedTuple):
@@ -112,7 +116,12 @@ def _pages(pages: ops.Pages, query_heads: int) -> Words:
     data, table = pages.data, pages.batch.page_tables[pages.group]
     layout = [data.data_ptr(), data.stride(0) * data.itemsize, DTYPE_CODES[data.dtype], pages.page_size]
     tables = [table.data_ptr(), table.stride(0), pages.batch.segment_table.data_ptr()]
-    return [*layout, *tables, query_heads, pages.heads, pages.key_dim, pages.value_dim]
+    rows = [pages.width if pages.rows else 0, pages.value_start, pages.ratio]
+    return [*layout, *tables, query_heads, pages.heads, pages.key_dim, pages.value_dim, *rows]
+
+
+def _optional(rows: Rows | None) -> tuple[int, int]:
+    return rows.words if rows else (0, 0)
 
 
 def _states(states: ops.States) -> Words:
@@ -170,24 +179,56 @@ def _take_rows(op: ops.TakeRows, out: Rows, rows: Rows, x: Rows) -> Words:
     return instruction(Opcode.lookup, rows.count, *rows.words, *out.words, 1, *table)
 
 
-def _cache_write(op: ops.CacheWrite, out: Rows, keys: Rows, values: Rows) -> Words:
+def _cache_write(op: ops.CacheWrite, out: Rows, keys: Rows, values: Rows | None = None) -> Words:
     _require_shape(keys, op.pages.heads, op.pages.key_dim)
-    _require_shape(values, op.pages.heads, op.pages.value_dim)
-    return instruction(Opcode.cache_write, *_pages(op.pages, op.pages.heads), *keys.words, *values.words)
+    _require_shape(values or Rows(0, 0, 0, (op.pages.heads, 0)), op.pages.heads, op.pages.width - op.pages.key_dim)
+    return instruction(Opcode.cache_write, *_pages(op.pages, op.pages.heads), *keys.words, *_optional(values))
 
 
-def _paged_attention(op: ops.PagedAttention, out: Rows, queries: Rows, ahead: Rows | None = None) -> Words:
+def _query_heads(pages: ops.Pages, queries: Rows, *by_head: Tensor | None) -> int:
     heads = queries.shape[0]
-    _require_shape(queries, heads - heads % op.pages.heads, op.pages.key_dim)
-    mask, (bias_heads, distances) = op.mask_spec, (heads, 0) if op.bias is None else op.bias.shape
-    if bias_heads != heads:
-        raise ValueError(f"a kernel expected a bias for {heads} heads, and got one for {bias_heads}")
-    settings = [*scoring(op.scoring), mask.window, mask.chunk, mask.causal, mask.cross, floats(op.bias), distances // 2]
-    if op.slopes is not None and op.slopes.shape != (heads,):
-        raise ValueError(f"a kernel expected slopes for {heads} heads, and got {tuple(op.slopes.shape)}")
-    settings.append(floats(op.slopes))
-    settings += ahead.words if ahead else (0, 0)
+    _require_shape(queries, heads - heads % pages.heads, pages.key_dim)
+    if any(table is not None and len(table) != heads for table in by_head):
+        raise ValueError(f"a kernel got sinks, slopes or a bias for other than its {heads} heads")
+    return heads
+
+
+def _paged_attention(op: ops.PagedAttention, out: Rows, queries: Rows, *extras: Rows) -> Words:
+    heads, mask = _query_heads(op.pages, queries, op.scoring.sinks, op.bias, op.slopes), op.mask_spec
+    ahead, bias, sinks = map(op.named(extras).get, ("ahead", "bias", "sinks"))
+    reach = 0 if op.bias is None else op.bias.shape[1] // 2
+    if bias:
+        _require_shape(bias, heads, (reach := bias.shape[-1] - 1) + 1)
+    if sinks:
+        _require_shape(sinks, heads)
+    settings = [*scoring(op.scoring), mask.window, mask.chunk, mask.causal, mask.cross, floats(op.bias), reach]
+    settings += [floats(op.slopes), *_optional(ahead), *_optional(bias), *_optional(sinks)]
     return instruction(Opcode.paged_attention, *_pages(op.pages, heads), *queries.words, *out.words, *settings)
+
+
+def _choose_keys(
+    op: ChooseKeys, out: Rows, queries: Rows, weights: Rows | None = None, within: Rows | None = None
+) -> Words:
+    heads = _query_heads(op.pages, queries)
+    if weights:
+        _require_shape(weights, heads)
+    inputs = [*queries.words, *_optional(weights), *_optional(within), within.shape[-1] if within else 0]
+    settings = [op.count, op.block, op.first, op.last, op.counts_unfinished, op.within_block]
+    return instruction(Opcode.choose_keys, *_pages(op.pages, heads), *inputs, *out.words, *settings)
+
+
+def _sparse_attention(op: SparseAttention, out: Rows, queries: Rows, chosen: Rows | None = None) -> Words:
+    heads = _query_heads(op.pages, queries, op.scoring.sinks)
+    lists, count = chosen.shape if chosen else (1, 0)
+    if chosen and lists != 1:
+        _require_shape(chosen, op.pages.heads, count)
+    pages = [*_pages(op.pages, heads), *_pages(op.recent or op.pages, heads)]
+    settings = [*scoring(op.scoring), *_optional(chosen), lists, count, op.block, op.window]
+    return instruction(Opcode.sparse_attention, *pages, *queries.words, *out.words, *settings)
+
+
+def _read_recent(op: ReadRecent, out: Rows, tokens: Rows) -> Words:
+    return instruction(Opcode.read_recent, *_pages(op.pages, 1), *out.words, op.count)
 
 
 def _convolution(op: ops.Convolution, out: Rows, x: Rows) -> Words:
@@ -212,7 +253,7 @@ def _matrix_scan(
     _require_shape(values, heads - heads % key_heads, value_dim)
     _require_shape(queries, key_heads, key_dim)
     _require_shape(decay, heads, 1 if decay.shape[1] == 1 else key_dim)
-    activations = [*queries.words, *keys.words, *values.words, *decay.words, *(strength.words if strength else (0, 0))]
+    activations = [*queries.words, *keys.words, *values.words, *decay.words, *_optional(strength)]
     sizes = [heads, key_heads, key_dim, value_dim, decay.shape[1]]
     return instruction(Opcode.matrix_scan, *_states(op.states), *activations, *out.words, *sizes)
 
@@ -225,6 +266,9 @@ _ENCODERS: dict[type, Callable[..., Words]] = {
     ops.TakeRows: _take_rows,
     ops.CacheWrite: _cache_write,
     ops.PagedAttention: _paged_attention,
+    ChooseKeys: _choose_keys,
+    SparseAttention: _sparse_attention,
+    ReadRecent: _read_recent,
     ops.Convolution: _convolution,
     ops.SelectiveScan: _selective_scan,
     ops.MatrixScan: _matrix_scan,

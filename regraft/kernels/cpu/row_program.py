@@ -13,8 +13,8 @@ IN_SCRATCH = -1  # as a stride: the address counts from the thread's scratch mem
 
 RowCode = IntEnum(
     "RowCode",
-    "copy neg abs exp log log1p sqrt rsqrt sin cos floor trunc tanh erf sigmoid silu gelu gelu_tanh softplus round_f16 "
-    "add sub mul div pow maximum minimum eq lt le where add_product sum dot max top take put",
+    "copy neg abs exp log log1p sqrt rsqrt sin cos floor trunc tanh erf sigmoid silu gelu gelu_tanh softplus round "
+    "round_f16 round_e4m3 add sub mul div pow maximum minimum eq lt le where add_product sum dot max top take put",
     start=0,
 )
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
-from regraft.kernels.reference import attention, checksum, linear, recurrent
+from regraft.kernels.reference import attention, checksum, linear, recurrent, sparse
+from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 
 _KERNELS: dict = {
     ops.Linear: linear.linear,
@@ -17,6 +18,9 @@ _KERNELS: dict = {
     ops.TakeRows: linear.take_rows,
     ops.CacheWrite: attention.cache_write,
     ops.PagedAttention: attention.paged_attention,
+    ChooseKeys: sparse.choose_keys,
+    SparseAttention: sparse.sparse_attention,
+    ReadRecent: sparse.read_recent,
     ops.Convolution: recurrent.convolution,
     ops.SelectiveScan: recurrent.selective_scan,
     ops.MatrixScan: recurrent.matrix_scan,

@@ -1,4 +1,6 @@
-"""Attention, on pages laid out as [page_size, heads, key_dim + value_dim]."""
+"""Attention, on pages laid out as [entries, heads, width]."""
+
+import dataclasses
 
 import torch
 from torch import Tensor
@@ -9,29 +11,39 @@ from regraft.kernels import operations as ops
 QUERY_BLOCK = 256  # keeps the scores of a long prompt linear in its length
 
 
-def _locate(pages: ops.Pages, segment: int, begin: int, end: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    positions = torch.arange(begin, end, device="cpu")
-    numbers = pages.batch.page_tables[pages.group, segment, positions // pages.page_size].long()
-    slots = pages.data.unflatten(1, (pages.page_size, pages.heads, -1))
-    return slots, (numbers, positions % pages.page_size)
+def _locate(pages: ops.Pages, segment: int, entries: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    writers = (entries.cpu() + 1) * pages.ratio - 1
+    numbers = pages.batch.page_tables[pages.group, segment, writers // pages.page_size].long()
+    slots = pages.data.unflatten(1, (-1, pages.heads, pages.width))
+    return slots, (numbers, writers % pages.page_size // pages.ratio)
 
 
-def cache_write(op: ops.CacheWrite, keys: Tensor, values: Tensor) -> Tensor:
-    both = torch.cat([keys, values], -1).to(op.pages.data.dtype)
+def read_entries(pages: ops.Pages, segment: int, entries: Tensor) -> Tensor:
+    """float32 [*entries.shape, heads, width]"""
+    slots, where = _locate(pages, segment, entries)
+    return slots[where].float()
+
+
+def keys_and_values(pages: ops.Pages, rows: Tensor) -> tuple[Tensor, Tensor]:
+    return rows[..., : pages.key_dim], rows.narrow(-1, pages.value_start, pages.value_dim)
+
+
+def cache_write(op: ops.CacheWrite, keys: Tensor, *values: Tensor) -> Tensor:
+    both, ratio = torch.cat([keys, *values], -1).to(op.pages.data.dtype), op.pages.ratio
     for index, segment in enumerate(op.pages.batch.segments):
-        slots, where = _locate(op.pages, index, segment.position, segment.position + segment.length)
-        slots[where] = both[segment.rows]
+        entries = torch.arange(segment.position // ratio, (segment.position + segment.length) // ratio, device="cpu")
+        slots, where = _locate(op.pages, index, entries)
+        slots[where] = both[segment.rows][(-segment.position - 1) % ratio :: ratio]
     return keys.new_empty(len(keys), 0)
 
 
-def paged_attention(op: ops.PagedAttention, queries: Tensor, ahead: Tensor | None = None) -> Tensor:
-    parts = []
+def paged_attention(op: ops.PagedAttention, queries: Tensor, *extras: Tensor) -> Tensor:
+    parts, (ahead, bias, sinks) = [], map(op.named(extras).get, ("ahead", "bias", "sinks"))
     for index, segment in enumerate(op.pages.batch.segments):
         begin, end = op.mask_spec.first_visible(segment.position), segment.position + segment.length
         end = segment.source_length if op.mask_spec.cross else end
-        slots, where = _locate(op.pages, index, begin, end)
-        keys, values = slots[where].float().transpose(0, 1)[None].split([op.pages.key_dim, op.pages.value_dim], -1)
         positions = torch.arange(begin, end, device=queries.device)
+        keys, values = keys_and_values(op.pages, read_entries(op.pages, index, positions).transpose(0, 1)[None])
         for rows in torch.arange(segment.first_row, segment.rows.stop, device=queries.device).split(QUERY_BLOCK):
             at = rows - segment.first_row + segment.position
             mask, distance = op.mask_spec.mask(at, positions)[None], positions - at[:, None]
@@ -41,12 +53,16 @@ def paged_attention(op: ops.PagedAttention, queries: Tensor, ahead: Tensor | Non
             if op.bias is not None:
                 reach = op.bias.shape[1] // 2
                 added.append(op.bias[:, distance.clamp(-reach, reach) + reach])
+            if bias is not None:
+                places = (-distance).clamp(0, bias.shape[2] - 1).expand(bias.shape[1], -1, -1)
+                added.append(bias[rows].float().transpose(0, 1).gather(2, places))
             if op.slopes is not None:
                 added.append(op.slopes[:, None, None] * distance)
             if added:
                 mask = sum(added[1:], added[0]).where(mask, -torch.inf)
             block = queries[rows].float().transpose(0, 1)[None]
-            parts.append(plain_attention(block, keys, values, mask[None], op.scoring, False)[0])
+            scoring = op.scoring if sinks is None else dataclasses.replace(op.scoring, sinks=sinks[rows].float().T)
+            parts.append(plain_attention(block, keys, values, mask[None], scoring, False)[0])
     return torch.cat(parts)
 
 
@@ -80,5 +96,5 @@ def attention_weights(queries: Tensor, keys: Tensor, mask: Tensor | None, scorin
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
     if scoring.sinks is None:
         return scores.softmax(-1)
-    sinks = scoring.sinks[:, None, None].expand(*scores.shape[:3], 1)
+    sinks = scoring.sinks.reshape(len(scoring.sinks), -1, 1).expand(*scores.shape[:3], 1)
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]

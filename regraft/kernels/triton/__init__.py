@@ -16,6 +16,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.quantized import has_quantized_weight
 from regraft.kernels.reference import attention as torch_attention
 from regraft.kernels.reference import linear as torch_linear
+from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 from regraft.kernels.triton import (
     cache_write,
     checksum,
@@ -27,6 +28,7 @@ from regraft.kernels.triton import (
     quantized,
     rowwise,
     scans,
+    sparse,
 )
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.common import INTERPRETED
@@ -43,6 +45,9 @@ _KERNELS: dict[type, tuple[str, str, Kernel]] = {
     ops.GroupedLinear: ("grouped products", "Triton", experts.grouped_linear),
     ops.CacheWrite: ("cache write", "Triton", cache_write.cache_write),
     ops.PagedAttention: ("paged attention", "Triton", paged_attention.paged_attention),
+    ChooseKeys: ("choice of keys", "Triton", sparse.choose_keys),
+    SparseAttention: ("sparse attention", "Triton", sparse.sparse_attention),
+    ReadRecent: ("recent rows", "Triton", sparse.read_recent),
     ops.Convolution: ("convolution", "Triton", convolution.convolution),
     ops.SelectiveScan: ("selective scan", "Triton", scans.selective_scan),
     ops.MatrixScan: ("matrix scan", "Triton", scans.matrix_scan),

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.triton.common import FIELDS, SEARCH_BLOCK, Segments, block_for, cdiv, dense_rows, load_rows
+from regraft.kernels.triton.common import Segments, block_for, cdiv, dense_rows, find_entries, find_row
 from regraft.kernels.triton.fused_operations import RotaryCacheWrite
 from regraft.kernels.triton.overlap import early_start, take_turn
 
@@ -35,7 +35,7 @@ def _write(
     query_stride, key_stride, value_stride, cos_stride, sin_stride, page_stride, table_stride,
     count, query_heads, heads,
     PAGE_SIZE: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
-    TURNED: tl.constexpr = 0, INTERLEAVED: tl.constexpr = False, PER_PAIR: tl.constexpr = False,
+    RATIO: tl.constexpr, TURNED: tl.constexpr = 0, INTERLEAVED: tl.constexpr = False, PER_PAIR: tl.constexpr = False,
 ):  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
@@ -49,40 +49,37 @@ def _write(
     if tl.program_id(1) * HEADS >= heads:
         return
 
-    segment = -1
-    if count == tl.num_programs(0):
-        segment = tl.program_id(0)
-    else:
-        for first in range(0, count, SEARCH_BLOCK):
-            each = first + tl.arange(0, SEARCH_BLOCK)
-            segment += tl.sum((tl.load(segments + each * FIELDS, each < count, row + 1) <= row).to(tl.int32))
-    first_row, _, position = load_rows(segments, segment)
-    position += (row - first_row).to(tl.int32)
-    page = tl.load(tables + segment.to(tl.int64) * table_stride + position // PAGE_SIZE).to(tl.int64)
-    slots = pages + page * page_stride + (position % PAGE_SIZE * heads + head) * (KEY_DIM + VALUE_DIM) + columns
+    segment, position = find_row(segments, count, row, tl.num_programs(0))
+    if (position + 1) % RATIO != 0:
+        return
+    table, width = tables + segment.to(tl.int64) * table_stride, KEY_DIM + VALUE_DIM
+    slots = pages + find_entries(table, position // RATIO, position >= 0, page_stride, heads * width, PAGE_SIZE, RATIO)
+    slots += head * width + columns
 
     inside = (head < heads) & (columns < KEY_DIM)
     key = _turned(keys + row * key_stride + places, inside, columns, cos, sin, TURNED, INTERLEAVED, PER_PAIR)
     tl.store(slots, key, inside)
-    inside = (head < heads) & (columns < VALUE_DIM)
-    tl.store(slots + KEY_DIM, tl.load(values + row * value_stride + head * VALUE_DIM + columns, inside), inside)
+    if VALUE_DIM:
+        inside = (head < heads) & (columns < VALUE_DIM)
+        tl.store(slots + KEY_DIM, tl.load(values + row * value_stride + head * VALUE_DIM + columns, inside), inside)
 
 
 def _launch(pages: ops.Pages, inputs: list[Any], out: Tensor | None, *rotation: int) -> None:
-    """`inputs` are queries, keys, values, cos and sin, of which only keys and values must be there."""
+    """`inputs` are queries, keys, values, cos and sin, of which only the keys must be there."""
     step = Segments.of(pages.batch, *(x for x in inputs if x is not None))
     inputs[1] = dense_rows(inputs[1], pages.heads, pages.key_dim)
-    inputs[2] = dense_rows(inputs[2], pages.heads, pages.value_dim)
-    query_heads, width = 0 if out is None else out.shape[1], block_for(max(pages.key_dim, pages.value_dim))
+    value_dim = pages.width - pages.key_dim  # that is stored
+    inputs[2] = dense_rows(inputs[2], pages.heads, value_dim) if value_dim else None
+    query_heads, width = 0 if out is None else out.shape[1], block_for(max(pages.key_dim, value_dim))
     heads, tables = block_for(max(query_heads, pages.heads), 1, max(BLOCK // width, 1)), step.pages[pages.group]
     _write[len(inputs[1]), cdiv(max(query_heads, pages.heads), heads)](
         *inputs, out, pages.data, tables, step.table, *(0 if x is None else x.stride(0) for x in inputs),
         pages.data.stride(0), tables.stride(0), step.total, query_heads, pages.heads,
-        pages.page_size, pages.key_dim, pages.value_dim, heads, width, *rotation, **early_start(pages.data),
+        pages.page_size, pages.key_dim, value_dim, heads, width, pages.ratio, *rotation, **early_start(pages.data),
     )  # fmt: skip
 
 
-def cache_write(op: ops.CacheWrite, keys: Tensor, values: Tensor) -> Tensor:
+def cache_write(op: ops.CacheWrite, keys: Tensor, values: Tensor | None = None) -> Tensor:
     _launch(op.pages, [None, keys, values, None, None], None)
     return keys.new_empty(len(keys), 0)
 

@@ -83,6 +83,28 @@ def load_rows(segments, segment):
 
 
 @triton.jit
+def find_row(segments, count, row, rows):
+    """The segment of one of the step's `rows` rows, and its position."""
+    segment = -1
+    if count == rows:
+        segment = row.to(tl.int32)
+    else:
+        for first in range(0, count, SEARCH_BLOCK):
+            each = first + tl.arange(0, SEARCH_BLOCK)
+            segment += tl.sum((tl.load(segments + each * FIELDS, each < count, row + 1) <= row).to(tl.int32))
+    first_row, _, position = load_rows(segments, segment)
+    return segment, position + (row - first_row).to(tl.int32)
+
+
+@triton.jit
+def find_entries(table, entries, present, page_stride, entry_stride, PAGE_SIZE: tl.constexpr, RATIO: tl.constexpr):
+    """Where a request's entries start, in the pages that its `table` lists. See `RowLayout`."""
+    writers = (entries + 1) * RATIO - 1
+    page = tl.load(table + writers // PAGE_SIZE, present, 0).to(tl.int64)
+    return page * page_stride + writers % PAGE_SIZE // RATIO * entry_stride
+
+
+@triton.jit
 def load_source_length(segments, segment):
     return tl.load(segments + segment * FIELDS + 5).to(tl.int32)
 

@@ -1,4 +1,4 @@
-"""Attention on pages laid out as [page_size, heads, key_dim + value_dim].
+"""Attention on pages laid out as [page_size, heads, width].
 
 The query heads that share a key head are rows of one tile, so each key is read once. Segments of one row get a launch
 of their own, which cuts their keys into splits that run side by side and are merged afterwards.
@@ -15,6 +15,7 @@ from regraft.kernels.triton.common import (
     Segments,
     cdiv,
     dense_rows,
+    find_entries,
     find_tile,
     load_rows,
     load_source_length,
@@ -47,9 +48,10 @@ def _visible(positions, end, window, chunk, CAUSAL: tl.constexpr):
 @triton.jit(do_not_specialize=["table_stride", "count", "group", "window", "chunk", "reach", "shortest_split"])
 def _attend(
     queries, out, log_weights, pages, tables, segments, sinks, bias, slopes, ahead,
-    query_stride, page_stride, slot_stride, table_stride,
+    query_stride, page_stride, slot_stride, table_stride, sinks_stride, bias_stride,
     count, group, scale, softcap, window, chunk, reach, shortest_split,
     PAGE_SIZE: tl.constexpr, CAUSAL: tl.constexpr, CROSS: tl.constexpr, SINGLE: tl.constexpr,
+    TOKEN_BIAS: tl.constexpr, WIDTH: tl.constexpr, VALUE_START: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr,
     VALUES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -87,20 +89,24 @@ def _attend(
     rows = queries + (first_row + tokens) * query_stride + heads * KEY_DIM
     main = load_part(rows, present, 0, KEY_MAIN, KEY_DIM)
     rest = load_part(rows, present, KEY_MAIN, KEY_REST, KEY_DIM) if KEY_REST else main
-    greatest, weight, total = start(sinks, heads, only_if(present, split == 0), VALUES)
+    greatest, weight, total = start(
+        sinks, (first_row + tokens) * sinks_stride + heads, only_if(present, split == 0), VALUES
+    )
     table = tables + segment.to(tl.int64) * table_stride
     for block in range(begin, end, KEYS):
         at = block + tl.arange(0, KEYS)
-        page = tl.load(table + at // PAGE_SIZE, at < end, 0).to(tl.int64)
-        keys = pages + (page * page_stride + at % PAGE_SIZE * slot_stride + head * (KEY_DIM + VALUE_DIM))
+        keys = pages + (find_entries(table, at, at < end, page_stride, slot_stride, PAGE_SIZE, 1) + head * WIDTH)
         scores = score(main, rest, keys, at < end, scale, softcap, KEY_REST, KEY_DIM)
-        if bias is not None:
+        if TOKEN_BIAS:
+            back = tl.minimum(tl.maximum((position + tokens)[:, None] - at[None, :], 0), reach)
+            scores += tl.load(bias + ((first_row + tokens) * bias_stride + heads * (reach + 1))[:, None] + back)
+        elif bias is not None:
             distances = tl.minimum(tl.maximum(at[None, :] - (position + tokens)[:, None], -reach), reach)
             scores += tl.load(bias + heads[:, None] * (2 * reach + 1) + reach + distances)
         if slopes is not None:
             scores += tl.load(slopes + heads)[:, None] * (at[None, :] - (position + tokens)[:, None])
         scores = tl.where((at[None, :] >= low[:, None]) & (at[None, :] < high[:, None]), scores, float("-inf"))
-        values = load_part(keys + KEY_DIM, at < end, 0, VALUES, VALUE_DIM).to(main.dtype)
+        values = load_part(keys + VALUE_START, at < end, 0, VALUES, VALUE_DIM).to(main.dtype)
         greatest, weight, total = absorb(greatest, weight, total, scores, values)
 
     store_rows(out + places * VALUE_DIM, present, finish(weight, total), VALUE_DIM)
@@ -138,22 +144,26 @@ def _splitting(op: ops.PagedAttention, programs: int, device: torch.device) -> t
     return min(max(wanted, FEWEST_SPLITS), MOST_SPLITS, cdiv(longest, shortest)), shortest
 
 
-def paged_attention(op: ops.PagedAttention, queries: Tensor, ahead: Tensor | None = None) -> Tensor:
-    pages, step = op.pages, Segments.of(op.pages.batch, queries)
+def paged_attention(op: ops.PagedAttention, queries: Tensor, *extras: Tensor) -> Tensor:
+    pages, step = op.pages, Segments.of(op.pages.batch, queries, *extras)
     group, tables = queries.shape[1] // pages.heads, step.pages[pages.group]
     queries = dense_rows(queries, group * pages.heads, pages.key_dim)
     out = queries.new_empty(*queries.shape[:2], pages.value_dim)
     sizes = pages.key_dim, pages.value_dim, max(queries.itemsize, pages.data.itemsize)
-    ahead, reach = None if ahead is None else ahead.contiguous(), 0 if op.bias is None else op.bias.shape[1] // 2
+    own = {name: tensor.contiguous() for name, tensor in op.named(extras).items()}  # those of each token
+    reach = own["bias"].shape[2] - 1 if "bias" in own else 0 if op.bias is None else op.bias.shape[1] // 2
+    tensors = own.get("sinks", op.scoring.sinks), own.get("bias", op.bias), op.slopes, own.get("ahead")
+    strides = [own[name].shape[1:].numel() if name in own else 0 for name in ("sinks", "bias")]
 
     def attend(grid: tuple[int, ...], into: Tensor, log_weights: Tensor | None, shortest: int, config: dict) -> None:
         _attend[grid](
-            queries, into, log_weights, pages.data, tables, step.table, op.scoring.sinks, op.bias, op.slopes, ahead,
-            queries.stride(0), pages.data.stride(0), pages.data.shape[1] // pages.page_size, tables.stride(0),
+            queries, into, log_weights, pages.data, tables, step.table, *tensors,
+            queries.stride(0), pages.data.stride(0), pages.data.shape[1] // pages.page_size, tables.stride(0), *strides,
             step.total, group, float(op.scoring.scale), float(op.scoring.softcap) or None,
             op.mask_spec.window, op.mask_spec.chunk, reach, shortest,
             PAGE_SIZE=pages.page_size, CAUSAL=op.mask_spec.causal, CROSS=op.mask_spec.cross,
-            SINGLE=log_weights is not None, **config, **early_start(out),
+            SINGLE=log_weights is not None, TOKEN_BIAS="bias" in own, WIDTH=pages.width, VALUE_START=pages.value_start,
+            **config, **early_start(out),
         )  # fmt: skip
 
     if step.single < step.total:

@@ -35,7 +35,7 @@ class FlashAttention:
     def serves_pages(self, op: ops.PagedAttention, dtype: torch.dtype) -> bool:
         pages = op.pages
         served = self._serves({dtype, pages.data.dtype}, pages.key_dim, pages.value_dim, op.scoring)
-        is_plain = not (op.mask_spec.chunk or op.mask_spec.cross) and op.bias is op.slopes is None
+        is_plain = not (op.mask_spec.chunk or op.mask_spec.cross) and op.bias is op.slopes is pages.rows is None
         return served and is_plain and pages.page_size % self.PAGE_MULTIPLE == 0
 
     def paged_attention(self, op: ops.PagedAttention, queries: Tensor) -> Tensor:

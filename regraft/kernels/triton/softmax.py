@@ -54,7 +54,7 @@ def start(sinks, heads, counted, VALUES: tl.constexpr):
     greatest = tl.full(heads.shape, float("-inf"), tl.float32)
     weight = tl.zeros(heads.shape, tl.float32)
     if sinks is not None:
-        greatest = tl.load(sinks + heads, counted, float("-inf"))
+        greatest = tl.load(sinks + heads, counted, float("-inf")).to(tl.float32)
         weight = counted.to(tl.float32)
     return greatest, weight, tl.zeros((heads.shape[0], VALUES), tl.float32)
 

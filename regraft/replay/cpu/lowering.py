@@ -32,6 +32,7 @@ from regraft.replay.tracer import READS_SHAPE, STATELESS
 from regraft.torch_compat import schema_of
 
 _EXACT_INTEGERS = 1 << 24  # in float32
+_ROUNDINGS = {torch.float16: "round_f16", torch.float8_e4m3fn: "round_e4m3"}
 # These only move elements, so running them on cells does the same to the cells.
 _MOVES = frozenset("clone cat stack repeat flip roll index index_select slice_scatter select_scatter".split())
 
@@ -166,9 +167,9 @@ class _Lowering:
 
     def _stored(self, cells: Cells, tensor: Tensor) -> Cells:
         """The cells of a computed result, as the tensor's dtype holds it."""
-        if tensor.dtype == torch.float16:
-            return self.builder.each("round_f16", cells)
-        if tensor.is_complex() or tensor.dtype == torch.float64:
+        if tensor.dtype in _ROUNDINGS:
+            return self.builder.each(_ROUNDINGS[tensor.dtype], cells)
+        if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype not in backends.FLOAT_DTYPES):
             raise UnrecordableError(f"it computes in {tensor.dtype}")
         if not tensor.is_floating_point() and tensor.long().abs().max() >= _EXACT_INTEGERS:
             raise UnrecordableError("it computes with integers that float32 cannot hold")

@@ -14,6 +14,8 @@ from regraft.replay.tape import UnrecordableError
 Rule = Callable[..., Any]
 Operand = Cells | float
 
+_GREATEST_FLOAT = float(np.finfo(np.float32).max)
+
 
 def _plain(code: str) -> Rule:
     return lambda b, *operands: b.each(code, *operands)
@@ -51,6 +53,22 @@ def _clamp(b: Builder, x: Cells, low: Operand | None = None, high: Operand | Non
 
 def _softplus(b: Builder, x: Cells, beta: float = 1, threshold: float = 20) -> Operand:
     return _scaled(b, b.each("softplus", _scaled(b, x, beta)), 1 / beta)
+
+
+def _log_sigmoid(b: Builder, x: Cells) -> tuple[Cells, Cells]:
+    """PyTorch's second result is a buffer for the backward pass."""
+    return (b.each("neg", b.each("softplus", b.each("neg", x))),) * 2
+
+
+def _round(b: Builder, x: Cells, decimals: int = 0) -> Cells:
+    if decimals:
+        raise UnrecordableError("it rounds to decimal places")
+    return b.each("round", x)
+
+
+def _copy_sign(b: Builder, x: Cells, sign: Operand) -> Cells:
+    size, negative = b.each("abs", x), b.each("lt", b.each("minimum", sign, b.each("div", 1, sign)), 0)  # -0 too
+    return b.each("where", negative, b.each("neg", size), size)
 
 
 def _not(b: Builder, x: Cells) -> Cells:
@@ -104,6 +122,12 @@ def _softmax(b: Builder, x: Cells, dim: int, half_to_float: bool = False) -> Cel
 def _log_softmax(b: Builder, x: Cells, dim: int, half_to_float: bool = False) -> Cells:
     shifted = b.each("sub", x, _greatest(b, x, dim, True))
     return b.each("sub", shifted, b.each("log", _sum(b, b.each("exp", shifted), dim, True)))
+
+
+def _log_sum_exp(b: Builder, x: Cells, dim: Any, keepdim: bool = False) -> Cells:
+    top = _clamp(b, _greatest(b, x, dim, True), -_GREATEST_FLOAT, _GREATEST_FLOAT)  # or an infinity would give NaN
+    total = _sum(b, b.each("exp", b.each("sub", x, top)), dim, keepdim)
+    return b.each("add", b.each("log", total), top.reshape(total.shape))
 
 
 def _layer_norm(
@@ -173,6 +197,9 @@ RULES: dict[str, Rule] = {name: _plain(name) for name in _SAME_NAME.split()} | {
     "relu": lambda b, x: b.each("maximum", x, 0),
     "gelu": lambda b, x, approximate="none": b.each("gelu_tanh" if approximate == "tanh" else "gelu", x),
     "softplus": _softplus,
+    "log_sigmoid_forward": _log_sigmoid,
+    "round": _round,
+    "copysign": _copy_sign,
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda b, x, high: _clamp(b, x, None, high),
@@ -189,6 +216,7 @@ RULES: dict[str, Rule] = {name: _plain(name) for name in _SAME_NAME.split()} | {
     "linalg_vector_norm": _norm,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
+    "logsumexp": _log_sum_exp,
     "native_layer_norm": _layer_norm,
     "gather": _gather,
     "scatter": _scatter,

@@ -88,7 +88,7 @@ class _Fusion:
                 self._weighted_sum(index)
             elif call.name == "mul" and len(call.reads) == 2:
                 self._gated_activation(index)
-            elif isinstance(call.operation, ops.CacheWrite):
+            elif isinstance(call.operation, ops.CacheWrite) and not call.operation.pages.rows:
                 self._rotary(index, call.operation.pages)
         calls = (self._replaced.get(index, call) for index, call in enumerate(self._tape.calls))
         kept = set(self._replaced.values())

@@ -15,9 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from regraft.cache.specs import PagedSpec
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Batch, Segment
 from regraft.kernels.quantized import FORMATS, Codes
+from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 from regraft.kernels.triton import TritonBackend, checksum
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.products import tile_for
@@ -47,9 +49,25 @@ def attention(batch, rows, query_heads, heads, key_dim, rotary=True, value_dim=N
 
 
 def attention_with_media(batch, rows):
-    """One kernel with all that T5 and pictures add, though no model has it all."""
+    """One kernel with all that T5, ALiBi and pictures add, though no model has it all."""
     pages = ops.Pages(half(9, BACKEND.page_elements(16, 8, 64, 64)), 16, 8, 64, 64, batch, 0)
-    BACKEND.run(ops.PagedAttention(pages, ops.Scoring(1.0), ops.CROSS, full(8, 257)), half(rows, 8, 64), full(rows))
+    operation = ops.PagedAttention(pages, ops.Scoring(1.0), ops.CROSS, full(8, 257), full(8), ("ahead", "sinks"))
+    BACKEND.run(operation, half(rows, 8, 64), full(rows), half(rows, 8))
+
+
+def chosen_keys(batch, rows):
+    """The sizes of DeepSeek's indexer and latent, with all that other models add."""
+
+    def pages(key_dim, value_dim, ratio):
+        spec = PagedSpec(1, key_dim, value_dim, torch.bfloat16, ops.MaskSpec(), ops.RowLayout(ratio, value_dim > 0))
+        return spec.pages(half(9, spec.page_elements(16, BACKEND)), 16, batch, 0)
+
+    BACKEND.run(ops.CacheWrite(keys := pages(128, 0, 4)), half(rows, 1, 128))
+    BACKEND.run(ReadRecent(pages(384, 0, 1), 4), half(rows, 384))
+    pool = BACKEND.run(ChooseKeys(keys, 16, block=128, last=1), half(rows, 4, 128))[:, :1]
+    chosen = BACKEND.run(ChooseKeys(keys, 2048, within_block=16), half(rows, 64, 128), full(rows, 64), pool)
+    attend = SparseAttention(pages(576, 512, 4), ops.Scoring(0.1), 1, pages(576, 512, 1), 128)
+    BACKEND.run(attend, half(rows, 128, 576), chosen)
 
 
 def norms(rows, width, added=True):
@@ -99,6 +117,7 @@ def dense(batch, rows, config):
 def other_kernels(batch, rows):
     """The kernels that no benchmark model launches."""
     attention_with_media(batch, rows)
+    chosen_keys(batch, rows)
     scan = ops.MatrixScan(ops.States(full(9, 32 * 128 * 128), batch))
     BACKEND.run(scan, full(rows, 32, 64), half(rows, 1, 128), half(rows, 1, 128), full(rows, 32, 1))
     BACKEND.run(scan, *[full(rows, 32, 128)] * 3, full(rows, 32, 1), half(rows, 32))

@@ -78,13 +78,12 @@ def test_write_and_attend(case):
 def test_more_requests_than_one_search_reads(monkeypatch):
     import triton.language as tl
 
-    from regraft.kernels.triton import cache_write, common
+    from regraft.kernels.triton import common
 
     spans = ((3, 1), (0, 2)) * 140
     if DEVICE.type == "cpu":  # the interpreter is slow, and does not mind a constant that changes
         spans = spans[:7]
-        for module in (cache_write, common):
-            monkeypatch.setattr(module, "SEARCH_BLOCK", tl.constexpr(2))
+        monkeypatch.setattr(common, "SEARCH_BLOCK", tl.constexpr(2))
     case = Case(1, 1, spans=spans)
     assert_near(case.run(own_kernels())[0], case.run(REFERENCE)[0])
 

@@ -16,8 +16,8 @@ class AmxSpanProducts {
  public:
   static constexpr i64 ROWS = AMX_ROWS;
 
-  explicit AmxSpanProducts(const Heads& heads)
-      : heads_(heads), queue_(heads), key_steps_(ceil_div(heads.key_dim, AMX_DEPTH)) {
+  AmxSpanProducts(const Heads& heads, i64 row_width)
+      : heads_(heads), queue_(heads, row_width), key_steps_(ceil_div(heads.key_dim, AMX_DEPTH)) {
     static thread_local Scratch keys, values;
     padded_keys_ = keys.get<u16>(SPAN_BLOCKS * key_steps_ * AMX_SIZE);
     values_ = values.get<u16>(heads.value_width() * SPAN);

@@ -63,8 +63,10 @@ class FetchQueue {
  public:
   static constexpr i64 CHUNK = BLOCK * PANEL, STREAMS = 4;
 
-  explicit FetchQueue(const Heads& heads)
-      : chunks_(ceil_div(heads.block_size(), CHUNK)), key_chunks_(heads.keys_size() / CHUNK) {
+  // With a `row_width`, a span is staged before it is worked on, and the next one's blocks point to rows.
+  FetchQueue(const Heads& heads, i64 row_width)
+      : chunks_(ceil_div(row_width ? row_width * BLOCK : heads.block_size(), CHUNK)),
+        key_chunks_(row_width ? chunks_ : heads.keys_size() / CHUNK) {
     static thread_local std::vector<const Stored<D>*> memory;
     memory.resize(2 * SPAN_BLOCKS * chunks_ + 1);
     cursor_ = end_ = next_begin_ = begin_ = memory.data();
@@ -187,7 +189,7 @@ class VectorSpanProducts {
  public:
   static constexpr i64 ROWS = TILE_ROWS;
 
-  explicit VectorSpanProducts(const Heads& heads) : heads_(heads), queue_(heads) {}
+  VectorSpanProducts(const Heads& heads, i64 row_width) : heads_(heads), queue_(heads, row_width) {}
 
   // `next` is fetched while `tiles` tiles of queries go through `span`.
   void start(const Span<D>& span, const Span<D>& next, i64 tiles) {

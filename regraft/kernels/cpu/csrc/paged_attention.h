@@ -1,43 +1,13 @@
-// Writing keys and values to pages, and attending to them in place.
+// Attention over the pages of the cache, to all the keys that a mask shows.
 #pragma once
 
 #include <tuple>
 #include <utility>
 
 #include "span.h"
+#include "staging.h"
 
 namespace regraft {
-
-// A page is [key_heads][blocks]. Pages whose size is no multiple of 16 end in unused slots.
-struct Pages {
-  char* data;
-  i64 stride;  // in bytes
-  Dtype dtype;
-  i64 page_size;
-  const int32_t* table;  // [segments][table_stride]; -1 for a page that was given back
-  i64 table_stride;
-  const Segment* segments;
-  Heads heads;
-
-  i64 page_blocks() const { return ceil_div(page_size, BLOCK); }
-  i64 slot(i64 position) const { return position / page_size * page_blocks() * BLOCK + position % page_size; }
-  i64 page(i64 segment, i64 block) const { return table[segment * table_stride + block / page_blocks()]; }
-
-  template <Dtype D>
-  Stored<D>* block(i64 segment, i64 head, i64 index) const {
-    if (page_size <= BLOCK) {  // spares two divisions
-      return reinterpret_cast<Stored<D>*>(data + table[segment * table_stride + index] * stride) +
-             head * heads.block_size();
-    }
-    return reinterpret_cast<Stored<D>*>(data + page(segment, index) * stride) +
-           (head * page_blocks() + index % page_blocks()) * heads.block_size();
-  }
-};
-
-struct CacheWrite {
-  Pages pages;
-  Rows keys, values;
-};
 
 struct PagedAttention {
   Pages pages;
@@ -49,45 +19,17 @@ struct PagedAttention {
   i64 reach;
   const float* slopes;  // [query_heads], or null
   Rows ahead;           // how many later tokens each query sees; null for none
+  Rows token_bias;      // [query_heads][reach + 1], or null
+  Rows token_sinks;     // [query_heads], or null
 };
-
-inline void run(const CacheWrite& op, const Worker& worker) {
-  const Pages& pages = op.pages;
-  const Heads& heads = pages.heads;
-  with_dtype(pages.dtype, [&](auto dtype) {
-    constexpr Dtype D = dtype();
-    static thread_local Scratch scratch;
-    Stored<D>*key = scratch.get<Stored<D>>(heads.key_dim + heads.value_dim), *value = key + heads.key_dim;
-    i64 total = 0, passed = 0;
-    for (i64 s = 0; s < worker.segments; s++) total += pages.segments[s].length * heads.key_heads;
-    // Each block has one writer.
-    i64 begin = total * worker.index / worker.threads, end = total * (worker.index + 1) / worker.threads;
-    for (i64 s = 0; s < worker.segments; s++) {
-      const Segment& segment = pages.segments[s];
-      for (i64 t = 0, count; t < segment.length; t += count) {
-        i64 position = segment.position + t, slot = pages.slot(position);
-        count = std::min({segment.length - t, BLOCK - slot % BLOCK, pages.page_size - position % pages.page_size});
-        for (i64 head = 0; head < heads.key_heads; head++, passed += count) {
-          if (passed < begin || passed >= end) continue;
-          Stored<D>* block = pages.block<D>(s, head, slot / BLOCK);
-          for (i64 i = 0, row = segment.first_row + t; i < count; i++, row++) {
-            narrow_row<D>(key, op.keys[row] + head * heads.key_dim, heads.key_dim);
-            narrow_row<D>(value, op.values[row] + head * heads.value_dim, heads.value_dim);
-            write_slot<D>(block, slot % BLOCK + i, key, value, heads);
-          }
-        }
-      }
-    }
-  });
-}
 
 // Adds any bias by distance, and hides the unused slots at the end of each page.
 struct AdjustScores {
   i64 page_size;
-  bool has_bias;
+  i64 direction;  // in which a later key lies in a query's bias; 0 if there is none
   i64 reach;
   const float* slopes;
-  bool active() const { return has_bias || slopes || page_size % BLOCK != 0; }
+  bool active() const { return direction || slopes || page_size % BLOCK != 0; }
   void operator()(const Query& query, float* scores, i64 first_slot, i64 begin, i64 end) const {
     const float* bias = static_cast<const float*>(query.mask);
     i64 slots = round_up(page_size, BLOCK), page = (first_slot + begin) / slots, within = (first_slot + begin) % slots;
@@ -96,7 +38,7 @@ struct AdjustScores {
         scores[i] = -INFINITY;
       } else {
         i64 distance = page * page_size + within - query.position;
-        if (has_bias) scores[i] += bias[std::clamp(distance, -reach, reach) + reach];
+        if (direction) scores[i] += bias[std::clamp(direction * distance, -reach, reach)];
         if (slopes) scores[i] += slopes[query.head] * distance;
       }
       if (++within == slots) within = 0, page++;
@@ -139,7 +81,10 @@ class PagedAttender {
         pages_(op.pages),
         heads_(op.pages.heads),
         worker_(worker),
-        spans_(heads_, op.scoring, AdjustScores{pages_.page_size, op.bias != nullptr, op.reach, op.slopes}) {}
+        spans_(heads_, op.scoring,
+               AdjustScores{pages_.page_size, op.token_bias.data ? -1 : op.bias != nullptr, op.reach, op.slopes},
+               pages_.row_width),
+        stager_(pages_) {}
 
   void run() {
     const AttentionPlan& plan = current_plan();
@@ -177,14 +122,22 @@ class PagedAttender {
     return {pages_.slot(begin), pages_.slot(end - 1) + 1};
   }
 
-  const float* bias_of(i64 head) const { return op_.bias ? op_.bias + head * (2 * op_.reach + 1) : nullptr; }
+  // Points to the bias for the query's own key.
+  const float* bias_of(i64 row, i64 head) const {
+    if (op_.token_bias.data) return op_.token_bias[row] + head * (op_.reach + 1);
+    return op_.bias ? op_.bias + head * (2 * op_.reach + 1) + op_.reach : nullptr;
+  }
+
+  Scoring scoring_of(i64 row) const {
+    return {op_.scoring.scale, op_.scoring.softcap, op_.token_sinks.data ? op_.token_sinks[row] : op_.scoring.sinks};
+  }
 
   // Layers that follow one another mostly have the same plan.
   const AttentionPlan& current_plan() const {
     auto inputs = [](const PagedAttention& op) {
       const Pages& pages = op.pages;
       return std::tie(pages.table, pages.page_size, pages.dtype, pages.heads.query_heads, pages.heads.key_heads,
-                      pages.heads.value_dim, op.window, op.chunk, op.causal, op.cross);
+                      pages.heads.value_dim, pages.row_width, op.window, op.chunk, op.causal, op.cross);
     };
     static thread_local const AttentionPlan* plan;
     auto last = static_cast<const PagedAttention*>(std::exchange(worker_.last_attention, &op_));
@@ -281,9 +234,31 @@ class PagedAttender {
     Span<D> result{span * SPAN, {}};
     i64 first = span * SPAN_BLOCKS, last = std::min(first + SPAN_BLOCKS, ceil_div(end, BLOCK));
     for (i64 block = std::max(first, begin / BLOCK); block < last; block++) {
-      result.blocks[block - first] = pages_.block<D>(segment, head, block);
+      result.blocks[block - first] =
+          pages_.row_width ? first_row_of(segment, head, block) : pages_.block<D>(segment, head, block);
     }
     return result;
+  }
+
+  const Stored<D>* first_row_of(i64 segment, i64 head, i64 block) const {
+    i64 position = block / pages_.page_blocks() * pages_.page_size + block % pages_.page_blocks() * BLOCK;
+    return reinterpret_cast<const Stored<D>*>(pages_.entry(segment, head, position));
+  }
+
+  // Takes the queries through a span, whose slots from `end` on may hold anything.
+  void attend(const QueryList& list, const Span<D>& span, i64 end, const Span<D>& next, bool merge) {
+    if (!pages_.row_width) return spans_.attend(list.queries.data(), list.queries.size(), span, next, merge);
+    Span<D> staged{span.first_slot, {}};
+    for (i64 b = 0; b < SPAN_BLOCKS; b++) {
+      if (!span.blocks[b]) continue;
+      const char* rows[BLOCK] = {};
+      i64 slot = span.first_slot + b * BLOCK, in_page = pages_.page_size - slot % (pages_.page_blocks() * BLOCK);
+      for (i64 i = 0; i < std::min({BLOCK, in_page, end - slot}); i++) {
+        rows[i] = reinterpret_cast<const char*>(span.blocks[b]) + i * heads_.key_heads * pages_.row_bytes();
+      }
+      staged.blocks[b] = stager_.block(b, rows);
+    }
+    spans_.attend(list.queries.data(), list.queries.size(), staged, next, merge);
   }
 
   void attend_run(const AttentionPlan::Run& run, i64 key_head) {
@@ -295,9 +270,9 @@ class PagedAttender {
       auto [begin, end] = visible_slots(segment, token);
       fetch_ahead(op_.queries[segment.first_row + token] + key_head * group * heads_.key_dim, group * heads_.key_dim);
       for (i64 head = key_head * group; head < (key_head + 1) * group; head++, result += heads_.result_size()) {
-        list.add(op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, result, bias_of(head),
-                 segment.position + token, head);
-        start_result(result, heads_, op_.scoring, head);
+        list.add(op_.queries[segment.first_row + token] + head * heads_.key_dim, begin, end, result,
+                 bias_of(segment.first_row + token, head), segment.position + token, head);
+        start_result(result, heads_, scoring_of(segment.first_row + token), head);
       }
     }
     spans_.stage(list.queries.data(), count);
@@ -308,7 +283,7 @@ class PagedAttender {
     Span<D> next = span_of(run.segment, key_head, begin / SPAN, begin, end);
     for (i64 index = begin / SPAN; index * SPAN < end; index++) {
       Span<D> span = std::exchange(next, span_of(run.segment, key_head, index + 1, begin, end));
-      spans_.attend(list.queries.data(), count, span, next, true);
+      attend(list, span, end, next, true);
     }
     for (i64 token = 0; token < run.tokens; token++, out += op_.out.stride) {
       for (i64 i = 0; i < group; i++)
@@ -346,13 +321,14 @@ class PagedAttender {
         const float* row = op_.queries[segment.first_row];
         for (i64 head = task % key_heads * group; head < (task % key_heads + 1) * group; head++) {
           list.add(row + head * heads_.key_dim, decoder.begin, decoder.end,
-                   part(plan, decoder, plan.visits[v].span, head), bias_of(head), segment.position, head);
+                   part(plan, decoder, plan.visits[v].span, head), bias_of(segment.first_row, head), segment.position,
+                   head);
         }
       }
       Span<D> span = std::exchange(next, task + 1 < last ? span_of_task(task + 1) : Span<D>{});
       spans_.stage(list.queries.data(), list.queries.size());
       if (task + 1 < last) fetch_queries(task + 1);
-      spans_.attend(list.queries.data(), list.queries.size(), span, next, false);
+      attend(list, span, list.queries.front().end, next, false);
     }
   }
 
@@ -360,10 +336,11 @@ class PagedAttender {
   void merge_parts(const AttentionPlan& plan, const AttentionPlan::Decoder& decoder, i64 first_head, i64 count) const {
     i64 size = heads_.result_size();
     float* results = QueryList::of_this_thread().results.get<float>(count * size);
-    float* out = op_.out[pages_.segments[decoder.segment].first_row] + first_head * heads_.value_dim;
+    i64 row = pages_.segments[decoder.segment].first_row;
+    float* out = op_.out[row] + first_head * heads_.value_dim;
     fetch_ahead(part(plan, decoder, decoder.first_span(), first_head), count * size);
     fetch_ahead(out, count * heads_.value_dim);
-    for (i64 i = 0; i < count; i++) start_result(results + i * size, heads_, op_.scoring, first_head + i);
+    for (i64 i = 0; i < count; i++) start_result(results + i * size, heads_, scoring_of(row), first_head + i);
     for (i64 span = decoder.first_span(); span * SPAN < decoder.end; span++) {
       const float* parts = part(plan, decoder, span, first_head);
       for (i64 i = 0; i < count; i++) {
@@ -379,10 +356,12 @@ class PagedAttender {
   const Heads& heads_;
   const Worker& worker_;
   SpanAttention<D, AdjustScores> spans_;
+  Stager<D> stager_;
 };
 
 inline void run(const PagedAttention& op, const Worker& worker) {
-  with_dtype(op.pages.dtype, [&](auto dtype) { PagedAttender<dtype()>(op, worker).run(); });
+  with_dtype(op.pages.row_width ? staged_dtype(op.pages) : op.pages.dtype,
+             [&](auto dtype) { PagedAttender<dtype()>(op, worker).run(); });
 }
 
 }  // namespace regraft

@@ -6,12 +6,14 @@
 #endif
 
 #include "checksum.h"
+#include "choose_keys.h"
 #include "linear.h"
 #include "paged_attention.h"
 #include "plain_attention.h"
 #include "quantized.h"
 #include "recurrent.h"
 #include "row_program.h"
+#include "sparse_attention.h"
 #include "touch.h"
 
 namespace regraft {
@@ -41,7 +43,10 @@ constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
                                                                run_as<Gated<Linear>>,
                                                                run_as<Gated<GroupedLinear>>,
                                                                run_as<Touch>,
-                                                               run_as<Checksum>};
+                                                               run_as<Checksum>,
+                                                               run_as<ChooseKeys>,
+                                                               run_as<SparseAttention>,
+                                                               run_as<ReadRecent>};
 
 void run_instructions(const i64* words, i64 length, const Worker& worker) {
   AmxShapes shapes;

@@ -30,7 +30,9 @@ enum class RowCode : i64 {
   gelu,
   gelu_tanh,
   softplus,
+  round,
   round_f16,
+  round_e4m3,
   add,
   sub,
   mul,
@@ -144,8 +146,15 @@ class RowRunner {
         return map1(s, [](vec x) { return gelu_tanh(x); });
       case C::softplus:
         return map1(s, [](vec x) { return softplus(x); });
+      case C::round:
+        return map_scalars(s, [](float x) { return std::nearbyint(x); });
       case C::round_f16:
         return map1(s, [](vec x) { return from_f16(narrow<Dtype::f16>(x)); });
+      case C::round_e4m3:
+        return map1(s, [](vec x) {  // the sum has three bits left for x, and fewer for a subnormal
+          vec shift = max((vec)((uvec)x & 0x7f800000u), splat(0x1p-6f)) * 0x1.8p20f;
+          return with_sign_of(select(abs(x) > 448.0f, splat(448), (abs(x) + shift) - shift), x);
+        });
       case C::add:
         return map2(s, [](vec a, vec b) { return a + b; });
       case C::sub:

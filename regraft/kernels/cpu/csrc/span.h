@@ -53,25 +53,34 @@ inline void finish_result(float* out, const float* result, const Heads& heads) {
   for (; i < heads.value_dim; i++) out[i] = result[i] * inverse;
 }
 
+template <Dtype D>
+using SpanProducts = std::conditional_t<ON_AMX<D>, AmxSpanProducts, VectorSpanProducts<D>>;
+
+// Copies a query for those products, to a place of `query_stride`.
+inline i64 query_stride(const Heads& heads) { return round_up(heads.key_dim, 32); }
+
+template <Dtype D>
+INLINE void stage_query(Left<D>* target, const float* query, const Heads& heads) {
+  stage_left<D>(target, query, heads.key_dim);
+  if constexpr (ON_AMX<D>) std::fill(target + heads.key_dim, target + query_stride(heads), 0);
+}
+
 // `adjust(query, scores, first_slot, begin, end)` may change the scores of the slots from begin to end.
 template <Dtype D, typename Adjust>
 class SpanAttention {
-  using Products = std::conditional_t<ON_AMX<D>, AmxSpanProducts, VectorSpanProducts<D>>;
+  using Products = SpanProducts<D>;
   static constexpr i64 ROWS = Products::ROWS;
 
  public:
-  SpanAttention(const Heads& heads, const Scoring& scoring, Adjust adjust)
-      : heads_(heads), scoring_(scoring), adjust_(adjust), stride_(round_up(heads.key_dim, 32)), products_(heads) {}
+  SpanAttention(const Heads& heads, const Scoring& scoring, Adjust adjust, i64 row_width = 0)
+      : heads_(heads), scoring_(scoring), adjust_(adjust), stride_(query_stride(heads)), products_(heads, row_width) {}
 
   // Must precede `attend`, and be repeated when the queries change.
   void stage(const Query* queries, i64 count) {
     static thread_local Scratch left, parts;
     left_ = left.get<Left<D>>((count + ROWS) * stride_);
     parts_ = parts.get<float>(ROWS * heads_.result_size());
-    for (i64 i = 0; i < count; i++) {
-      stage_left<D>(left_ + i * stride_, queries[i].values, heads_.key_dim);
-      if constexpr (ON_AMX<D>) std::fill(left_ + i * stride_ + heads_.key_dim, left_ + (i + 1) * stride_, 0);
-    }
+    for (i64 i = 0; i < count; i++) stage_query<D>(left_ + i * stride_, queries[i].values, heads_);
   }
 
   // Merges the span into each query's result, or with `merge` off stores the span's own result there.
