@@ -15,6 +15,7 @@ from regraft.adapter import attention, lengths
 from regraft.adapter.changes.hooks import noting_calls
 from regraft.adapter.changes.updates import widened_copies
 from regraft.adapter.check import verify
+from regraft.adapter.check.choices import check_choices
 from regraft.adapter.check.comparison import EXACT, INTEGERS, MismatchError
 from regraft.adapter.check.probe import Probe
 from regraft.adapter.check.row_check import require_independent_rows
@@ -106,7 +107,7 @@ class PagedModel:
         calls = attention.plan_calls(probe.attention, backend)
 
         self.module = twin(model, attention.NAME)
-        attention.adapt_attention(self.module, [seen.name for seen in probe.attention], calls)
+        changed = attention.adapt_attention(self.module, probe, calls)
         kinds = ["latent attention calls" if call.latent else "attention calls" for call in calls]
         self.replaced = collections.Counter(kinds + adapt_mixers(self.module))
         if not self.replaced:
@@ -129,9 +130,11 @@ class PagedModel:
         self._calls: list[AttentionCall] = calls
         with noting_calls(self.wide_module) as paged_calls:
             specs = self._check_whole(probe, ids, expected, vocabulary, errors)
-        self.absorbed = stock_calls - paged_calls  # modules whose work a kernel does, so that their hooks cannot fire
+        self.absorbed = stock_calls - paged_calls | changed  # kernels do their work, so their hooks cannot fire
         if self.has_source:  # a hook would see no encoder, and cross-attention on a stand-in for its states
             self.absorbed = {name for name, _ in model.named_modules()}
+        forward = functools.partial(self.forward, head=self.has_head)
+        errors += check_choices(probe, forward, self.wide_module, backend, vocabulary, self.rounded)
         self.error = max(errors)
         self.specs = CacheSpecs([dataclasses.replace(spec, dtype=dtype) for spec in specs.paged], specs.states)
         self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
