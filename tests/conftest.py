@@ -56,3 +56,15 @@ def _offline_unless_marked(request, monkeypatch):
     """Some of transformers' models look for kernels on the Hub as they are imported."""
     if not request.node.get_closest_marker("checkpoint"):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(autouse=True)
+def _in_fallback_mode_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker("never_paged"):
+        from regraft import UnsupportedModelError
+        from regraft.adapter.prepared_model import PreparedModel
+
+        def refuse(self, model):
+            raise UnsupportedModelError("the test says so")
+
+        monkeypatch.setattr(PreparedModel, "_paged", refuse)

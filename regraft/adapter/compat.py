@@ -30,6 +30,7 @@ global_functions = Attribute("transformers.utils.generic:GeneralInterface", "_gl
 apply_gate = Attribute(_EXPERTS, "_apply_gate")
 apply_post_expert_norm = Attribute(_EXPERTS, "_apply_post_expert_norm")
 get_parameter_plan = find("transformers.distributed.parallel_utils", "_get_parameter_plan")
+rnn_scan = Attribute("transformers.models.recurrent_gemma.modeling_recurrent_gemma:RecurrentGemmaRglru", "_rnn_scan")
 
 # Generating.
 sample = Attribute(_GENERATION, "_sample")

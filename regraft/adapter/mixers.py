@@ -5,7 +5,7 @@ bound to the functions here. A mixer that uses its cache in any other way runs w
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import ACT2FN
 
+from regraft.adapter import recurrences
 from regraft.adapter.rewrite.twin import names_used, override, own_code
 from regraft.layers import recurrent
 from regraft.layers.own_mixer import OwnMixer
@@ -79,6 +80,7 @@ SCANS: dict[str, Callable] = {
     "mamba2_scan_forward": _mamba2,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
+    "rwkv_linear_attention": recurrences.weighted_values,
 }
 FUNCTIONS: dict[str, Callable] = {"causal_conv1d_forward": _convolution, **SCANS}
 _STATE_METHODS = {"get_conv_state", "update_conv_state", "get_recurrent_state", "get_linear_cache"}
@@ -109,10 +111,10 @@ def _by_request(original: Callable) -> Callable:
     return forward
 
 
-def adapt_mixers(model: nn.Module) -> list[str]:
-    """Returns a description of each mixer that was changed."""
-    changed = []
-    for module in model.modules():
+def adapt_mixers(model: nn.Module, called: Collection[str]) -> list[str]:
+    """Returns a description of each mixer that was changed. `called` names the modules that a forward pass runs."""
+    changed, whole = [], list[str]()
+    for name, module in model.named_modules():
         if runs_on_kernels(module):
             override(module, "forward", _on_kernels)
             changed.append(f"{type(module).__name__} on kernels")
@@ -120,4 +122,6 @@ def adapt_mixers(model: nn.Module) -> list[str]:
             vars(module)["own_mixer"] = OwnMixer()
             override(module, "forward", _by_request)
             changed.append(f"{type(module).__name__} by request")
-    return changed
+            whole.append(f"{name}.")
+    others = sorted(name for name in called if not name.startswith(tuple(whole)))
+    return changed + recurrences.adapt_recurrences(model, others)

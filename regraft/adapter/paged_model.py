@@ -16,13 +16,16 @@ from regraft.adapter.changes.hooks import noting_calls
 from regraft.adapter.changes.updates import widened_copies
 from regraft.adapter.check import verify
 from regraft.adapter.check.comparison import EXACT, INTEGERS, MismatchError
-from regraft.adapter.check.probe import Probe
+from regraft.adapter.check.probe import NAME as PROBING
+from regraft.adapter.check.probe import Probe, quiet_about_kernels
 from regraft.adapter.check.row_check import require_independent_rows
 from regraft.adapter.media import sources
 from regraft.adapter.media.inputs import reads_media
 from regraft.adapter.media.layers import Additions, Field, around_layers, list_of_layers, with_additions
 from regraft.adapter.media.rows import MediaRows, fields_of, media_input
 from regraft.adapter.mixers import adapt_mixers
+from regraft.adapter.own_attention.observing import OwnAttention, observe
+from regraft.adapter.own_attention.routing import route
 from regraft.adapter.positions import adapt_biases, adapt_decoder
 from regraft.adapter.rewrite.quantizing import count_quantized
 from regraft.adapter.rewrite.twin import twin, widen, wrap_outside
@@ -35,6 +38,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.batch import Segment
 from regraft.kernels.operations import TakeRows
 from regraft.layers.lora import selected, selecting
+from regraft.parallel_linear import PackedTensor
 
 
 def body_of(model: Any) -> nn.Module:
@@ -53,6 +57,15 @@ def outputs_of(model: Any, head: bool, **inputs: Any) -> Tensor:
         return model(**inputs, use_cache=False).logits[0] if head else body_of(model)(**inputs, use_cache=False)[0][0]
     except StageEnd as end:
         return end.args[0]
+
+
+def _hidden_states(model: Any, ids: Tensor) -> Tensor:
+    with quiet_about_kernels():
+        return outputs_of(model, False, input_ids=ids[None])
+
+
+def _has_written_weights(model: nn.Module) -> bool:
+    return any(isinstance(each, PackedTensor) and each.was_written for each in model.parameters())
 
 
 def pad_token_of(model: Any) -> int | None:
@@ -83,22 +96,46 @@ class PagedModel:
     """
 
     head_input_width = 0
-    has_position_table = False  # that `adapt_decoder` has found
+    has_position_table = False  # that `adapt_decoder` has found, or a rule of attention holds
     source_may_be_padded = False  # whether an encoder's attention is of the kind that padding does not change
 
-    def __init__(self, model: Any, backend: Backend, dtype: torch.dtype, vocabulary: int) -> None:
+    @classmethod
+    def of(cls, model: Any, backend: Backend, dtype: torch.dtype, vocabulary: int) -> "PagedModel":
+        """On transformers' attention interface, or failing that, on the attention code that the model has itself."""
+        try:
+            return cls(model, backend, dtype, vocabulary)
+        except UnsupportedModelError:
+            ids = verify.probe_ids(vocabulary, 0, backend.device)
+            own = None if model.config.is_encoder_decoder else observe(model, backend, _hidden_states, ids)
+            if own is None:
+                raise
+        return cls(model, backend, dtype, vocabulary, own)
+
+    def __init__(
+        self, model: Any, backend: Backend, dtype: torch.dtype, vocabulary: int, own: OwnAttention | None = None
+    ) -> None:
         self.backend, self.dtype, self.has_head = backend, dtype, model.can_generate()
         self._offset = 0
         self.rounded = rounds_inputs(model, backend, dtype)
         self.has_source = bool(model.config.is_encoder_decoder)
         probe = Probe.of(model, backend)
         ids = verify.probe_ids(vocabulary, 0, backend.device)
+        if own:
+            route(probe.model, own.routes, PROBING)
+        unrouted = widen(twin(model, "eager"), backend) if own else None
         if self.has_source:
             probe.source_length, self.probe_states = sources.PROBE_STATES, sources.probe_states(model, backend.device)
             self.source_may_be_padded = sources.uses_interface(model.get_encoder())
+        stock_outputs = functools.partial(self._stock_outputs, probe, unrouted)
         with noting_calls(probe.model) as stock_calls:
-            expected = self._stock_outputs(probe, ids)
-        self.saw_nan = bool(expected.isnan().any())  # then the check of the whole shows little
+            expected = stock_outputs(ids)
+        rescales = _has_written_weights(probe.model)
+        if rescales:  # once, in its own dtype, for all of the twins below
+            with quiet_about_kernels():
+                outputs_of(model := twin(model), self.has_head, **self.text_inputs(ids[None], dtype))
+        # With NaN, the check of the whole shows little. A rule may have been read from a buffer, such as a mask.
+        buffers = (each for name in (own.routes if own else ()) for each in model.get_submodule(name).buffers(False))
+        self.takes_updates = not (rescales or expected.isnan().any() or any(map(Tensor.is_floating_point, buffers)))
         self.mask_specs = {seen.mask_spec for seen in probe.attention}
         self.causal = all(mask_spec.causal or mask_spec.cross for mask_spec in self.mask_specs)
         if self.has_head and not self.causal:
@@ -106,17 +143,21 @@ class PagedModel:
         calls = attention.plan_calls(probe.attention, backend)
 
         self.module = twin(model, attention.NAME)
+        if own:
+            route(self.module, own.routes, attention.NAME)
         attention.adapt_attention(self.module, [seen.name for seen in probe.attention], calls)
         kinds = ["latent attention calls" if call.latent else "attention calls" for call in calls]
-        self.replaced = collections.Counter(kinds + adapt_mixers(self.module))
+        self.replaced = collections.Counter(kinds + adapt_mixers(self.module, stock_calls))
         if not self.replaced:
-            raise UnsupportedModelError("it does not call transformers' attention interface")
-        self.layers = list_of_layers(model, probe.attention[0].name) if probe.attention and reads_media(model) else None
+            raise UnsupportedModelError("it does not call transformers' attention interface, nor attend as that does")
+        joins_media = probe.attention and reads_media(model) and not own
+        self.layers = list_of_layers(model, probe.attention[0].name) if joins_media else None
         adapt_biases(self.module, {probe.names[id(x.biased_by)] for x in probe.attention if x.biased_by})
         if self.has_source:
             self._adapt_decoder(ids)
         elif self.layers:
             around_layers(self.module, self.layers, with_additions)
+        self.has_position_table |= bool(own and any(each.rule.by_key is not None for each in own.routes.values()))
         self.rope_scaling = lengths.adapt_rotary(self.module)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
             wrap_outside(head, _on_logit_rows)
@@ -128,8 +169,10 @@ class PagedModel:
         errors += [verify.check_function(seen, backend) for seen in probe.functions.values()]
         self._calls: list[AttentionCall] = calls
         with noting_calls(self.wide_module) as paged_calls:
-            specs = self._check_whole(probe, ids, expected, vocabulary, errors)
+            specs = self._check_whole(stock_outputs, ids, expected, vocabulary, errors)
         self.absorbed = stock_calls - paged_calls  # modules whose work a kernel does, so that their hooks cannot fire
+        self.absorbed |= own.absorbed if own else set()
+        self.given_masks = own.given_masks if own else set()  # modules whose pre-hooks would change a mask in vain
         if self.has_source:  # a hook would see no encoder, and cross-attention on a stand-in for its states
             self.absorbed = {name for name, _ in model.named_modules()}
         self.error = max(errors)
@@ -153,9 +196,11 @@ class PagedModel:
         """The model's own arguments for ids [1, tokens]. An encoder-decoder gets noise as its encoder's states."""
         return sources.decoder_inputs(ids, self.probe_states.to(dtype)) if self.has_source else {"input_ids": ids}
 
-    def _stock_outputs(self, probe: Probe, ids: Tensor) -> Tensor:
-        inputs = self.text_inputs(ids[None], torch.float32)
-        return probe.watch(functools.partial(outputs_of, head=self.has_head, **inputs))
+    def _stock_outputs(self, probe: Probe, unrouted: Any, ids: Tensor) -> Tensor:
+        """Where the probe's model follows learnt rules, `unrouted` has the model's own attention code."""
+        run = functools.partial(outputs_of, head=self.has_head, **self.text_inputs(ids[None], torch.float32))
+        watched = probe.watch(run)
+        return watched if unrouted is None else run(model=unrouted)
 
     def forward(
         self, memory: Memory, inputs: Mapping[str, Tensor], head: bool, module: Any = None, fields: Sequence[Field] = ()
@@ -273,14 +318,14 @@ class PagedModel:
             self._calls = calls
 
     def _check_whole(
-        self, probe: Probe, ids: Tensor, expected: Tensor, vocabulary: int, errors: list[float]
+        self, stock_outputs: Callable, ids: Tensor, expected: Tensor, vocabulary: int, errors: list[float]
     ) -> CacheSpecs:
         forward = functools.partial(self.forward, head=self.has_head, module=self.wide_module)
         attempts = list(itertools.product(verify.SEEDS, reversed(lengths.position_offsets(self.module))))
         for seed, self._offset in attempts:
             if seed:
                 ids = verify.probe_ids(vocabulary, seed, self.backend.device)
-                expected = self._stock_outputs(probe, ids)
+                expected = stock_outputs(ids)
             storage = ProbeStorage(self.backend, 3, verify.TOKENS)
             actual = self._run_packed(forward, ids, storage)
             if actual.isnan().any() and not expected.isnan().any():

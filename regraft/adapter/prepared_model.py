@@ -98,6 +98,7 @@ class PreparedModel:
         self._strict, quantization = options.strict, options.quantization
         self._quantized = bool(quantization)
         self._absorbed: dict[str, torch.nn.Module] = {}
+        self._given_masks: dict[str, torch.nn.Module] = {}
         self._hooked_before: list[str] = []
         self.parameters = sum(parameter.numel() for parameter in source.parameters())
         self.adapters: dict[str, int] = {}
@@ -159,7 +160,7 @@ class PreparedModel:
             self._check_adapter(model, name)
         self.hooks = HookBridge(source, self.model.module, can_replay=bool(paged))
         self._hooked_before, self._updates = self._hooked(), None
-        if self._followed and self.rewrite and not reads_weights and not (paged and paged.saw_nan):
+        if self._followed and self.rewrite and not reads_weights and (not paged or paged.takes_updates):
             stages = [self._derived, paged.derived] if paged else [self._derived]
             running = [self.model.module, *([paged.wide_module] if paged else [])]
             self._updates = self.hooks.updates = Updates(self._followed, stages, running, self.watch, self.backend)
@@ -258,7 +259,8 @@ class PreparedModel:
         self.watch.settle(functools.partial(self._try_out, source))
 
     def _hooked(self) -> list[str]:
-        return [name for name, module in self._absorbed.items() if is_hooked(module)]
+        hooked = [name for name, module in self._absorbed.items() if is_hooked(module)]
+        return hooked + [name for name, module in self._given_masks.items() if is_hooked(module, only_before=True)]
 
     def probe_ids(self, seed: int = 0) -> torch.Tensor:
         return verify.probe_ids(self.decoder_vocabulary, seed, self.backend.device)
@@ -295,6 +297,7 @@ class PreparedModel:
         try:
             paged = self._paged(model)
             self._absorbed = {name: each for name, each in source.named_modules() if name in paged.absorbed}
+            self._given_masks = {name: each for name, each in source.named_modules() if name in paged.given_masks}
             if hooked := self._hooked():
                 raise UnsupportedModelError(f"{hooked[0]} has a hook, and a kernel would take that module's place")
             return paged
@@ -312,7 +315,7 @@ class PreparedModel:
         if self.dtype not in FLOAT_DTYPES:
             raise UnsupportedModelError(f"its weights are {self.dtype}")
         faithfulness.require_stock_attention(model)
-        paged = PagedModel(model, self.backend, self.dtype, self.decoder_vocabulary)
+        paged = PagedModel.of(model, self.backend, self.dtype, self.decoder_vocabulary)
         if paged.layers and not paged.has_source:
             faithfulness.require_whole_cache(model, self.probe_ids(), paged.mask_specs)
         if self._may_mix_distant_rows() and paged.has_source:

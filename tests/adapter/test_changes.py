@@ -27,13 +27,14 @@ from tests.engine.harness import (
     ids,
     paged,
     shared_model,
+    unpaged,
 )
 from tests.zoo import tiny_model
 
 TEXT = torch.tensor([ids(20)])
 
 
-@pytest.mark.parametrize("model_type", ["jamba", "bloom"])
+@pytest.mark.parametrize("model_type", ["jamba", "gpt_neo", unpaged("bloom")])
 def test_the_model_is_left_as_it_was(model_type):
     model = tiny_model(model_type, attention_dropout=0.5)
     logits, state, config = model(TEXT).logits, copy.deepcopy(model.state_dict()), model.config.to_dict()
@@ -271,7 +272,7 @@ def test_using_the_model_is_no_change():
     assert assert_matches(engine, model)[1].cached_tokens == 28
 
 
-@pytest.mark.parametrize("model_type", ["llama", "jamba", "bloom"])
+@pytest.mark.parametrize("model_type", ["llama", "jamba", "mpt", unpaged("bloom")])
 def test_hooks_apply_from_the_next_call_until_they_are_removed(model_type):
     engine = either_mode(model := tiny_model(model_type), page_size=4, max_batch_tokens=11)
     replayed = engine.report.replayed
@@ -289,7 +290,7 @@ def test_hooks_apply_from_the_next_call_until_they_are_removed(model_type):
     assert engine.report.replayed == replayed
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+@pytest.mark.parametrize("model_type", ["llama", unpaged("bloom")])
 def test_a_hook_knows_whose_rows_it_sees_and_never_sees_a_probe(model_type):
     model, prompts = tiny_model(model_type), [ids(30), ids(4)]
     seen = collections.defaultdict(dict)

@@ -59,6 +59,7 @@ def test_strict_raises_instead():
         regraft.wrap(with_invented_keyword(), strict=True)
 
 
+@pytest.mark.never_paged
 def test_the_whole_interface():
     engine, prompt = either_mode(model := shared_model("bloom")), ids(9)
     assert engine.report.mode == "fallback"
@@ -72,6 +73,7 @@ def test_the_whole_interface():
     assert max(deviation(model, prompt, sample, greedy=False) for sample in samples) < TOLERANCE
 
 
+@pytest.mark.never_paged
 @pytest.mark.parametrize("model_type", ["rwkv", "recurrent_gemma"])
 def test_a_past_that_is_not_returned_as_a_cache_is_still_used(model_type):
     engine, rows = either_mode(model := tiny_model(model_type)), []
@@ -81,6 +83,7 @@ def test_a_past_that_is_not_returned_as_a_cache_is_still_used(model_type):
     assert deviation(model, ids(9), completion) < TOLERANCE
 
 
+@pytest.mark.never_paged
 def test_an_error_goes_to_the_caller_whose_request_caused_it():
     def refuse_long_inputs(module, args):
         if args[0].shape[1] == 7:

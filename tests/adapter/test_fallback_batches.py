@@ -8,7 +8,6 @@ import torch
 import transformers
 
 import regraft
-from regraft.adapter import prepared_model
 from regraft.adapter.fallback.decoding import Decoding
 from regraft.adapter.fallback.inputs import Inputs, Origin
 from regraft.adapter.fallback.model import Run
@@ -22,13 +21,7 @@ from tests.zoo import VOCAB, _randomise, tiny_model
 PROMPTS = [ids(2), ids(7), ids(7, 1), ids(19)]
 QUIET = {"progress": False}
 
-
-@pytest.fixture(autouse=True)
-def _never_paged(monkeypatch):
-    def refuse(self, model):
-        raise regraft.UnsupportedModelError("the test says so")
-
-    monkeypatch.setattr(prepared_model.PreparedModel, "_paged", refuse)
+pytestmark = pytest.mark.never_paged
 
 
 @pytest.fixture

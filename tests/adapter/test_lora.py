@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import regraft
 from regraft.adapter.rewrite.quantizing import Packer
 from tests.conform import TOLERANCE, deviation
+from tests.engine.harness import unpaged
 from tests.zoo import tiny_model
 
 PROMPT = list(range(10, 90))
@@ -46,7 +47,8 @@ def trained(model, folder, seed=0, **config):
         ("granitemoe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"]}),
         ("jamba", {"target_modules": ["in_proj", "x_proj", "q_proj"]}),
         ("deepseek_v3", {"target_modules": ["kv_b_proj", "o_proj"]}),
-        ("bloom", {"target_modules": ["query_key_value"], "modules_to_save": ["lm_head"]}),
+        ("mpt", {"target_modules": ["Wqkv", "out_proj"]}),
+        unpaged("bloom", {"target_modules": ["query_key_value"], "modules_to_save": ["lm_head"]}),
     ],
 )
 def test_each_request_matches_peft_with_its_own_adapter(model_type, config, tmp_path):

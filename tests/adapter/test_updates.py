@@ -135,6 +135,7 @@ def test_tensors_that_are_given_new_memory(monkeypatch):
     assert_matches(engine, model)
 
 
+@pytest.mark.never_paged
 def test_an_update_in_fallback_mode(monkeypatch):
     engine = either_mode(model := tiny_model("bloom"))
     assert_matches(engine, model)

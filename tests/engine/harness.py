@@ -4,6 +4,7 @@ import functools
 import random
 import warnings
 
+import pytest
 import torch
 
 import regraft
@@ -11,6 +12,11 @@ from tests.conform import TOLERANCE, deviation
 from tests.zoo import VOCAB, tiny_model
 
 GREEDY = {"temperature": 0, "logprobs": True, "progress": False}
+
+
+def unpaged(*arguments):
+    """A test's parameters, with which its engines are in fallback mode."""
+    return pytest.param(*arguments, marks=pytest.mark.never_paged)
 
 
 def ids(length, seed=0):

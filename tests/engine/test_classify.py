@@ -38,6 +38,7 @@ def test_the_body_runs_in_steps(model_type, head):
     assert empty.shape == (0, 3) if head == SEQUENCE else empty == []
 
 
+@pytest.mark.never_paged
 @pytest.mark.parametrize(("model_type", "head"), [("mpnet", TOKEN), ("deberta-v2", SEQUENCE), ("bart", SEQUENCE)])
 def test_fallback_mode(model_type, head):
     assert_classifies(either_mode(model := tiny_encoder(model_type, head)), model)

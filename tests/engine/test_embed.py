@@ -66,6 +66,7 @@ def test_an_encoder_in_a_small_cache():
     assert_embeds(engine, model, [ids(length) for length in (20, 32, 3, 17, 16, 1)])
 
 
+@pytest.mark.never_paged
 def test_an_encoder_in_fallback():
     engine = either_mode(model := encoder("MPNetModel"))
     assert engine.report.mode == "fallback"

@@ -17,7 +17,17 @@ import torch
 from regraft import RequestError, Sampling
 from regraft.adapter.changes.watch import ModelWatch
 from regraft.runtime.requests import Request
-from tests.engine.harness import assert_idle, assert_matches, either_mode, gap, ids, paged, shared_engine, shared_model
+from tests.engine.harness import (
+    assert_idle,
+    assert_matches,
+    either_mode,
+    gap,
+    ids,
+    paged,
+    shared_engine,
+    shared_model,
+    unpaged,
+)
 from tests.zoo import tiny_model
 
 PROMPTS = [ids(3), ids(22) + ids(2), ids(22) + ids(5)]
@@ -62,7 +72,7 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "hooked", "count"), [("jamba", False, 150), ("jamba", True, 15), ("bloom", False, 10)]
+    ("model_type", "hooked", "count"), [("jamba", False, 150), ("jamba", True, 15), unpaged("bloom", False, 10)]
 )
 def test_an_interrupt_at_any_line_leaves_the_engine_usable(model_type, hooked, count):
     engine = either_mode(model := tiny_model(model_type), page_size=4, max_batch_tokens=16, cache_tokens=40)

@@ -13,7 +13,17 @@ import pytest
 import torch
 
 import regraft
-from tests.engine.harness import GREEDY, assert_matches, either_mode, gap, ids, paged, shared_engine, shared_model
+from tests.engine.harness import (
+    GREEDY,
+    assert_matches,
+    either_mode,
+    gap,
+    ids,
+    paged,
+    shared_engine,
+    shared_model,
+    unpaged,
+)
 from tests.zoo import tiny_model
 
 
@@ -61,7 +71,7 @@ MODES = {
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("model_type", ["jamba", "bloom"])
+@pytest.mark.parametrize("model_type", ["jamba", unpaged("bloom")])
 def test_the_callers_modes_are_neither_changed_nor_taken_on(model_type, mode):
     model = shared_model(model_type)
     usual = shared_engine(model_type) if model_type == "jamba" else either_mode(model)
@@ -95,7 +105,7 @@ def test_two_engines_and_one_inside_the_other():
 
 @pytest.mark.usefixtures("_no_collector")
 @pytest.mark.parametrize("ending", ["close", "del", "close after an error"])
-@pytest.mark.parametrize("model_type", ["jamba", "deepseek_v3", "bloom"])
+@pytest.mark.parametrize("model_type", ["jamba", "deepseek_v3", "gpt_neo", unpaged("bloom")])
 def test_nothing_waits_for_the_cycle_collector(model_type, ending, tmp_path):
     shared_model(model_type).save_pretrained(tmp_path)
 

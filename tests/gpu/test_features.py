@@ -68,6 +68,7 @@ def test_the_attention_switch():
     assert gap(all_logprobs(moved, ids(150)), all_logprobs(model, ids(150))) < TOLERANCE
 
 
+@pytest.mark.never_paged
 def test_fallback_mode():
     model, moved = on_both("bloom")
     with either_mode(moved) as engine:

@@ -17,6 +17,7 @@ import regraft
 from benchmarks.harness import TASKS, write_tasks
 from regraft.cli import main
 from regraft.integrations.harness import RegraftLM
+from tests.engine.harness import unpaged
 from tests.saved import save_checkpoint
 from tests.text.toy_tokenizers import byte_level
 
@@ -81,7 +82,7 @@ def test_requests_at_the_limit_of_length(checkpoint, options):
 
 
 @pytest.mark.filterwarnings("ignore:regraft runs")
-@pytest.mark.parametrize("model_type", ["gpt2", "gpt_neo"])
+@pytest.mark.parametrize("model_type", ["gpt2", unpaged("gpt_neo")])
 def test_every_position_of_a_table_is_used(tmp_path, model_type):
     name = "n_positions" if model_type == "gpt2" else "max_position_embeddings"
     assert_same_answers(save_checkpoint(tmp_path, model_type, **{name: 32}))

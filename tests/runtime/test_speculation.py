@@ -156,12 +156,16 @@ def test_requests_that_are_computed_again(longrope):
     assert engine.stats.accepted_tokens
 
 
+@pytest.mark.never_paged
+def test_fallback_mode_cannot_speculate():
+    with pytest.raises(regraft.UnsupportedModelError, match="Speculation needs a paged"):
+        regraft.wrap(tiny_model("bloom"), speculation="ngram")
+
+
 def test_what_cannot_be_met_raises(tmp_path):
     model = tiny_model("llama")
     with pytest.raises(ValueError, match="speculation must be"):
         regraft.wrap(model, speculation="lookup")
-    with pytest.raises(regraft.UnsupportedModelError, match="Speculation needs a paged"):
-        regraft.wrap(tiny_model("bloom"), speculation="ngram")
     with pytest.raises(ValueError, match="same tokenizer"):
         regraft.wrap(model, speculation=regraft.Draft(tiny_model("llama", vocab_size=300)))
     with pytest.raises(regraft.CheckpointError, match="medusa_lm_head"):

@@ -82,6 +82,7 @@ def test_with_less_room_than_the_beams_need(model_type, limits):
     assert_same(paged(shared_model(model_type), page_size=4, **limits), shared_model(model_type))
 
 
+@pytest.mark.never_paged
 @pytest.mark.parametrize("model_type", ["bloom", "recurrent_gemma"])
 def test_in_fallback_mode(model_type):
     engine = either_mode(shared_model(model_type), max_requests=7)

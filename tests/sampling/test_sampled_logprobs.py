@@ -54,6 +54,7 @@ def test_greedy_tokens_are_certain():
     assert completion.sampled_logprobs == [0.0] * 3
 
 
+@pytest.mark.never_paged
 def test_fallback_mode():
     with either_mode(model := shared_model("bloom")) as engine:
         assert engine.report.mode == "fallback"

@@ -56,8 +56,9 @@ def _global_keys() -> set[int]:
     return {key for name in HOOK_TABLES for key in getattr(torch_module, torch_compat.GLOBAL_HOOK_PREFIX + name)}
 
 
-def is_hooked(module: nn.Module, with_global: bool = True) -> bool:
-    tables = (_table(module, name) if with_global else vars(module)[name] for name in HOOK_TABLES)
+def is_hooked(module: nn.Module, with_global: bool = True, only_before: bool = False) -> bool:
+    names = [pre_hooks_of.name] if only_before else HOOK_TABLES
+    tables = (_table(module, name) if with_global else vars(module)[name] for name in names)
     return any(_is_users(hook) for table in tables for hook in table.values())
 
 

@@ -46,7 +46,7 @@ class MediaEncoder:
 
     def __init__(self, paged: PagedModel, unpaged: Any, stock: Callable[[], Any], vocabulary: int) -> None:
         if paged.layers is None:
-            raise UnsupportedModelError("its decoder's layers are not in a list, where media could join them")
+            raise UnsupportedModelError("media can join only a list of layers that call the attention interface")
         self._paged, self.layers, self._vocabulary, self._checked = paged, paged.layers, vocabulary, set[Any]()
         self._stock = stock
         self.module = model = twin(unpaged, switch.NAME)

@@ -182,6 +182,16 @@ class Rebinder:
         return cell if self(value) is value else CellType(self(value))
 
 
+def with_names(decorated: Callable, replaced: dict[str, Any]) -> Callable:
+    """A function, with its decorators, in whose own code these globals have other values."""
+    code: Any = inspect.unwrap(decorated)
+    inner: Any = FunctionType(
+        code.__code__, _Globals(code.__globals__, replaced), None, code.__defaults__, code.__closure__
+    )
+    inner.__kwdefaults__ = code.__kwdefaults__
+    return Rebinder([(code, inner)])(decorated)
+
+
 def carry_over(module: nn.Module, replacement: nn.Module) -> nn.Module:
     """Gives `replacement` what the user has set on `module`: a wrapper around `forward`, and what it may read."""
     if added := vars(module).keys() - vars(replacement).keys() - {torch_compat.compiled_call.name}:

@@ -124,6 +124,13 @@ def _configure(config: PreTrainedConfig, attention: str | None) -> PreTrainedCon
     return config
 
 
+def set_attention(model: nn.Module, attention: str) -> None:
+    """For a twin, whose configs are its own."""
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            _configure(config, attention)
+
+
 def widen(model: Any, backend: Backend) -> Any:
     """Make a twin compute in float32. Matrices stay as they are stored, and are converted only while in use."""
     for module in model.modules():
