@@ -5,8 +5,11 @@ any process and order. `python -m tests.conform --write` brings the table up to 
 """
 
 import pytest
+import torch
 
+import regraft
 from tests.conform import MODEL_TYPES, TABLE_END, TABLE_START, TOLERANCE, Verdict, check, read_table, write_table
+from tests.zoo import OWN_GENERATION, model_types, tiny_model
 
 CORE_TYPES = "llama qwen3 mistral gpt2 gemma gemma2 gemma3_text granitemoe mixtral gpt_oss jamba mamba"
 RECURRENT_TYPES = "granitemoehybrid bamba falcon_h1 nemotron_h zamba2 qwen3_next qwen3_5 lfm2"
@@ -34,8 +37,22 @@ def test_matches_on_the_torch_backend(model_type):
     assert verdict.mode == "paged", verdict.reason
 
 
+@pytest.mark.parametrize("model_type", OWN_GENERATION)
+def test_follows_a_generate_that_departs_from_the_forward_pass(model_type):
+    model, prompts = tiny_model(model_type), [list(range(5, 5 + length)) for length in (2, 9)]
+    with pytest.warns(UserWarning, match="fallback"), regraft.wrap(model) as engine:
+        completions = engine.generate(prompts, max_new_tokens=4, temperature=0, logprobs=True)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        stock = model.generate(
+            torch.tensor([prompt]), max_new_tokens=4, output_logits=True, return_dict_in_generate=True
+        )
+        logprobs, tokens = torch.cat(stock.logits).log_softmax(-1).max(-1)
+        assert list(completion.token_ids) == tokens.tolist()
+        assert list(completion.logprobs) == pytest.approx(logprobs.tolist(), abs=TOLERANCE)
+
+
 def test_no_type_is_missing_wrong_or_raising(table):
-    assert list(table) == MODEL_TYPES
+    assert list(table) == MODEL_TYPES == model_types()
     assert {name: row.mode for name, row in table.items() if row.mode not in ("paged", "fallback")} == {}
 
 
