@@ -21,7 +21,7 @@ from regraft.adapter.check.probe import Probe, quiet_about_kernels
 from regraft.adapter.check.row_check import require_independent_rows
 from regraft.adapter.media import sources
 from regraft.adapter.media.inputs import reads_media
-from regraft.adapter.media.layers import Additions, Field, around_layers, list_of_layers, with_additions
+from regraft.adapter.media.layers import Additions, Field, around_layers, list_of_layers, parameter_names, with_additions
 from regraft.adapter.media.rows import MediaRows, fields_of, media_input
 from regraft.adapter.mixers import adapt_mixers
 from regraft.adapter.own_attention.observing import OwnAttention, observe
@@ -157,6 +157,8 @@ class PagedModel:
             self._adapt_decoder(ids)
         elif self.layers:
             around_layers(self.module, self.layers, with_additions)
+        elif probe.attention and not any("position_ids" in parameter_names(each) for each in (model, body_of(model))):
+            self._adapt_positions(list_of_layers(model, probe.attention[0].name), ids)
         self.has_position_table |= bool(own and any(each.rule.by_key is not None for each in own.routes.values()))
         self.rope_scaling = lengths.adapt_rotary(self.module)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
@@ -184,13 +186,16 @@ class PagedModel:
         return max(max_length, sources.MOST_STATES * self.has_source)
 
     def _adapt_decoder(self, ids: Tensor) -> None:
+        if not (self.layers and any(mask_spec.cross for mask_spec in self.mask_specs)):
+            raise UnsupportedModelError("its decoder does not read the encoder through the attention interface")
+        self._adapt_positions(self.layers, ids)
+
+    def _adapt_positions(self, layers: str | None, ids: Tensor) -> None:
         def run(model: Any, ids: Tensor) -> None:
             model(**self.text_inputs(ids[None], self.dtype), use_cache=False)
 
-        if not (self.layers and any(mask_spec.cross for mask_spec in self.mask_specs)):
-            raise UnsupportedModelError("its decoder does not read the encoder through the attention interface")
-        length = lengths.trained_length(self.module)
-        self.has_position_table = adapt_decoder(self.module, self.layers, run, ids, length)
+        if layers:
+            self.has_position_table = adapt_decoder(self.module, layers, run, ids, lengths.trained_length(self.module))
 
     def text_inputs(self, ids: Tensor, dtype: torch.dtype) -> dict[str, Any]:
         """The model's own arguments for ids [1, tokens]. An encoder-decoder gets noise as its encoder's states."""

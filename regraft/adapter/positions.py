@@ -47,8 +47,10 @@ def _looked_up(original: Callable) -> Callable:
             return table.flatten(0, -2)[step.positions].view(*table.shape[:-2], -1, table.shape[-1])
 
         step, (pad, usual, for_pads) = Step.current(), self.all_positions
+        if not for_pads:
+            return rows(*usual)
         assert step.ids is not None
-        return torch.where((step.ids == pad)[:, None], rows(*for_pads), rows(*usual)) if for_pads else rows(*usual)
+        return torch.where((step.ids == pad)[:, None], rows(*for_pads), rows(*usual))
 
     return forward
 
@@ -96,6 +98,8 @@ def adapt_decoder(model: Any, layers: str, run: Callable[[Any, Tensor], Any], id
     usual, for_pads = (calls(ids.new_full((length,), token)) for token in (int(ids[0]) + (ids[0] == pad).item(), pad))
     for name in found:
         treats_pads_apart = not torch.equal(usual[name][2], for_pads[name][2])
+        if treats_pads_apart and not model.config.is_encoder_decoder:  # a prompt may have them anywhere
+            raise UnsupportedModelError(f"{name} takes no position_ids, and does not count pad tokens")
         module = model.get_submodule(name)
         vars(module)["all_positions"] = pad, usual[name][:2], for_pads[name][:2] if treats_pads_apart else None
         override(module, "forward", _looked_up)

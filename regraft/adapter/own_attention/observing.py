@@ -178,17 +178,19 @@ def _learn(short: list[_Call], model: Any, run: Run, length: int, most_calls: in
 
 def observe(model: Any, backend: Backend, run: Run, ids: Tensor) -> OwnAttention | None:
     """None if no module has attention code of its own. Raises if one has, and the kernels cannot follow it."""
-    model, found = widen(twin(model, routing.NAME), backend), OwnAttention()
+    # A pass may change a model: BigBird turns to full attention for good once it has met a short text.
+    for_short, for_long = (widen(twin(model, routing.NAME), backend) for _ in range(2))
+    found = OwnAttention()
     ids = ids.repeat(_SHORT)[: min(_SHORT, lengths.trained_length(model))]
     try:
         with _Tally() as tally:
-            short = _short_calls(model, run, ids, found)
+            short = _short_calls(for_short, run, ids, found)
         # What the probe has refused in a call of the interface stays refused, but for ALiBi in a mask, as Falcon's.
         refused = (call for call in short if routing.calls_interface(model.get_submodule(call.name)))
         if not short or any(fit(call.logits).slopes is None for call in refused):
             return None
     except Exception:  # the model's code may fail in any way on Pairs
         return None
-    _learn(short, model, run, _longest(model, tally.dense), 4 * tally.calls, found)
+    _learn(short, for_long, run, _longest(model, tally.dense), 4 * tally.calls, found)
     found.given_masks |= found.routes.keys()
     return found
