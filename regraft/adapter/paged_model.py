@@ -21,7 +21,14 @@ from regraft.adapter.check.probe import Probe, quiet_about_kernels
 from regraft.adapter.check.row_check import require_independent_rows
 from regraft.adapter.media import sources
 from regraft.adapter.media.inputs import reads_media
-from regraft.adapter.media.layers import Additions, Field, around_layers, list_of_layers, parameter_names, with_additions
+from regraft.adapter.media.layers import (
+    Additions,
+    Field,
+    around_layers,
+    list_of_layers,
+    parameter_names,
+    with_additions,
+)
 from regraft.adapter.media.rows import MediaRows, fields_of, media_input
 from regraft.adapter.mixers import adapt_mixers
 from regraft.adapter.own_attention.observing import OwnAttention, observe
@@ -160,6 +167,8 @@ class PagedModel:
         elif probe.attention and not any("position_ids" in parameter_names(each) for each in (model, body_of(model))):
             self._adapt_positions(list_of_layers(model, probe.attention[0].name), ids)
         self.has_position_table |= bool(own and any(each.rule.by_key is not None for each in own.routes.values()))
+        # Such code slices tables by its count of rows, in other ways past their ends. A recording drops those slices.
+        self.most_traced = lengths.trained_length(model) - 1 if own else lengths.UNLIMITED
         self.rope_scaling = lengths.adapt_rotary(self.module)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
             wrap_outside(head, _on_logit_rows)

@@ -261,7 +261,7 @@ class Executor:
             stops = HookStops(
                 hooks, narrow, lambda *size: model.forward(self.storage, example(*size), head, narrow, kind.fields)
             )
-        most = self._largest(kind)
+        most = self._largest(kind) if model.backend.name == "cpu" else min(self._largest(kind), model.most_traced)
         largest = most, self._limits.logit_rows if head else most
         replay = record(forward, example, model.backend, largest, self.storage if head and not kind.fields else None)
 

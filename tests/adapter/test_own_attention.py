@@ -129,6 +129,7 @@ def test_a_mask_that_is_too_large_to_check_falls_back():
         ("gpt_neo", {"window_size": 100}),
         ("bloom", {"n_head": 12, "hidden_size": 48, "n_layer": 1}),  # as many heads as the probe has tokens
         ("mpt", {"n_heads": 6, "d_model": 48, "n_layers": 1, "attn_config": {"clip_qkv": 1.0, "softmax_scale": 0.2}}),
+        ("gpt_neox_japanese", {"max_position_embeddings": 8192, "num_hidden_layers": 1}),  # adds scores to zeros
         ("falcon", {"alibi": True, "num_attention_heads": 16, "num_hidden_layers": 1}),  # rounded into stairs
     ],
 )

@@ -29,6 +29,12 @@ class LazyProducts(TorchFunctionMode):
             return self._baddbmm(*args, **kwargs)
         if func is torch.einsum and len(args) == 3 and (result := self._einsum(*args)) is not None:
             return result
+        if (
+            func is torch.zeros
+            and kwargs.keys() == {"dtype", "device"}
+            and (zeros := _lazy_zeros(args, **kwargs)) is not None
+        ):
+            return zeros
         if func is functional.scaled_dot_product_attention:
             return self._fused(*args, **kwargs)
         return func(*args, **kwargs)
@@ -83,6 +89,17 @@ class LazyProducts(TorchFunctionMode):
         if attn_mask is not None:
             scores = torch.where(attn_mask, scores, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
         return functional.dropout(scores.softmax(-1), dropout_p) @ value
+
+
+def _lazy_zeros(sizes: tuple, dtype: torch.dtype, device: torch.device) -> Pairs | None:
+    """What `baddbmm` may be given to add its product to."""
+    if len(sizes) != 3 or sizes[1] != sizes[2]:
+        return None
+
+    def rows(queries: Tensor | None = None) -> Tensor:
+        return torch.full(sizes if queries is None else (), 0, dtype=dtype, device=device)
+
+    return Pairs(torch.Size(sizes), dtype, device, rows)
 
 
 def _is_earlier(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -103,7 +103,9 @@ def _routed(original: Callable) -> Callable:
 def _mask_makers(forward: Callable) -> dict[str, Any]:
     names = getattr(getattr(forward, "__code__", None), "co_names", ())
     used = {name: forward.__globals__.get(name) for name in names if name.startswith("create_")}
-    return {name: each for name, each in used.items() if each is not None and each is getattr(masking_utils, name, None)}
+    return {
+        name: each for name, each in used.items() if each is not None and each is getattr(masking_utils, name, None)
+    }
 
 
 def _without_positions(make: Callable, *args: Any, **kwargs: Any) -> Any:
