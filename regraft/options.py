@@ -45,6 +45,14 @@ class Medusa(ProposerWeights):
     path: str | os.PathLike
 
 
+class Mtp(str):
+    """The option "mtp" as one engine holds it, with the heads that have been read for it."""
+
+    def __init__(self, name: str) -> None:
+        self.weights = ProposerWeights()
+        self.checkpoint: Any = None  # that `load` read, with its revision and token
+
+
 class EngineKeywords(TypedDict, total=False):
     """The fields of `EngineOptions` as keywords, for type checkers. None stands for the default."""
 
@@ -58,7 +66,7 @@ class EngineKeywords(TypedDict, total=False):
     prefix_cache: bool | None
     frozen: bool | None
     quantization: Quantization | None
-    speculation: Literal["ngram"] | Draft | Medusa | None
+    speculation: Literal["ngram", "mtp"] | Draft | Medusa | None
     tensor_parallel: int | None
     pipeline_parallel: int | None
     expert_parallel: bool | None
@@ -93,6 +101,8 @@ class EngineOptions:
             raise ValueError("expert_parallel deals experts out to the ranks of tensor_parallel; set that to 2 or more")
         if self.speculation is not None and self.pipeline_parallel > 1:
             raise ValueError("speculation does not work with pipeline_parallel; leave it out, or use tensor_parallel")
+        if self.speculation == "mtp" and self.tensor_parallel > 1:
+            raise ValueError("speculation='mtp' does not work with tensor_parallel; use 'ngram' or a Draft")
 
     @property
     def ranks(self) -> int:
@@ -122,9 +132,11 @@ class EngineOptions:
                 raise ValueError(f"{name} must be True or False, not {value!r}")
             elif name == "quantization" and value not in _FORMATS:
                 raise ValueError(f"quantization must be {' or '.join(map(repr, _FORMATS))}, not {value!r}")
-            elif name == "speculation" and value != "ngram" and not isinstance(value, Draft | Medusa):
+            elif name == "speculation" and value not in ("ngram", "mtp") and not isinstance(value, Draft | Medusa):
                 raise ValueError(
-                    f"speculation must be 'ngram', regraft.Draft(...) or regraft.Medusa(...), not {value!r}"
+                    f"speculation must be 'ngram', 'mtp', regraft.Draft(...) or regraft.Medusa(...), not {value!r}"
                 )
+            elif name == "speculation" and value == "mtp":
+                value = Mtp(value)
             given[name] = dataclasses.replace(value) if isinstance(value, ProposerWeights) else value
         return cls(**given)

@@ -39,6 +39,7 @@ prepare_generation_config = Attribute(_GENERATION, "_prepare_generation_config")
 update_model_kwargs = Attribute(_GENERATION, "_update_model_kwargs_for_generation")
 pad_token_tensor = Attribute(_GENERATION, "_pad_token_tensor")
 eos_token_tensor = Attribute(_GENERATION, "_eos_token_tensor")
+project_to_logits = Attribute("transformers.modeling_layers:MtpModel", "_project_to_logits")
 prefix_function = Attribute("transformers:PrefixConstrainedLogitsProcessor", "_prefix_allowed_tokens_fn")
 prefix_beams = Attribute("transformers:PrefixConstrainedLogitsProcessor", "_num_beams")
 

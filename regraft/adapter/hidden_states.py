@@ -16,19 +16,25 @@ def side_by_side(states: Sequence[Tensor]) -> Tensor:
     return torch.cat([state[0].flatten(1) for state in states], 1)
 
 
-def reporting_twin(module: nn.Module, report: Callable[[Tensor], None]) -> Any:
+def last_state_keywords(model: Any) -> dict[str, Any]:
+    """Ask for the state that prediction heads read. With hyper-connections, that is before the streams are mixed."""
+    has_streams = hasattr(model.get_decoder(), "hyper_connection_mixer")
+    return {"output_hidden_states": -1} | ({"tie_last_hidden_states": False} if has_streams else {})
+
+
+def reporting_twin(module: nn.Module, report: Callable[[Tensor], None], only_last: bool = False) -> Any:
     """A twin of a paged model's module, each of whose steps gives `report` its states side by side."""
+    keywords = last_state_keywords(module) if only_last else {"output_hidden_states": True}
 
     def keep(rows: Tensor) -> Tensor:
         report(rows.clone())
         return rows[:, :1]
 
     def after(module: nn.Module, args: tuple, output: Any) -> None:
-        Step.current().backend.run(EffectCallback("hidden states", keep), side_by_side(output.hidden_states))
+        states = output.hidden_states[-1:] if only_last else output.hidden_states
+        Step.current().backend.run(EffectCallback("hidden states", keep), side_by_side(states))
 
     model = twin(module)
-    model.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"output_hidden_states": True}), with_kwargs=True
-    )
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | keywords), with_kwargs=True)
     model.register_forward_hook(after)
     return model

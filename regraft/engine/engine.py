@@ -31,7 +31,7 @@ from regraft.engine.request_builder import RequestBuilder
 from regraft.engine.scoring import cut_to_fit
 from regraft.engine.submission import Submission, before_looking, in_background
 from regraft.errors import RequestError, UnsupportedModelError
-from regraft.options import EngineOptions
+from regraft.options import EngineOptions, Mtp
 from regraft.runtime.requests import Request, Row
 from regraft.runtime.stepper import Stepper
 from regraft.sampling.parameters import Sampling
@@ -75,6 +75,8 @@ class Engine:
         self._model = model
         self._outer_checked: tuple = ()
         self._sentences: SentenceEncoder | None = None
+        if isinstance(options.speculation, Mtp):
+            options.speculation.checkpoint = checkpoint
         given = base_of(model), options, owned
         self._loop = Loop(Lifecycle(*given)) if options.ranks == 1 else RanksLoop(RanksLifecycle(*given))
 

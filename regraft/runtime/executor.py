@@ -53,6 +53,7 @@ class StepKind(NamedTuple):
     stops: tuple[Site, ...] = ()
     token_types: bool = False
     fields: tuple[Field, ...] = ()
+    last_states: bool = False
 
 
 class _Failure(NamedTuple):
@@ -77,7 +78,7 @@ class Executor:
         self._wide = model.backend.name == "cpu" and model.dtype != torch.float16
         self._storage: Storage | None = None
         self._replays: dict[StepKind, Replay | _Failure] = {}
-        self._reporting: dict[bool, Any] = {}  # the twins that give hidden states, by whether they are wide
+        self._reporting: dict[tuple[bool, bool], Any] = {}  # the twins that give hidden states: wide, only the last
         self._hidden_states: deque[Tensor] = deque(maxlen=1)  # of the last step
         self.replay(model.has_head)
 
@@ -104,6 +105,7 @@ class Executor:
             stops,
             "token_types" in inputs.named,
             inputs.fields,
+            inputs.last_states,
         )
         if "embeddings" in inputs.named or not (record or kind in self._replays):
             return None
@@ -168,7 +170,7 @@ class Executor:
         return self._forward(inputs)[: len(inputs.named["logit_rows"])]
 
     def take_hidden_states(self) -> Tensor:
-        """[tokens, all layers' widths], after a step that wanted them."""
+        """[tokens, all layers' widths] or only the last layer's, after a step that wanted them."""
         return self._hidden_states.pop()
 
     def try_adapters(self) -> None:
@@ -200,14 +202,16 @@ class Executor:
             if self._model.backend.device.type != "cpu":
                 torch.accelerator.empty_cache()
 
-    def _module(self, wide: bool, hidden_states: bool = False) -> Any:
+    def _module(self, wide: bool, kind: StepKind | StepInputs | None = None) -> Any:
         module = self._model.wide_module if wide else self._model.module
-        if hidden_states and wide not in self._reporting:
-            self._reporting[wide] = reporting_twin(module, self._hidden_states.append)
-        return self._reporting[wide] if hidden_states else module
+        if kind is None or not (kind.hidden_states or kind.last_states):
+            return module
+        if (key := (wide, kind.last_states)) not in self._reporting:
+            self._reporting[key] = reporting_twin(module, self._hidden_states.append, kind.last_states)
+        return self._reporting[key]
 
     def _forward(self, inputs: StepInputs, module: Any = None) -> Tensor:
-        module = self._module(False, inputs.hidden_states) if module is None else module
+        module = self._module(False, inputs) if module is None else module
         return self._model.forward(
             self.storage, as_tensors(inputs.named, self._model.backend.device), inputs.head, module, inputs.fields
         )
@@ -238,13 +242,13 @@ class Executor:
         if self._model.has_source:
             self.write_sources([self._model.probe_states], pages)
         segment = Segment(0, tokens, 0, -1, storage.scratch_slot, PROBE_STATES)
-        inputs = StepInputs(kind.head, [segment], pages, named, kind.hidden_states, kind.fields)
+        inputs = StepInputs(kind.head, [segment], pages, named, kind.hidden_states, kind.fields, kind.last_states)
         storage.batch.fill(inputs.segments, inputs.pages)
         return inputs
 
     @true_float32()
     def _record(self, kind: StepKind, hooks: HookBridge | None) -> Replay:
-        model, head, module, stops = self._model, kind.head, self._module(self._wide, kind.hidden_states), None
+        model, head, module, stops = self._model, kind.head, self._module(self._wide, kind), None
 
         def example(tokens: int, logit_rows: int) -> dict[str, Tensor]:
             return as_tensors(self._rehearsal(kind, tokens, list(range(logit_rows))).named, model.backend.device)

@@ -1,8 +1,8 @@
 """Decides how far each request advances in a step. There is no prefill phase and no decode phase."""
 
 from collections import deque
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from regraft.cache.manager import CacheManager
@@ -62,6 +62,7 @@ class Scheduler:
     def __init__(self, cache: CacheManager, limits: Limits, rope_scaling: RopeScaling) -> None:
         self.cache, self.limits, self._rope_scaling = cache, limits, rope_scaling
         self.preemptions = 0
+        self.before_admission: Callable[[Request], None] | None = None  # it may lower the sequence's `reusable`
         self.reset(share_prefixes=True)
 
     def reset(self, share_prefixes: bool) -> None:
@@ -73,7 +74,11 @@ class Scheduler:
 
     def add(self, request: Request, first: bool = False) -> None:
         self._salt(request)
-        self.cache.announce(request.sequence)
+        self.cache.announce(sequence := request.sequence)
+        if self.before_admission and self.cache.capacity.slots and sequence.shared_pages > 1:
+            # Reuse may have to end a page early, where it would find no saved state.
+            earlier = (sequence.shared_pages - 1) * self.cache.page_size
+            self.cache.announce(replace(sequence, reusable=earlier))
         self.waiting.insert(0 if first else len(self.waiting), request)
 
     def fork(self, parent: Request, child: Request) -> list[tuple[int, int, int]]:
@@ -218,6 +223,8 @@ class Scheduler:
             return None
         if request.sequence.shared_pages and any(self.cache.will_provide(other, request.sequence) for other in others):
             return None
+        if self.before_admission:
+            self.before_admission(request)
         if not self.cache.admit(request.sequence, others):
             return None
         if request.cached_tokens is None:

@@ -27,6 +27,7 @@ class StepInputs:
     named: dict[str, Any]
     hidden_states: bool = False  # whether those of every layer and token are wanted too
     fields: tuple[Field, ...] = ()  # of the input "media"
+    last_states: bool = False  # whether those that prediction heads read are wanted too, of every token
 
     @classmethod
     def empty(cls, head: bool = True) -> "StepInputs":

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -22,6 +23,7 @@ from regraft.runtime.requests import BeamRequest, GenerateRequest, PrefillReques
 from regraft.runtime.scheduler import Chunk, Plan, Scheduler
 from regraft.runtime.sizing import advice_on_memory, plan_sizes
 from regraft.runtime.source_work import SourceWork
+from regraft.runtime.speculation.mtp import MtpProposer
 from regraft.runtime.speculation.proposer import Proposer
 from regraft.runtime.speculation.setup import make_proposer
 from regraft.runtime.step_inputs import StepInputs, step_inputs
@@ -39,6 +41,7 @@ class Ticket:
 
     chunks: list[Chunk]
     outputs: Tensor  # [logit rows, width], valid until the next launch
+    last_states: Sequence[tuple[int, Tensor]] = ()  # for prediction heads: each chunk's first position and its rows
     # The rest is filled in by `Stepper._start_results`.
     started: bool = False
     prefills: dict[PrefillRequest, slice] = field(default_factory=dict)  # each one's rows of the outputs
@@ -75,8 +78,9 @@ class Stepper:
         self.max_source_length = capacity.pages * capacity.page_size
         self.scheduler = Scheduler(CacheManager(capacity), limits, model.rope_scaling)
         with advice_on_memory(limits.tokens, limits.requests):
-            self._proposer = make_proposer(options.speculation, prepared, self.max_length, options.cache_tokens)
+            self._proposer = make_proposer(options, prepared, self.max_length, limits.requests)
             self.executor = Executor(model, layout, capacity, limits, self.max_length, prepared.decoder_vocabulary)
+        self._heads = self._proposer if isinstance(self._proposer, MtpProposer) else None
         ranks.require_same_replay(self.executor.replay(model.has_head) is not None)
         self.resets = 0
         self.reset()
@@ -104,6 +108,7 @@ class Stepper:
         # A step can run ahead if it needs nothing from the one before but the sampled ids, and nobody watches it.
         self._needs_only_ids = not (self._proposer or self._hooked or self.model.positions_depend_on_tokens)
         self.scheduler.reset(self._prefix_cache and not self._hooked)
+        self.scheduler.before_admission = self._heads.admit if self._heads and not self._hooked else None
         if self._proposer:
             self._proposer.reset(give_back_memory)
         if give_back_memory:
@@ -174,6 +179,7 @@ class Stepper:
         inputs = step_inputs(plan.chunks, self.model, self.prepared.adapters, plan.decoding)
         if self.tickets and plan.chunks[0].request in self.tickets[-1].samples:
             inputs.named["ids"] = self.tickets[-1].last_tokens(plan.chunks)
+        inputs.last_states = bool(self._heads and any(chunk.request in self._heads.state for chunk in plan.chunks))
         self._counters.scheduling_seconds += time.perf_counter() - started
         # A recording is made before activations pass, since its rehearsals must not reach the next stage.
         replay = self._replay_with_hooks(plan, inputs) if self._hooked else executor.replay_for(inputs)
@@ -194,7 +200,11 @@ class Stepper:
                 start = request.sequence.computed
                 request.hidden_states.update(zip(range(start, start + count), rows, strict=False))  # type: ignore[union-attr]
         self._counters.steps += 1
-        return Ticket(plan.chunks, outputs)
+        if not inputs.last_states:
+            return Ticket(plan.chunks, outputs)
+        states = executor.take_hidden_states().split([segment.length for segment in inputs.segments])
+        starts = (request.sequence.computed for request, _, _ in plan.chunks)
+        return Ticket(plan.chunks, outputs, list(zip(starts, states, strict=True)))
 
     def _replay_with_hooks(self, plan: Plan, inputs: StepInputs) -> Replay | None:
         """A recording takes as long as many steps, so for prompts alone none is made."""
@@ -261,6 +271,8 @@ class Stepper:
         for prefill, summary in zip(ticket.prefills, ticket.summaries.wait(), strict=True):
             prefill.take(summary)
         self._accept_tokens(ticket)
+        if self._heads and ticket.last_states:
+            self._heads.follow({chunk.request: x for chunk, x in zip(ticket.chunks, ticket.last_states, strict=True)})
         started = time.perf_counter()
         for leader in ticket.samples:
             followers, leader.followers = leader.followers, ()

@@ -1,13 +1,14 @@
 """Makes the proposer that an engine's options ask for."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
 from regraft.errors import UnsupportedModelError
-from regraft.options import Draft, Medusa
+from regraft.options import Draft, EngineOptions, Medusa, Mtp
 from regraft.runtime.speculation.draft import DraftProposer
 from regraft.runtime.speculation.medusa import MedusaProposer
+from regraft.runtime.speculation.mtp import MtpProposer
 from regraft.runtime.speculation.ngram import NgramProposer
 from regraft.runtime.speculation.proposer import Proposer
 
@@ -19,8 +20,8 @@ def refuse_speculation(prepared: PreparedModel) -> NoReturn:
     raise UnsupportedModelError(f"Speculation needs a paged language model, and here {cause}. Leave it out.")
 
 
-def make_proposer(choice: Any, prepared: PreparedModel, max_length: int, cache_tokens: int | None) -> Proposer | None:
-    if choice is None:
+def make_proposer(options: EngineOptions, prepared: PreparedModel, max_length: int, requests: int) -> Proposer | None:
+    if (choice := options.speculation) is None:
         return None
     model = prepared.model
     if not isinstance(model, PagedModel) or not model.has_head:
@@ -28,7 +29,9 @@ def make_proposer(choice: Any, prepared: PreparedModel, max_length: int, cache_t
     if isinstance(choice, Draft) and model.has_source:
         raise UnsupportedModelError('A draft model cannot read an encoder-decoder\'s source. Use speculation="ngram".')
     if isinstance(choice, Draft):
-        return DraftProposer(choice, prepared, max_length, cache_tokens or DRAFT_CACHE_TOKENS)
+        return DraftProposer(choice, prepared, max_length, options.cache_tokens or DRAFT_CACHE_TOKENS)
     if isinstance(choice, Medusa):
         return MedusaProposer(choice, prepared, model.append_head_input())
+    if isinstance(choice, Mtp):
+        return MtpProposer(choice, prepared, options, max_length, requests)
     return NgramProposer()
