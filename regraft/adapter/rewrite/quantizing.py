@@ -27,7 +27,7 @@ def quantized_in(tensor: Any) -> QuantizedWeight | None:
 
 def count_quantized(model: nn.Module) -> collections.Counter[str]:
     weights = set(filter(None, map(quantized_in, model.parameters())))
-    return collections.Counter(f"int{weight.format.bits} weights" for weight in weights)
+    return collections.Counter(f"{weight.format.name} weights" for weight in weights)
 
 
 def require_quantized(model: nn.Module, left: dict[str, str] | None) -> None:

@@ -1,0 +1,60 @@
+"""One description for all quantised formats: `weight = scale * (value(code) - zero) + offset`."""
+
+from dataclasses import dataclass
+
+import torch
+
+GROUP_UNIT = 32  # codes are stored in blocks of so many. A group is half a block, or whole blocks.
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A code's value is its entry in `table`, or the `float8` with its bits, or else an integer.
+
+    Integers count from 0 if the format has offsets, and from -2 ** (bits - 1) if not. Each run of `group_size` inputs
+    has a scale, and may have a zero or an offset. Each run of `super_size` may have a factor for its scales, and one
+    for its offsets. All of it is computed in float32, with those factors applied first.
+    """
+
+    bits: int  # 2 to 6, or 8
+    group_size: int
+    scale_dtype: torch.dtype = torch.bfloat16  # and that of zeros and offsets. uint8 is a 4-bit scale below its offset.
+    has_zeros: bool = False
+    has_offsets: bool = False
+    table: tuple[float, ...] = ()  # for 4 bits
+    float8: torch.dtype | None = None
+    super_size: int = 0  # a multiple of the block and of the group
+    super_dtype: torch.dtype = torch.float16
+    super_divides: bool = False
+    title: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.title or f"int{self.bits}"
+
+    @property
+    def lowest(self) -> int:
+        """The value of the integer code 0."""
+        return 0 if self.has_offsets else -(1 << self.bits - 1)
+
+    def padded(self, depth: int) -> int:
+        return depth + -depth % (self.super_size or max(self.group_size, GROUP_UNIT))
+
+    def parts(self, depth: int) -> dict[str, tuple[torch.dtype, int]]:
+        """The tensors of `Codes` that this format has, each with its dtype and its length for one column."""
+        depth = self.padded(depth)
+        group = self.scale_dtype, depth // self.group_size
+        upper = self.super_dtype, self.super_size and depth // self.super_size
+        parts = {
+            "scales": group,
+            "zeros": self.has_zeros and group,
+            "offsets": self.has_offsets and self.scale_dtype != torch.uint8 and group,
+            "super_scales": self.super_size and upper,
+            "super_offsets": self.super_size and self.has_offsets and upper,
+            "data": (torch.uint8, depth * self.bits // 8),
+        }
+        return {name: part for name, part in parts.items() if isinstance(part, tuple)}
+
+
+FORMATS = {"int8": Format(8, 64), "int4": Format(4, 32, has_zeros=True)}  # those that floats can be rounded to
