@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from regraft import torch_compat
 from regraft.adapter.check.own_model import unwrapped
-from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint, open_checkpoint
 from regraft.adapter.checkpoint.loading import load_model, require_ordinary_generate
 from regraft.adapter.checkpoint.processor import load_processor, processor_of
 from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
@@ -24,6 +24,7 @@ from regraft.options import EngineKeywords, EngineOptions
 def load(
     model: str | os.PathLike,
     *,
+    gguf_file: str | os.PathLike | None = None,
     dtype: str | torch.dtype = "auto",
     device: str | int | torch.device = "auto",
     revision: str | None = None,
@@ -32,9 +33,10 @@ def load(
     config_overrides: Mapping[str, Any] | None = None,
     **options: Unpack[EngineKeywords],
 ) -> Engine:
-    """An engine for a checkpoint on the Hub or in a folder.
+    """An engine for a checkpoint on the Hub or in a folder, or for a GGUF file.
 
     Args:
+        gguf_file: The name of a GGUF file in that repository or folder, to load in place of its other files.
         dtype: "float32", "bfloat16", "float16", or "auto" for the checkpoint's own.
         device: "auto" takes a GPU if there is one.
         config_overrides: Fields to change in the checkpoint's config.
@@ -48,17 +50,18 @@ def load(
     backend = choose_backend(settings.backend, place).name
     emulated = backend == "torch" and place.type == "cpu" and not torch_compat.has_avx512_bf16()
     with torch.inference_mode(False), choosing_shard(settings, place) as choose_shard:
-        checkpoint = Checkpoint(model, revision, token, trust_remote_code)
-        module = load_model(
-            checkpoint,
-            dtype=dtype,
-            device=place,
-            config_overrides=config_overrides,
-            auto_float32=emulated,
-            choose_shard=choose_shard,
-            for_packing=backend == "cpu",
-        )
-    tokenizer, adapters = load_tokenizer(checkpoint), getattr(module, "peft_config", {}).values()
+        checkpoint = open_checkpoint(model, revision, token, trust_remote_code, gguf_file)
+        how: dict[str, Any] = {"dtype": dtype, "device": place, "config_overrides": config_overrides}
+        how |= {"auto_float32": emulated, "choose_shard": choose_shard, "for_packing": backend == "cpu"}
+        if isinstance(checkpoint, GgufCheckpoint):
+            from regraft.adapter.checkpoint.gguf.loading import load_gguf  # `gguf` can take a second to import
+
+            module, tokenizer = load_gguf(checkpoint, **how)
+        else:
+            module, tokenizer = load_model(checkpoint, **how), None
+    if not isinstance(checkpoint, GgufCheckpoint):
+        tokenizer = load_tokenizer(checkpoint)
+    adapters = getattr(module, "peft_config", {}).values()
     # An adapter that brings no tokenizer or no processor has its base's.
     base = base_and_adapter(checkpoint)[0] if adapters else checkpoint
     if tokenizer is None and adapters:

@@ -1,9 +1,10 @@
 """What an engine says about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Literal
 
+from regraft.adapter.checkpoint.loading import DEQUANTIZED
 from regraft.adapter.paged_model import PagedModel
 from regraft.engine.lifecycle import AnyStepper
 from regraft.runtime.counters import Counters
@@ -47,6 +48,7 @@ class Report:
         kernels: The kernels in use.
         replaced: How many modules of each kind run on them.
         left: The classes that keep their own code although their kind is usually replaced, each with the reason.
+        dequantized: How many tensors of each quantised type are held as floats, for want of a kernel.
         error: The greatest relative error that the self-check saw.
     """
 
@@ -58,9 +60,11 @@ class Report:
     kernels: str
     replaced: dict[str, int]
     left: dict[str, str]
+    dequantized: dict[str, int] = field(default_factory=dict)
     error: float
 
     def lines(self) -> list[tuple[str, str]]:
+        expanded = ", ".join(f"{count} {name} tensors" for name, count in self.dequantized.items())
         return [
             ("mode", f"{self.mode}: {self.reason}" if self.reason else self.mode),
             ("kernels", self.kernels),
@@ -68,6 +72,7 @@ class Report:
             ("batch invariant", "yes" if self.batch_invariant else "no"),
             ("replaced", ", ".join(f"{count} {name}" for name, count in self.replaced.items()) or "nothing"),
             *(("left", f"{name}: {reason}") for name, reason in self.left.items()),
+            *([("dequantised", expanded)] if expanded else []),
             ("self-check error", f"{self.error:.1e}"),
         ]
 
@@ -99,5 +104,6 @@ def report_on(stepper: AnyStepper) -> Report:
         kernels=prepared.backend.description + (f"; decode steps: {decode_steps}" if decode_steps else ""),
         replaced=replaced,
         left=dict(rewrite.left) if rewrite else {},
+        dequantized=dict(vars(model.module).get(DEQUANTIZED, {})),
         error=error,
     )

@@ -66,7 +66,7 @@ def test_a_linear_that_the_model_also_holds_in_a_list_leaves_the_file(tmp_path, 
 @contextlib.contextmanager
 def at_read(number, change):
     """Calls `change` just before a read of tensors. Yields a list with an entry for each read."""
-    reads, fill = [], tensor_files._File.fill
+    reads, fill = [], tensor_files.OpenFile.fill
 
     def counted(self, spans):
         assert not is_mapped(self.path)  # a mapping of a file that shrinks is SIGBUS
@@ -76,7 +76,7 @@ def at_read(number, change):
         fill(self, spans)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensor_files._File, "fill", counted)
+        patch.setattr(tensor_files.OpenFile, "fill", counted)
         yield reads
 
 

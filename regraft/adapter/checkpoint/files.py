@@ -17,6 +17,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import hub
 
 from regraft.adapter import compat
+from regraft.adapter.checkpoint.keys import listed
 from regraft.adapter.checkpoint.tensor_files import reading
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
@@ -83,11 +84,11 @@ class Checkpoint:
         if isinstance(cause, hub_errors.LocalEntryNotFoundError):
             if getattr(getattr(cause.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND:
                 return  # a mirror's answer, which lacks the headers by which the Hub's own is known
-            listed, offline = self._is_listed(filename), huggingface_hub.is_offline_mode()
+            is_listed, offline = self._is_listed(filename), huggingface_hub.is_offline_mode()
             # Offline, the cache stands for the checkpoint. Of the files left out of it, only settings go unnoticed.
-            if listed is False or (offline and not (listed and filename.endswith(".json"))):
+            if is_listed is False or (offline and not (is_listed and filename.endswith(".json"))):
                 return
-            if listed:
+            if is_listed:
                 raise CheckpointError(f"{failure} The Hub has it, and the cache does not. Try again online.") from error
             raise UnknownFileError(
                 f"{failure} The Hub did not say whether it has one ({describe(cause.__cause__ or cause)}). Check the "
@@ -131,6 +132,10 @@ class Checkpoint:
         advice = "Check the path, or copy the checkpoint again."
         if not os.path.isdir(self.name):
             advice = "Check the spelling of the id, and that the Hub can be reached if the model is not cached."
+            if "gguf" in self.name.lower() and "config.json" in filenames:
+                advice = "If it holds GGUF files, choose one with gguf_file."
+        elif others := sorted(path.name for path in Path(self.name).glob("*.gguf")):
+            advice += f" To load a GGUF file, name it with gguf_file; the folder has {listed(others)}."
         raise CheckpointError(f"Found no {' or '.join(filenames)} in {self.name!r}. {advice}")
 
     def config_file(self) -> Path:

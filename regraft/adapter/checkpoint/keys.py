@@ -29,12 +29,15 @@ class _Renaming:
 
 
 class Keys:
-    """The conversions of one model, which is not kept. `shapes` are those of its state dict."""
+    """The conversions of one model, which is not kept. `shapes` are those of its state dict.
 
-    def __init__(self, model: Any) -> None:
+    Without `converts`, the keys are the model's own names already.
+    """
+
+    def __init__(self, model: Any, converts: bool = True) -> None:
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict(keep_vars=True).items()}
         self.prefix: str = model.base_model_prefix
-        self.transforms = get_model_conversion_mapping(model)
+        self.transforms = get_model_conversion_mapping(model) if converts else []
         self._renamings = [each for each in self.transforms if isinstance(each, core.WeightRenaming)]
         self._converters = [each for each in self.transforms if isinstance(each, core.WeightConverter)]
         self.converter_of = {pattern: each for each in self._converters for pattern in each.source_patterns}

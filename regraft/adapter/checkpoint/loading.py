@@ -29,7 +29,10 @@ from regraft.adapter.checkpoint.schemes import Scheme, scheme_beside, take_schem
 from regraft.adapter.checkpoint.stored import as_dtype, is_unread, values_of
 from regraft.adapter.checkpoint.tensor_files import Reader, open_tensors, reading
 from regraft.errors import CheckpointError, UnsupportedModelError, describe, warn
+from regraft.parallel_linear import PackedTensor
+from regraft.torch_compat import parameters_of
 
+DEQUANTIZED = "_dequantized"  # on a model: how many tensors of each quantised type it holds as floats
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 _OLD_MASKS = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$")  # constants that transformers 4 saved
 _WITHOUT_TOWERS = "_why_without_towers"
@@ -54,9 +57,7 @@ def load_model(
     With `for_packing`, matrices stay in their file, as `StoredTensor`s, until `Rewrite` reads them.
     `text_only` leaves out a multimodal model's towers, where transformers has a class without them.
     """
-    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
-    if dtype != "auto" and dtype not in _DTYPES.values():
-        raise ValueError(f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {dtype!r}")
+    dtype = named_dtype(dtype)
     checkpoint, has_adapter = base_and_adapter(given)
     adapter = SavedAdapter(given, on_ranks=choose_shard is not None) if has_adapter else None
     config = checkpoint.read_config()
@@ -85,10 +86,10 @@ def load_model(
             add_scaled_activations(model, keys, readers)
         shard = choose_shard(model) if choose_shard else None
         filled = load_codes(checkpoint.name, scheme, model, keys, readers, device, shard) if scheme else set()
-        info = _stream(checkpoint, model, keys, readers, device, shard, for_packing and not (shard or adapter))
+        info = stream(checkpoint, model, keys, readers, device, shard, for_packing and not (shard or adapter))
         info.missing_keys -= filled
         has_towers = _drop_absent_parts(model, info)
-        _finish(checkpoint, model, info, device)
+        finish(checkpoint, model, info, device)
         is_text_part = model.config.model_type != config.model_type
         _report_unused(checkpoint, model, info.unexpected_keys, scheme is not None, is_text_part)
         if adapter:
@@ -104,6 +105,14 @@ def load_model(
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint, config_overrides or {})
     return model.eval()
+
+
+def named_dtype(dtype: str | torch.dtype) -> str | torch.dtype:
+    """The dtype of that name, or "auto"."""
+    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype != "auto" and dtype not in _DTYPES.values():
+        raise ValueError(f"dtype must be 'auto' or one of {', '.join(_DTYPES)}, not {dtype!r}")
+    return dtype
 
 
 def missing_towers(model: PreTrainedModel) -> str | None:
@@ -167,7 +176,7 @@ def _as_if_floats(keys: Collection[str], scheme: Scheme | None) -> Collection[st
     return {f"{module}{dot}{'weight' if leaf in scheme.parts else leaf}" for module, dot, leaf in split}
 
 
-def _stream(
+def stream(
     checkpoint: Checkpoint,
     model: PreTrainedModel,
     keys: Keys,
@@ -187,6 +196,8 @@ def _stream(
 
     def read(key: str, target: str) -> Tensor:
         tensor, dtype = readers.pop(key)(), empty[target].dtype
+        if isinstance(tensor, PackedTensor):
+            return tensor
         if dtype.is_floating_point and tensor.ndim > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             raise unreadable(checkpoint.name, f"{key} is {tensor.dtype}")
         return as_dtype(
@@ -214,6 +225,13 @@ def _stream(
                 raise _misfit(checkpoint, name, sources, count, problem)
             if shard and name in empty:
                 tensor = shard.keep(name, tensor)
+            if isinstance(tensor, PackedTensor):
+                compat.is_initialized.set(tensor, True)
+                compat.is_parameter.set(tensor, True)
+                path, _, leaf = name.rpartition(".")
+                parameters_of(model.get_submodule(path))[leaf] = tensor
+                info.missing_keys.discard(name)
+                continue
             if not (leave_matrices and name in matrices and is_unread(tensor)):
                 tensor = _own(values_of(tensor).detach().to(device))
             if shard and name in empty:
@@ -273,7 +291,7 @@ def _drop_absent_parts(model: PreTrainedModel, info: LoadStateDictInfo) -> bool:
     return bool(kept or not towers)
 
 
-def _finish(checkpoint: Checkpoint, model: PreTrainedModel, info: LoadStateDictInfo, device: torch.device) -> None:
+def finish(checkpoint: Checkpoint, model: PreTrainedModel, info: LoadStateDictInfo, device: torch.device) -> None:
     """Tie weights and compute buffers, where transformers would also make up whatever is missing."""
     model.tie_weights(missing_keys=info.missing_keys, recompute_mapping=False)
     absent = set(info.missing_keys)

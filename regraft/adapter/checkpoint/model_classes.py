@@ -119,7 +119,7 @@ class _Fit:
 
     @classmethod
     def of(cls, model_class: type[PreTrainedModel], config: Any, dtype: Any, stored: Collection[str]) -> "_Fit":
-        model = _on_meta(model_class, copy.deepcopy(config_for(model_class, config)), dtype)
+        model = on_meta(model_class, copy.deepcopy(config_for(model_class, config)), dtype)
         keys = Keys(model)
         targets = {key: keys.filled_by(key) for key in stored}
         filled = set[str]().union(*targets.values())
@@ -207,7 +207,7 @@ def _runs_on_text(model_class: type[PreTrainedModel], config: PreTrainedConfig) 
     return "input_ids" in inputs and (is_language_model or model_class.input_modalities in ("text", ("text",)))
 
 
-def _on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: Any) -> PreTrainedModel:
+def on_meta(model_class: type[PreTrainedModel], config: PreTrainedConfig, dtype: Any) -> PreTrainedModel:
     """What `from_config` ends in, with no memory behind the parameters."""
     if not model_class.is_custom_code():
         with torch.device("meta"), initialization.no_tie_weights(), initialization.meta_device_safe_creation_ops():

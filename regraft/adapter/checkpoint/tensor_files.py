@@ -21,7 +21,7 @@ from torch import Tensor
 
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.stored import Block, Span, StoredTensor, values_of
-from regraft.errors import CheckpointError, describe
+from regraft.errors import CheckpointError, UnsupportedModelError, describe
 
 Reader = Callable[[], Tensor]  # the tensor may be a `StoredTensor`
 
@@ -34,7 +34,7 @@ def reading(path: Path) -> Iterator[None]:
     """Names the file in any error. Parsers raise errors of many types, and few of them do."""
     try:
         yield
-    except (MemoryError, CheckpointError):
+    except (MemoryError, CheckpointError, UnsupportedModelError):
         raise
     except Exception as error:
         raise CheckpointError(
@@ -47,12 +47,17 @@ def open_tensors(paths: Sequence[Path]) -> dict[str, Reader]:
 
     A file closes when nothing is left that could read it.
     """
-    threads, readers = ThreadPoolExecutor(torch.get_num_threads()), dict[str, Reader]()
-    files = [_File(path, threads) for path in paths]  # all first, so that a save over any of them is noticed
-    for file in files:
+    readers = dict[str, Reader]()
+    for file in open_files(paths):
         with file.unchanged():
             readers |= _safetensors(file) if file.path.suffix == ".safetensors" else _unpickle(file)
     return readers
+
+
+def open_files(paths: Sequence[Path]) -> list["OpenFile"]:
+    """All at once, so that a save over any of them is noticed."""
+    threads = ThreadPoolExecutor(torch.get_num_threads())
+    return [OpenFile(path, threads) for path in paths]
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -73,7 +78,7 @@ def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-class _File:
+class OpenFile:
     """An open file that must stay as it was when it was opened."""
 
     def __init__(self, path: Path, threads: ThreadPoolExecutor) -> None:
@@ -126,7 +131,7 @@ class _File:
             offset, out = offset + count, out[count:]
 
 
-def _safetensors(file: _File) -> dict[str, Reader]:
+def _safetensors(file: OpenFile) -> dict[str, Reader]:
     length = int.from_bytes(file.raw.read(8), "little")
     if not 0 < length <= min(file.status.st_size - 8, _LONGEST_HEADER):
         raise ValueError("it does not start with a whole safetensors header")
@@ -149,7 +154,7 @@ def _safetensors(file: _File) -> dict[str, Reader]:
     return readers
 
 
-def _unpickle(file: _File) -> dict[str, Reader]:
+def _unpickle(file: OpenFile) -> dict[str, Reader]:
     tensors = dict(torch.load(file.raw, map_location="cpu", weights_only=True, mmap=False))
 
     # Tensors in a pickle can share memory, hence the copy. The original goes with its reader.
