@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from benchmarks.models import gguf_path
+from benchmarks.models import GGUF_MODELS, gguf_path
 from benchmarks.workloads import Request
 
 Run = Callable[[list[Request]], list[list[int]]]
@@ -32,7 +32,7 @@ def generate(engine: Any, batch: list[Request]) -> list[list[int]]:
 def regraft(model: str, path: str, **options: Any) -> Iterator[Run]:
     from regraft import load
 
-    with load(path, dtype="bfloat16", device="cpu", **options) as engine:
+    with load(gguf_path(model) if model in GGUF_MODELS else path, dtype="bfloat16", device="cpu", **options) as engine:
         yield partial(generate, engine)
 
 
@@ -78,13 +78,13 @@ def vllm(model: str, path: str, dtype: str = "bfloat16") -> Iterator[Run]:
 
 
 @contextmanager
-def llama_cpp(model: str, path: str, slots: int = 32) -> Iterator[Run]:
+def llama_cpp(model: str, path: str, slots: int = 32, more: str = "") -> Iterator[Run]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url, threads = f"http://127.0.0.1:{port}", len(os.sched_getaffinity(0))
     flags = f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {max(8192, 1152 * slots)} --cache-ram 0"
-    command = [os.environ["LLAMA_SERVER"], "-m", str(gguf_path(model)), *flags.split()]
+    command = [os.environ["LLAMA_SERVER"], "-m", str(gguf_path(model)), *flags.split(), *more.split()]
     server = subprocess.Popen(command + os.environ.get("LLAMA_FLAGS", "").split())
     loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -120,6 +120,9 @@ ENGINES = {
     "vllm-float32": partial(vllm, dtype="float32"),
     "llama.cpp": llama_cpp,
     "llama.cpp-1": partial(llama_cpp, slots=1),
+    "llama.cpp-no-flash": partial(llama_cpp, more="--flash-attn off"),
+    "llama.cpp-no-flash-1": partial(llama_cpp, slots=1, more="--flash-attn off"),
 }
+LLAMA_CPP = ("llama.cpp", "llama.cpp-no-flash")  # which attention is faster on a CPU depends on the workload
 TRANSFORMERS = ("transformers-float32", "transformers")
 VLLM = ("vllm-float32", "vllm")

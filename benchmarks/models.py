@@ -4,6 +4,8 @@ from pathlib import Path
 
 CACHE = Path.home() / ".cache" / "race"
 RACE_MODELS = ("dense", "moe", "jamba")
+# Files from llama.cpp's quantiser, each with the model that it was made of and its type.
+GGUF_MODELS = {f"{model}-{kind}": (model, kind) for model in ("dense", "moe") for kind in ("Q4_K_M", "Q8_0")}
 
 CHECKPOINTS = {
     "dense": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -83,10 +85,11 @@ RANDOM_CONFIGS = {
 
 
 def model_path(name: str) -> str:
-    """A local folder with the model, which is downloaded or written on first use."""
+    """A local folder with the model, which is downloaded or written on first use. For a GGUF file, its source."""
     # Imports are local: a worker's cold start must count only those that its engine makes.
     from huggingface_hub import snapshot_download
 
+    name = GGUF_MODELS[name][0] if name in GGUF_MODELS else name
     if name in CHECKPOINTS:
         files = ["*.json", "model*.safetensors", "*.txt"]
         return snapshot_download(CHECKPOINTS[name], allow_patterns=files, ignore_patterns=["onnx/*"])

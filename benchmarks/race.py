@@ -12,8 +12,8 @@ from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
-from benchmarks.engines import TRANSFORMERS, VLLM
-from benchmarks.models import RACE_MODELS, gguf_path, model_path
+from benchmarks.engines import LLAMA_CPP, TRANSFORMERS, VLLM
+from benchmarks.models import GGUF_MODELS, RACE_MODELS, gguf_path, model_path
 from benchmarks.results import Cell, Results, Row, command_line, fastest_peer
 from benchmarks.worker import EngineError, Worker
 from benchmarks.workloads import WARM_UP, WORKLOADS, requests
@@ -22,7 +22,7 @@ START = "start"  # in the place of a workload: the first token from a cold proce
 REPEAT_WITHIN = 1.5  # a peer whose first run takes more than this times the best peer's is not run again
 SHORTEST_CUT_OFF = 10  # seconds
 LONGEST_WARM_UP = 5  # seconds, for transformers, which compiles nothing
-PEER_SETTINGS = {"llama.cpp": "LLAMA_SERVER"} | dict.fromkeys(VLLM, "VLLM_PYTHON")
+PEER_SETTINGS = dict.fromkeys(LLAMA_CPP, "LLAMA_SERVER") | dict.fromkeys(VLLM, "VLLM_PYTHON")
 HELD_TO_AVX2 = {
     "REGRAFT_CPU_LEVEL": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -47,6 +47,7 @@ SUITES = {
         (*WORKLOADS, START),
         ("regraft", "limit", "llama.cpp", *VLLM, *TRANSFORMERS),
     ),
+    "gguf": Suite("Seconds from the same GGUF files", tuple(GGUF_MODELS), ("solo", "batch"), ("regraft", *LLAMA_CPP)),
     "hybrids": Suite(
         "Seconds on hybrids with random weights", ("mamba2", "gated-delta"), ("batch",), ("regraft", *TRANSFORMERS)
     ),
@@ -98,7 +99,7 @@ class Entrant:
 
     def _variant(self, workload: str) -> str:
         """llama.cpp is fastest with 32 slots for `batch`, and otherwise with one, where it reuses a prefix."""
-        return "llama.cpp-1" if self.engine == "llama.cpp" and workload != "batch" else self.engine
+        return f"{self.engine}-1" if self.engine in LLAMA_CPP and workload != "batch" else self.engine
 
     def _start(self, variant: str) -> Worker:
         self.close()
@@ -159,7 +160,7 @@ class Heat:
 def _missing(engine: str, model: str) -> str | None:
     if engine in PEER_SETTINGS and not os.access(os.environ.get(PEER_SETTINGS[engine], ""), os.X_OK):
         return f"{PEER_SETTINGS[engine]} does not name a program"
-    if engine == "llama.cpp" and not gguf_path(model).exists():
+    if (engine in LLAMA_CPP or model in GGUF_MODELS) and not gguf_path(model).exists():
         return f"there is no {gguf_path(model)}"
     return None
 

@@ -56,7 +56,7 @@ def _line(results: Results, suite: str, model: str, workload: str) -> dict[str, 
             rate = limit["weight_bytes"] / ours["seconds"]
             line["weights read, GB/s"] = f"{rate / 1e9:.1f}"
             line["share of bandwidth"] = f"{rate / limit['bandwidth']:.0%}"
-    if ours and fastest and suite == "main" and workload != START:
+    if ours and fastest and suite in ("main", "gguf") and workload != START:
         line["speed over fastest peer"] = _speed_up([ours], [fastest])
     if ours and (stock := _faster_transformers(timed)):
         line["speed over transformers"] = _speed_up([ours], [stock])

@@ -51,7 +51,7 @@ def bench(
     dtype = stock.dtype if is_native or not stock.fits(torch.float32) else torch.float32
     place = f"CPU (threads: {torch.get_num_threads()})" if stock.device.type == "cpu" else str(stock.device)
     print(visible(f"{model}, {place}: up to {prompt_tokens} tokens in, {new_tokens} out, greedy"))
-    weights = loading.quantization or name_of(stock.dtype)
+    weights = stock.codes or loading.quantization or name_of(stock.dtype)
     print(f"regraft in {weights} ({report.mode}; {report.kernels}), transformers in {name_of(dtype)}\n")
     print(f"{'new tokens/s':<14}{'regraft':>10}{'transformers':>14}{'speed-up':>10}", flush=True)
     reference = stock.load(dtype)

@@ -53,7 +53,9 @@ def check(
     if loading.quantization:
         _row("verdict", f"none: this is the cost of {loading.quantization}")
         return 0
-    if stock.dtype == torch.float32:
+    if stock.codes:  # their kernels may round the inputs, as llama.cpp's do
+        measured, allowed = mean, _UNANCHORED
+    elif stock.dtype == torch.float32:
         measured, allowed = greatest, _EXACT
     elif exact == torch.float32:
         own_mean, own_greatest = errors(from_transformers(stock.dtype))

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint, open_checkpoint
 from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
 from regraft.adapter.checkpoint.tensor_files import file_digests
 from regraft.adapter.lora.files import ADAPTER_CONFIG
@@ -24,8 +26,8 @@ _Files = dict[Path, tuple[int, ...]]  # the size and dates of each
 class Fingerprint:
     """A checkpoint's `digest`, which outlasts a copy or a new download. Any write to its files changes it."""
 
-    def __init__(self, model: str, revision: str | None, trust_remote_code: bool) -> None:
-        self._source = model, revision, None, trust_remote_code
+    def __init__(self, model: str, revision: str | None, trust_remote_code: bool, gguf_file: str | None = None) -> None:
+        self._source = model, revision, None, trust_remote_code, gguf_file
         self._parts = self._look()
         self.digest = "+".join(part if isinstance(part, str) else _content(part) for part in self._parts)
 
@@ -41,7 +43,9 @@ class Fingerprint:
         return "Restore them"
 
     def _look(self) -> list[str | _Files]:
-        given = Checkpoint(*self._source)
+        given = open_checkpoint(*self._source)
+        if isinstance(given, GgufCheckpoint):
+            return [_stats(given.paths()) if os.path.isdir(given.name) else _commit_of(given)]
         base, _ = base_and_adapter(given)
         return [_part(each, has_weights=each is base) for each in dict.fromkeys([given, base])]
 
@@ -52,9 +56,17 @@ def _part(checkpoint: Checkpoint, has_weights: bool) -> str | _Files:
     return _files(checkpoint, checkpoint.weight_files(checkpoint.read_config()) if has_weights else [])
 
 
+def _commit_of(checkpoint: GgufCheckpoint) -> str:
+    """The file may be in a subfolder of the repository."""
+    return checkpoint.paths()[0].parents[len(Path(checkpoint.file).parts) - 1].name
+
+
 def _files(checkpoint: Checkpoint, weights: list[Path]) -> _Files:
     patterns = (*_FILES, *_OWN_CODE) if checkpoint.trust_remote_code else _FILES
-    paths = {*weights, *(path for pattern in patterns for path in Path(checkpoint.name).glob(pattern))}
+    return _stats({*weights, *(path for pattern in patterns for path in Path(checkpoint.name).glob(pattern))})
+
+
+def _stats(paths: Iterable[Path]) -> _Files:
     stats = {path: path.stat() for path in sorted(paths) if path.is_file()}
     return {path: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()}
 

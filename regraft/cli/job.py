@@ -80,13 +80,18 @@ class Job:
         return 0
 
     def _options_mark(self, revision: str | None) -> str:
-        name = os.path.realpath(self._model) if os.path.isdir(self._model) else self._model
+        name, file = self._model, self._loading.gguf_file
+        if os.path.isfile(name):  # a GGUF file, which its folder and --gguf-file name too
+            name, file = os.path.split(os.path.abspath(name))
+        name = os.path.realpath(name) if os.path.isdir(name) else name
+        name = name if file is None else f"{name}/{file}"
         model = [name, revision, self._loading.dtype, self._loading.quantization, self._loading.max_length]
         return f"{_digest([model, given_fields(self._sampling), self._as_chat, self._system]):x}"[-8:]
 
     @functools.cached_property
     def _fingerprint(self) -> Fingerprint:
-        return Fingerprint(self._model, self._loading.revision, self._loading.trust_remote_code)
+        loading = self._loading
+        return Fingerprint(self._model, loading.revision, loading.trust_remote_code, loading.gguf_file)
 
     def _survey(self, prompts: PromptFile) -> int:
         """Reads the whole input, so that a bad line shows before the model is loaded."""

@@ -9,17 +9,20 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.gguf.files import open_checkpoint
 from regraft.api import load
 from regraft.engine.engine import Engine
 from regraft.sampling.parameters import Sampling
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.", show_default=False)]
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id, a folder or a GGUF file.", show_default=False)]
 
 
 @dataclass(frozen=True)
 class Loading:
     """Keywords of `regraft.load`."""
 
+    gguf_file: Annotated[str | None, Option(metavar="NAME", help="The GGUF file to load, of those in MODEL.")] = None
     dtype: Annotated[str, Option(help="float32, bfloat16, float16, or auto for the checkpoint's own.")] = "auto"
     device: Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")] = "auto"
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
@@ -31,6 +34,9 @@ class Loading:
     cache_tokens: Annotated[int | None, Option(min=1, help="The size of the cache.")] = None
     quantization: Annotated[str | None, Option(help="int8 or int4.")] = None
     speculation: Annotated[Literal["ngram"] | None, Option(help="Guess tokens from the text so far.")] = None
+
+    def checkpoint(self, model: str) -> Checkpoint:
+        return open_checkpoint(model, self.revision, None, self.trust_remote_code, self.gguf_file)
 
     def engine(self, model: str) -> Engine:
         return load(model, **vars(self))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import transformers
 
+from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint
+from regraft.adapter.rewrite.quantizing import count_quantized
 from regraft.cache.sizing import free_memory
 from regraft.cli.messages import CommandError
 from regraft.cli.options import Loading
@@ -35,6 +37,8 @@ class Stock:
     dtype: torch.dtype
     device: torch.device
     parameters: int
+    gguf: GgufCheckpoint | None
+    codes: str  # the formats of a GGUF file's weights that the engine keeps quantised
 
     @classmethod
     def like(cls, engine: Engine, name: str, loading: Loading) -> "Stock":
@@ -47,9 +51,18 @@ class Stock:
             has_encoder = model.config.is_encoder_decoder
             auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
         auto = getattr(transformers, type(model).__name__, auto)
-        return cls(name, loading, auto, model.dtype, model.device, model.num_parameters())
+        gguf = found if isinstance(found := loading.checkpoint(name), GgufCheckpoint) else None
+        codes = ", ".join(each.removesuffix(" weights") for each in count_quantized(model)) if gguf else ""
+        return cls(name, loading, auto, model.dtype, model.device, model.num_parameters(), gguf, codes)
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
+        if self.gguf:  # from_pretrained reads fewer architectures, and some of them wrongly
+            from regraft.adapter.checkpoint.gguf.loading import load_gguf
+
+            model, _ = load_gguf(self.gguf, dtype=dtype, device=self.device, keep_codes=False)
+            if "attn_implementation" in options:
+                model.set_attn_implementation(options["attn_implementation"])
+            return model
         shown = transformers.logging.is_progress_bar_enabled()
         transformers.logging.disable_progress_bar()
         try:

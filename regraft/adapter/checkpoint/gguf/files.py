@@ -17,7 +17,7 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, source: str | os.PathLike, file: str, revision: str | None, token: str | bool | None) -> None:
         super().__init__(source, revision, token)
-        self._names = [file]
+        self.file, self._names = file, [file]
         if (match := _PART.fullmatch(file)) and int(match[2]):
             self._names = [f"{match[1]}-{part + 1:05}-of-{match[2]}.gguf" for part in range(int(match[2]))]
 
