@@ -4,23 +4,22 @@ transformers' conversions rename, stack, join and split matrices. They are run o
 where it went, and the codes then follow.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import core_model_loading as core
 from transformers.pytorch_utils import Conv1D
 
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.activation_scales import take_grids
 from regraft.adapter.checkpoint.keys import Keys
+from regraft.adapter.checkpoint.quantized.matrices import StoredMatrix, find_matrices, is_transposed, transposition
 from regraft.adapter.checkpoint.schemes import Scheme, unreadable
 from regraft.adapter.checkpoint.stored import values_of
 from regraft.adapter.checkpoint.tensor_files import Reader
 from regraft.errors import CheckpointError, describe
-from regraft.kernels.quantized import Codes
+from regraft.kernels.quantized import Codes, gather_rows
 from regraft.kernels.reference import ReferenceBackend
 from regraft.parallel_linear import PackedTensor
 from regraft.torch_compat import parameters_of
@@ -33,32 +32,32 @@ def load_codes(
     empty = model.state_dict()
     sources: list[Codes] = []  # of the job that is running
 
-    def read(module: str, parts: dict[str, Reader]) -> Tensor:
-        first = sum(source.columns for source in sources)
+    def read(matrix: StoredMatrix, stored: dict[str, Reader]) -> Tensor:
+        first = sum(source.groups * source.columns for source in sources)
+        parts = {name: values_of(each()).to(device) for name, each in stored.items()}
+        parts, transposed = _by_rows(model, keys, matrix, parts)
         try:
-            sources.append(scheme.decode({part: values_of(each()).to(device) for part, each in parts.items()}))
+            sources.append(codes := scheme.decode(parts))
         except KeyError as error:
             raise CheckpointError(
-                f"{checkpoint!r} lacks {module}.{error.args[0]}. Download or save it again."
+                f"{checkpoint!r} lacks {matrix.key_of(error.args[0])}. Download or save it again."
             ) from None
         except (ValueError, IndexError, ZeroDivisionError) as error:
-            raise CheckpointError(f"Cannot read {module} of {checkpoint!r}. {describe(error)}") from error
-        return torch.arange(2 * first, 2 * (first + sources[-1].columns), device=device).view(-1, 2)
+            raise CheckpointError(f"Cannot read {matrix.module} of {checkpoint!r}. {describe(error)}") from error
+        marks = 2 * first + torch.arange(2 * codes.groups * codes.columns, device=device).view(codes.groups, -1, 2)
+        return (marks.mT if transposed else marks).squeeze(0)
 
     jobs: dict[str, Any] = {}
-    modules = [key.removesuffix(f".{scheme.marker}") for key in readers if key.endswith(f".{scheme.marker}")]
-    for module in sorted(modules, key=core.dot_natural_key):
-        key, bias = f"{module}.weight", f"{module}.bias"
-        if (target := keys.target(key)[0]) not in empty:
-            continue
-        parts = {part: readers.pop(f"{module}.{part}") for part in scheme.parts if f"{module}.{part}" in readers}
+    for matrix in find_matrices(scheme.markers, scheme.parts, keys, readers):
+        stored, bias = {name: readers.pop(key) for name, key in matrix.parts.items()}, f"{matrix.module}.bias"
         if bias in readers and keys.target(bias)[0] not in empty and not readers[bias]().any():
             del readers[bias]  # some packers write one for every linear
-        if key in readers:
-            raise CheckpointError(f"{checkpoint!r} has both {key} and codes for it. Download or save it again.")
-        if isinstance(linear := model.get_submodule(target.rpartition(".")[0]), nn.Linear | Conv1D):
-            take_grids(checkpoint, linear, module, readers, is_split=part is not None and target in part.plan.cuts)
-        keys.add_to(jobs, key, functools.partial(read, module, parts))
+        if matrix.key in readers:
+            raise CheckpointError(f"{checkpoint!r} has both {matrix.key} and codes for it. Download or save it again.")
+        if isinstance(linear := model.get_submodule(matrix.target.rpartition(".")[0]), nn.Linear | Conv1D):
+            is_split = part is not None and matrix.target in part.plan.cuts
+            take_grids(checkpoint, linear, matrix.module, readers, is_split)
+        keys.add_to(jobs, matrix.key, functools.partial(read, matrix, stored))
 
     filled, backend = set(), ReferenceBackend(device)
     for target, job in jobs.items():
@@ -70,8 +69,8 @@ def load_codes(
         for name, marks in converted.items():
             path, _, leaf = name.rpartition(".")
             owner, like = model.get_submodule(path), empty[name]
-            codes, transposed = _follow(checkpoint, name, marks[0] if isinstance(marks, list) else marks, sources)
-            transposed ^= isinstance(owner, Conv1D)  # packers treat it as a linear
+            transposed = is_transposed(owner, leaf)
+            codes = _follow(checkpoint, name, marks[0] if isinstance(marks, list) else marks, transposed, sources)
             sizes = (codes.depth, codes.columns) if transposed else (codes.columns, codes.depth)
             if (shape := [codes.groups, *sizes][codes.groups == 1 and like.ndim == 2 :]) != list(like.shape):
                 raise CheckpointError(
@@ -86,32 +85,28 @@ def load_codes(
     return filled
 
 
-def _follow(checkpoint: str, name: str, marks: Tensor, sources: list[Codes]) -> tuple[Codes, bool]:
-    """The rows that `marks` names, and whether the conversion transposed them."""
-    transposed = marks.ndim > 1 and marks.shape[-1] != 2
-    marks = marks.mT if transposed else marks
+def _by_rows(model: Any, keys: Keys, matrix: StoredMatrix, parts: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
+    """The parts with a row for each output, and whether the conversion expects [..., inputs, outputs].
+
+    Codes that are called `weight` lie as the floats did. Others are stored by rows, and so are a Conv1D's.
+    """
+    path, _, leaf = matrix.target.rpartition(".")
+    owner, step = model.get_submodule(path), transposition(keys, matrix.key)
+    in_file = expected = is_transposed(owner, leaf) ^ (step is not None)
+    if (weight := parts.get("weight")) is None or isinstance(owner, Conv1D):
+        return parts, expected
+    if step is not None and step.check_dims and weight.shape[:-1] == keys.shapes[matrix.target][:-1]:
+        in_file = not expected  # the step would leave this tensor alone, but never the marks
+    turned = {name: each.mT for name, each in parts.items() if in_file and each.ndim == weight.ndim > 1}
+    return parts | turned, expected
+
+
+def _follow(checkpoint: str, name: str, marks: Tensor, transposed: bool, sources: list[Codes]) -> Codes:
+    """The rows that `marks` names."""
+    marks = marks.mT if transposed and marks.ndim > 1 else marks
     if marks.ndim not in (2, 3) or marks.shape[-1] != 2 or (marks % 2 != torch.arange(2, device=marks.device)).any():
         raise unreadable(checkpoint, f"with {name} stored in a shape that transformers converts")
-    rows = marks[..., 0].reshape(-1, marks.shape[-2]) // 2  # [groups, columns]
-    if len({(each.depth, dataclasses.replace(each.format, has_zeros=False)) for each in sources}) > 1:
-        raise unreadable(checkpoint, f"with the parts of {name} in different formats")
-
-    def gathered(tensors: list[Tensor]) -> Tensor:
-        return (torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0])[0, rows]
-
-    zeros = order = None
-    if any(each.zeros is not None for each in sources):
-        zeros = gathered([torch.zeros_like(each.scales) if each.zeros is None else each.zeros for each in sources])
-    if any(each.order is not None for each in sources):
-        plain = torch.arange(sources[0].depth, dtype=torch.int32, device=rows.device)[None]
-        orders, which = torch.cat([plain if each.order is None else each.order for each in sources]).unique(
-            dim=0, return_inverse=True
-        )
-        which = gathered([index.expand(1, each.columns) for index, each in zip(which, sources, strict=True)])
-        if (which != which[:, :1]).any():
-            raise unreadable(checkpoint, f"with the parts of {name} in different activation orders")
-        order = orders[which[:, 0]]
-    data, scales = gathered([each.data for each in sources]), gathered([each.scales for each in sources])
-    format = dataclasses.replace(sources[0].format, has_zeros=zeros is not None)
-    sizes = rows.shape[0], rows.shape[1], sources[0].depth
-    return Codes(data, *sizes, format=format, order=order, scales=scales, zeros=zeros), transposed
+    try:
+        return gather_rows(sources, marks[..., 0].reshape(-1, marks.shape[-2]) // 2)
+    except ValueError as error:
+        raise unreadable(checkpoint, f"with the parts of {name} {error}") from None

@@ -23,9 +23,15 @@ _INTEGER_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized")
 
 @dataclass(frozen=True)
 class Scheme:
-    marker: str  # the part that only a quantised module has
+    """How a checkpoint stores a matrix. Parts are named as a linear's are: `weight_scale` is also `up_proj_scale`."""
+
+    marker: str | tuple[str, ...]  # the part that only a quantised module has, or several of which it has one
     parts: tuple[str, ...]
     decode: Callable[[Parts], Codes]  # raises KeyError for a part that is missing, ValueError for one that misfits
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.marker,) if isinstance(self.marker, str) else self.marker
 
 
 def unreadable(checkpoint: str, scheme: str) -> UnsupportedModelError:

@@ -1,0 +1,1 @@
+"""The layouts of quantised checkpoints: which tensors make a matrix, and how they become `Codes`."""
