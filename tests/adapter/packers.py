@@ -15,6 +15,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
 
 # AutoGPTQ and AutoAWQ fail to import beside a current transformers, and peft would try to. So .ci/run puts them here.
 PACKERS = Path(sys.prefix) / "packers"
@@ -104,6 +106,47 @@ def compressed(format, **weights):
     yield pack, config.model_dump(mode="json")
 
 
+@contextlib.contextmanager
+def compressed_floats(preset, format, **changes):
+    """One of compressed-tensors' preset schemes, with `changes` to that of the weights."""
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme, compressor = preset_name_to_scheme(preset, ["Linear"]), BaseCompressor.get_value_from_registry(format)
+    scheme.weights = arguments = scheme.weights.model_copy(update=changes)
+
+    def pack(linear, seed):
+        weight = linear.weight
+        whole = len(weight) if arguments.strategy == "tensor" else 1, arguments.group_size or weight.shape[1]
+        block = tuple(arguments.block_structure or whole)
+        high = functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0]
+        high = high[0] if arguments.strategy == "tensor" else high
+        state = {"weight_global_scale": generate_gparam(*weight.aminmax())} if format.startswith("nvfp4") else {}
+        scales, _ = calculate_qparams(-high, high, arguments, state.get("weight_global_scale"))
+        tensors = compressor.compress(state | {"weight": weight, "weight_scale": scales}, scheme)
+        # Its 4-bit floats come back in bfloat16, unless `dequantize` is asked for more.
+        with mock.patch(
+            "compressed_tensors.compressors.nvfp4.base.dequantize",
+            lambda scale, dtype, **others: dequantize(scale=scale.float(), **others),
+        ):
+            return tensors, compressor.decompress(tensors, scheme)["weight"]
+
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format=format, quantization_status="compressed")
+    yield pack, config.model_dump(mode="json")
+
+
+def save_quantized(model, folder, settings):
+    """Has transformers quantise and save the model. Its FP8 quantiser is plain PyTorch, though it asks for a GPU."""
+    model.save_pretrained(folder / "original")
+    with mock.patch("transformers.quantizers.auto.FineGrainedFP8HfQuantizer.validate_environment"):
+        quantized = AutoModelForCausalLM.from_pretrained(folder / "original", quantization_config=settings)
+    quantized.save_pretrained(folder / "packed")
+    return folder / "packed"
+
+
 @torch.no_grad()
 def save_packed(model, folder, packer, seed_of=len):
     """Writes `folder / "packed"`, and `folder / "plain"` with the dequantised weights.
@@ -117,7 +160,7 @@ def save_packed(model, folder, packer, seed_of=len):
     with packer as (pack, settings):
         for name, matrix in plain.items():
             module = name.removesuffix(".weight")
-            if matrix.ndim == 2 and module.endswith(("proj", "c_attn", "c_fc", "w1", "w2", "w3", "query_key_value")):
+            if matrix.ndim == 2 and module.endswith(("proj", "c_attn", "c_fc", "w1", "w2", "w3", "query_key_value", "mqa")):
                 linear = nn.Linear(1, 1, bias=False)
                 linear.weight = nn.Parameter(matrix.T.clone() if transposed else matrix.clone(), requires_grad=False)
                 linear.out_features, linear.in_features = linear.weight.shape
@@ -135,3 +178,9 @@ def edit_settings(folder, **settings):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = config.get("quantization_config", {}) | settings
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")

@@ -165,8 +165,8 @@ def test_quantised_checkpoints_are_refused_by_name(folder):
     edit_tensors(folder, {UP: torch.zeros(96, 64, dtype=torch.int8)})
     with pytest.raises(UnsupportedModelError, match=f"{UP} is torch.int8"):
         load(folder)
-    edit_config(folder, quantization_config={"quant_method": "fp8"})
-    with pytest.raises(UnsupportedModelError, match=r"fp8.*regraft\.wrap"):
+    edit_config(folder, quantization_config={"quant_method": "hqq"})
+    with pytest.raises(UnsupportedModelError, match=r"hqq.*regraft\.wrap"):
         load(folder)
 
 

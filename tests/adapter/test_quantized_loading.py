@@ -5,7 +5,6 @@ import warnings
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import regraft
@@ -13,7 +12,7 @@ from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model
 from regraft.adapter.rewrite.quantizing import quantized_in
 from regraft.errors import CheckpointError, UnsupportedModelError
-from tests.adapter.packers import awq, compressed, edit_settings, gptq, save_packed
+from tests.adapter.packers import awq, compressed, edit_settings, edit_tensors, gptq, save_packed
 from tests.conform import TOLERANCE, deviation
 from tests.zoo import tiny_model
 
@@ -80,12 +79,6 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def folder(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "copy")
-
-
-def edit_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")
 
 
 def test_quantization_reaches_what_the_checkpoint_left(saved):
@@ -207,13 +200,20 @@ def group(**weights):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes with load_in_8bit=True"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 100]}, r"weight_block_size=\[128, 100\]"),
+        ({"quant_method": "fp8", "scale_fmt": "ue4m3"}, "scale_fmt='ue4m3'"),
+        ({"quant_method": "fp8", "activation_scheme": "smooth"}, "activation_scheme='smooth'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ({"bits": 3}, "gptq with bits=3"),
         ({"group_size": 16}, "group_size=16"),
         ({"checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "GEMV"}, "awq with version='gemv'"),
-        ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "float-quantized"),
-        (group(num_bits=4, type="float"), "type='float'"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized"}, "mxfp6"),
+        (group(num_bits=4, type="codebook"), "type='codebook'"),
+        (group(num_bits=8, type="float", symmetric=False), "symmetric=False"),
+        (group(num_bits=4) | {"kv_cache_scheme": {"type": "int", "num_bits": 8}}, "kv_cache_scheme='int8'"),
         (group(num_bits=8, strategy="block"), "block"),
         (group(num_bits=4) | {"transform_config": {"config_groups": {}}}, "transform_config"),
     ],

@@ -1,6 +1,7 @@
-"""What a quantised checkpoint says about activations: AWQ's divisors, and the fixed 8-bit grids of W8A8."""
+"""What a quantised checkpoint says about activations: AWQ's divisors, W8A8's grids and the ranges of floats."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from regraft.adapter.rewrite.twin import override
 from regraft.errors import CheckpointError, UnsupportedModelError
 
 _SIDES = ("input", "output")
+_SETTINGS = ("input_grid", "output_grid", "input_limit")  # the attributes that a linear is given here
+_CACHE_SCALES = re.compile(r"\.((q|k|v|kv|prob|[kv]_cache)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point))$")
 
 
 class ScaledActivation(nn.Module):
@@ -62,24 +65,39 @@ def take_grids(checkpoint: str, linear: nn.Module, module: str, readers: dict[st
     round_like(linear, linear)
 
 
+def limit_inputs(checkpoint: str, linear: nn.Module, module: str, limit: float) -> None:
+    """Makes a linear clip its inputs where FP8 or FP4 would. Inside that range they keep their precision."""
+    if not 0 < limit < math.inf:
+        raise CheckpointError(f"The inputs of {module} of {checkpoint!r} have the range {limit}. Quantise it again.")
+    vars(linear)["input_limit"] = limit
+    round_like(linear, linear)
+
+
+def drop_cache_scales(keys: Keys, readers: dict[str, Reader]) -> None:
+    for key in [key for key in readers if _CACHE_SCALES.search(key) and keys.target(key)[0] not in keys.shapes]:
+        del readers[key]
+
+
 def plain_type(module: nn.Module) -> type:
     """The module's class, less the rounding that it was given here."""
     return type(module).__mro__[1 if has_grids(module) else 0]
 
 
 def has_grids(module: nn.Module) -> bool:
-    return any(f"{side}_grid" in vars(module) for side in _SIDES)
+    return any(name in vars(module) for name in _SETTINGS)
 
 
 def round_like(original: nn.Module, linear: nn.Module) -> None:
     """Makes `linear` round to the grids of `original`, if that has any."""
     if has_grids(original):
-        vars(linear).update({f"{side}_grid": vars(original).get(f"{side}_grid") for side in _SIDES})
+        vars(linear).update({name: vars(original).get(name) for name in _SETTINGS})
         override(linear, "forward", _with_rounding)
 
 
 def _with_rounding(original: Callable) -> Callable:
     def forward(self: Any, input: Tensor) -> Tensor:
+        if self.input_limit is not None:
+            input = input.clamp(-self.input_limit, self.input_limit)
         return _rounded(original(self, _rounded(input, self.input_grid)), self.output_grid)
 
     return forward

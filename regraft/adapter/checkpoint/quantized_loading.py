@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from regraft.adapter import compat
-from regraft.adapter.checkpoint.activation_scales import take_grids
-from regraft.adapter.checkpoint.keys import Keys
+from regraft.adapter.checkpoint.activation_scales import drop_cache_scales, limit_inputs, take_grids
+from regraft.adapter.checkpoint.keys import Keys, listed
 from regraft.adapter.checkpoint.quantized.matrices import StoredMatrix, find_matrices, is_transposed, transposition
 from regraft.adapter.checkpoint.schemes import Scheme, unreadable
 from regraft.adapter.checkpoint.stored import values_of
 from regraft.adapter.checkpoint.tensor_files import Reader
-from regraft.errors import CheckpointError, describe
+from regraft.errors import CheckpointError, describe, warn
 from regraft.kernels.quantized import Codes, gather_rows
 from regraft.kernels.reference import ReferenceBackend
 from regraft.parallel_linear import PackedTensor
@@ -31,6 +31,7 @@ def load_codes(
     """Takes the quantised modules' tensors out of `readers`. Returns the names of the parameters that they filled."""
     empty = model.state_dict()
     sources: list[Codes] = []  # of the job that is running
+    limits: list[Tensor] = []  # of those sources' inputs
 
     def read(matrix: StoredMatrix, stored: dict[str, Reader]) -> Tensor:
         first = sum(source.groups * source.columns for source in sources)
@@ -38,14 +39,20 @@ def load_codes(
         parts, transposed = _by_rows(model, keys, matrix, parts)
         try:
             sources.append(codes := scheme.decode(parts))
+            if (limit := scheme.input_limit(parts)) is not None:
+                limits.append(limit.flatten())
         except KeyError as error:
             raise CheckpointError(
                 f"{checkpoint!r} lacks {matrix.key_of(error.args[0])}. Download or save it again."
             ) from None
-        except (ValueError, IndexError, ZeroDivisionError) as error:
+        except (ValueError, IndexError, ZeroDivisionError, TypeError) as error:
             raise CheckpointError(f"Cannot read {matrix.module} of {checkpoint!r}. {describe(error)}") from error
         marks = 2 * first + torch.arange(2 * codes.groups * codes.columns, device=device).view(codes.groups, -1, 2)
         return (marks.mT if transposed else marks).squeeze(0)
+
+    if scheme.quantizes_cache:
+        drop_cache_scales(keys, readers)
+        warn(f"{checkpoint!r} asks for a quantised key-value cache. The cache keeps the model's dtype instead.")
 
     jobs: dict[str, Any] = {}
     for matrix in find_matrices(scheme.markers, scheme.parts, keys, readers):
@@ -54,14 +61,18 @@ def load_codes(
             del readers[bias]  # some packers write one for every linear
         if matrix.key in readers:
             raise CheckpointError(f"{checkpoint!r} has both {matrix.key} and codes for it. Download or save it again.")
-        if isinstance(linear := model.get_submodule(matrix.target.rpartition(".")[0]), nn.Linear | Conv1D):
+        linear = model.get_submodule(matrix.target.rpartition(".")[0])
+        if scheme.has_grids and isinstance(linear, nn.Linear | Conv1D):
             is_split = part is not None and matrix.target in part.plan.cuts
             take_grids(checkpoint, linear, matrix.module, readers, is_split)
         keys.add_to(jobs, matrix.key, functools.partial(read, matrix, stored))
+    if "weight" in scheme.parts:
+        _require_scales(checkpoint, keys, readers, empty)
 
-    filled, backend = set(), ReferenceBackend(device)
+    filled, unlimited, backend = set(), [], ReferenceBackend(device)
     for target, job in jobs.items():
         sources.clear()
+        limits.clear()
         try:
             converted = job.convert(target, model=model, config=model.config)
         except (RuntimeError, ValueError, KeyError, IndexError) as error:
@@ -82,7 +93,22 @@ def load_codes(
             compat.is_parameter.set(parameter, True)
             parameters_of(owner)[leaf] = parameter
             filled.add(name)
+            if limits and isinstance(owner, nn.Linear | Conv1D):
+                limit_inputs(checkpoint, owner, path, torch.cat(limits).max().item())
+            elif limits:
+                unlimited.append(name)
+    if unlimited:
+        warn(f"{checkpoint!r} has static scales for the inputs of {listed(unlimited)}, which are not clipped to them.")
     return filled
+
+
+def _require_scales(checkpoint: str, keys: Keys, readers: dict[str, Reader], empty: dict[str, Tensor]) -> None:
+    """For schemes in which codes have the name of the floats, so that only their dtype shows that scales were lost."""
+    for key, read in readers.items():
+        like = empty.get(keys.target(key)[0])
+        if like is not None and like.ndim > 1 and like.is_floating_point():
+            if (dtype := read().dtype).itemsize == 1 and dtype != torch.int8:
+                raise CheckpointError(f"{checkpoint!r} lacks the scales of {key}, which is {dtype}. Download it again.")
 
 
 def _by_rows(model: Any, keys: Keys, matrix: StoredMatrix, parts: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:

@@ -1,4 +1,4 @@
-"""How GPTQ, AWQ and compressed-tensors checkpoints store a matrix, and its conversion to `Codes`, which is exact."""
+"""What a checkpoint's settings say about its quantisation. Each scheme's conversion to `Codes` is exact."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -9,16 +9,24 @@ import torch
 from torch import Tensor
 
 from regraft.adapter.checkpoint.files import GPTQ_SETTINGS, Checkpoint, read_json
-from regraft.errors import CheckpointError, UnsupportedModelError
-from regraft.kernels.backend import FLOAT_DTYPES
-from regraft.kernels.quantized import GROUP_UNIT, Codes, split_bytes
+from regraft.adapter.checkpoint.quantized import bitsandbytes, floats, integers
+from regraft.adapter.checkpoint.quantized.floats import CHANNEL, TENSOR, Block
+from regraft.adapter.checkpoint.quantized.matrices import Parts
+from regraft.errors import CheckpointError, UnsupportedModelError, describe
+from regraft.kernels.quantized import GROUP_UNIT, Codes
 
-Parts = dict[str, Tensor]  # the tensors of one module, by the last part of their names
-
-_BITS = (4, 8)
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight columns lies
 _AWQ_SETTINGS, _AWQ_NAMES = "quant_config.json", {"w_bit": "bits", "q_group_size": "group_size"}
-_INTEGER_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized")
+_MODELOPT_SETTINGS = "hf_quant_config.json"
+_COMPRESSED_FORMATS = (
+    *(f"{kind}-quantized" for kind in ("pack", "int", "naive", "float", "mxfp8", "mxfp4-pack", "nvfp4-pack")),
+    "mixed-precision",
+)
+_MODELOPT_BLOCKS: dict[str, list[Block]] = {
+    "FP8": [TENSOR],
+    "FP8_PER_CHANNEL_PER_TOKEN": [CHANNEL],
+    "FP8_PB_WO": [(128, 128)],
+    **{name: [] for name in ("MXFP8", "NVFP4", "W4A16_NVFP4", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")},
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,9 @@ class Scheme:
     marker: str | tuple[str, ...]  # the part that only a quantised module has, or several of which it has one
     parts: tuple[str, ...]
     decode: Callable[[Parts], Codes]  # raises KeyError for a part that is missing, ValueError for one that misfits
+    has_grids: bool = False  # whether static scales of activations are those of 8-bit integers
+    input_limit: Callable[[Parts], Tensor | None] = floats.input_limit
+    quantizes_cache: bool = False
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -36,8 +47,8 @@ class Scheme:
 
 def unreadable(checkpoint: str, scheme: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"{checkpoint!r} is quantised ({scheme}), which regraft.load cannot read. It reads 4-bit and 8-bit integers "
-        "from GPTQ, AWQ and compressed-tensors. Load others with transformers' from_pretrained, and use regraft.wrap."
+        f"{checkpoint!r} is quantised ({scheme}), which regraft.load cannot read. It reads the usual settings of "
+        f"{', '.join(_METHODS)}. Load others with transformers' from_pretrained, and use regraft.wrap."
     )
 
 
@@ -50,7 +61,9 @@ def take_scheme(checkpoint: str, config: Any) -> Scheme | None:
 
 
 def scheme_beside(checkpoint: Checkpoint, keys: Collection[str]) -> Scheme | None:
-    """For a config that says nothing of quantisation. AutoGPTQ and AutoAWQ also write a file of their own."""
+    """For a config that says nothing of quantisation. AutoGPTQ, AutoAWQ and ModelOpt also write a file of their own."""
+    if any(key.endswith("weight_scale") for key in keys) and (path := checkpoint.find(_MODELOPT_SETTINGS)):
+        return _scheme(checkpoint.name, read_json(path) | {"quant_method": "modelopt"})
     if not (key := next((key for key in keys if key.endswith(".qweight")), None)):
         return None
     if path := checkpoint.find(GPTQ_SETTINGS):
@@ -67,6 +80,8 @@ def scheme_beside(checkpoint: Checkpoint, keys: Collection[str]) -> Scheme | Non
 
 def _scheme(checkpoint: str, settings: Any) -> Scheme:
     method = settings.get("quant_method") if isinstance(settings, Mapping) else None
+    if method is None and isinstance(settings, Mapping):  # older versions of these two do not name themselves
+        method = "modelopt" if "quant_algo" in settings else "bitsandbytes" if "load_in_4bit" in settings else None
     if not isinstance(method, str) or method.lower() not in _METHODS:
         raise unreadable(checkpoint, str(method or settings))
 
@@ -74,18 +89,21 @@ def _scheme(checkpoint: str, settings: Any) -> Scheme:
         if value not in allowed:
             raise unreadable(checkpoint, f"{method} with {name}={value!r}")
 
-    return _METHODS[method.lower()](settings, require)
+    try:
+        return _METHODS[method.lower()](settings, require)
+    except (AttributeError, TypeError) as error:
+        raise CheckpointError(f"The {method} settings of {checkpoint!r} are malformed. {describe(error)}") from error
 
 
 def _gptq(settings: Mapping, require: Callable) -> Scheme:
     layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     require("checkpoint_format", layout, "gptq", "gptq_v2")
     require("is_marlin_format", settings.get("is_marlin_format"), None, False)
-    require("bits", settings.get("bits"), *_BITS)
+    require("bits", settings.get("bits"), *integers.BITS)
     require("pack_dtype", settings.get("pack_dtype"), None, "int32")
     for extra in ("adapter", "rotation"):
         require(extra, settings.get(extra), None)
-    decode = functools.partial(_decode_gptq, sizes=[_group_size(settings, require)], less_one=layout == "gptq")
+    decode = functools.partial(integers.decode_gptq, sizes=[_group_size(settings, require)], less_one=layout == "gptq")
     return Scheme("qweight", ("qweight", "qzeros", "scales", "g_idx"), decode)
 
 
@@ -94,31 +112,110 @@ def _awq(settings: Mapping, require: Callable) -> Scheme:
     require("backend", settings.get("backend") if settings.get("backend") == "llm-awq" else None, None)
     require("bits", settings.get("bits", 4), 4)
     require("zero_point", settings.get("zero_point", True), True)
-    decode = functools.partial(_decode_awq, sizes=[_group_size(settings, require)])
+    decode = functools.partial(integers.decode_awq, sizes=[_group_size(settings, require)])
     return Scheme("qweight", ("qweight", "qzeros", "scales"), decode)
 
 
 def _compressed_tensors(settings: Mapping, require: Callable) -> Scheme:
-    for extra in ("kv_cache_scheme", "transform_config"):
-        require(extra, settings.get(extra) or None, None)
+    require("transform_config", settings.get("transform_config") or None, None)
     require("sparsity_config.format", (settings.get("sparsity_config") or {}).get("format"), None, "dense")
-    require("format", settings.get("format"), *_INTEGER_FORMATS, "mixed-precision")
-    sizes = []
+    require("format", settings.get("format"), *_COMPRESSED_FORMATS)
+    require("kv_cache_scheme", _type(settings.get("kv_cache_scheme")), None, "float8")
+    sizes, blocks, rounded, static = [], [], set(), set()
     for group in (settings.get("config_groups") or {}).values():
         weights = group.get("weights") or {}
-        require("format", group.get("format"), None, *_INTEGER_FORMATS)
-        require("type", weights.get("type", "int"), "int")
-        require("num_bits", weights.get("num_bits"), *_BITS)
-        require("strategy", weights.get("strategy"), None, "tensor", "channel", "group")
-        for side in ("input_activations", "output_activations"):
-            rounding = group.get(side) or {"type": "int", "num_bits": 8}
-            require(side, f"{rounding.get('type')}{rounding.get('num_bits')}", "int8")
-        sizes.append(_group_size(weights, require))
+        kind, strategy = weights.get("type", "int"), weights.get("strategy")
+        require("format", group.get("format"), None, *_COMPRESSED_FORMATS)
+        require("type", kind, "int", "float")
+        require("num_bits", weights.get("num_bits"), *integers.BITS)
+        others = ("block", "tensor_group") if kind == "float" else ()
+        require("strategy", strategy, None, "tensor", "channel", "group", *others)
+        if kind == "int":
+            sizes.append(_group_size(weights, require))
+        else:
+            require("symmetric", weights.get("symmetric", True), True)
+            if weights["num_bits"] == 8:
+                blocks.append(_compressed_block(weights, require))
+            else:
+                require("group_size", weights.get("group_size"), 16, 32)
+        for side, allowed in (("input_activations", ("float8", "float4")), ("output_activations", ())):
+            require(side, name := _type(group.get(side)), None, "int8", *allowed)
+            rounded.add(name)
+            static.add(name if name and group[side].get("dynamic") is not True else None)
+    if "int8" in static:  # their scales have the same name
+        require("static int8 and float8 activations", "float8" in static, False)
+    has_grids = "int8" in static or ("int8" in rounded and "float8" not in rounded)
+
+    def decode(parts: Parts) -> Codes:
+        codes = parts["weight" if "weight" in parts else "weight_packed"]
+        if codes.is_floating_point() or codes.dtype == torch.uint8:
+            return floats.decode_floats(parts, blocks)
+        return integers.decode_compressed(parts, sizes)
+
     own = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx")
-    return Scheme("weight_scale", own, functools.partial(_decode_compressed, sizes=sizes))
+    inputs = ("input_global_scale", *(() if has_grids else ("input_scale", "input_zero_point")))
+    parts, cache = (*own, "weight_global_scale", *inputs), bool(settings.get("kv_cache_scheme"))
+    return Scheme("weight_scale", parts, decode, has_grids, quantizes_cache=cache)
 
 
-_METHODS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
+def _fp8(settings: Mapping, require: Callable) -> Scheme:
+    """transformers' and DeepSeek's, and vLLM's older one with a scale for each tensor."""
+    require("activation_scheme", str(settings.get("activation_scheme") or "dynamic").lower(), "dynamic", "static")
+    require("fmt", settings.get("fmt"), None, "e4m3", "e5m2", "float8_e4m3fn")
+    require("scale_fmt", settings.get("scale_fmt"), None, "float", "ue8m0")
+    require("expert_dtype", settings.get("expert_dtype"), None, "fp8", "fp4")
+    if (size := settings.get("weight_block_size")) is not None:
+        blocks = [_block("weight_block_size", size, require)]
+    else:
+        blocks = [TENSOR, CHANNEL, *([] if "weight_block_size" in settings else [(128, 128)])]
+
+    def decode(parts: Parts) -> Codes:  # an embedding has one weight_scale, even where linears have blocks
+        return floats.decode_floats(parts, [*blocks, TENSOR] if "weight_scale" in parts else blocks)
+
+    parts = ("weight", "weight_scale_inv", "weight_scale", "input_scale", "activation_scale")
+    return Scheme(floats.SCALES, parts, decode, quantizes_cache=_quantizes_cache(settings))
+
+
+def _fbgemm_fp8(settings: Mapping, require: Callable) -> Scheme:
+    bound = torch.tensor(settings.get("activation_scale_ub") or 1200.0, device="cpu")
+    decode = functools.partial(floats.decode_floats, blocks=[CHANNEL])
+    parts = ("weight", "weight_scale", "input_scale_ub")
+    return Scheme("weight_scale", parts, decode, input_limit=lambda parts: parts.get("input_scale_ub", bound))
+
+
+def _mxfp4(settings: Mapping, require: Callable) -> Scheme:
+    return Scheme(("weight_blocks", "weight_scales"), ("weight_blocks", "weight_scales"), floats.decode_blocks)
+
+
+def _modelopt(settings: Mapping, require: Callable) -> Scheme:
+    settings = settings.get("quantization") or settings
+    is_mixed, blocks = settings.get("quant_algo") == "MIXED_PRECISION", []
+    for layer in settings.get("quantized_layers", {}).values() if is_mixed else [settings]:
+        require("quant_algo", layer.get("quant_algo"), *_MODELOPT_BLOCKS)
+        blocks += _MODELOPT_BLOCKS[layer["quant_algo"]]
+    decode = functools.partial(floats.decode_floats, blocks=list(dict.fromkeys(blocks)))
+    parts = ("weight", "weight_scale", "weight_scale_inv", "weight_scale_2", "input_scale")
+    return Scheme(("weight_scale", "weight_scale_inv"), parts, decode, quantizes_cache=_quantizes_cache(settings))
+
+
+def _bitsandbytes(settings: Mapping, require: Callable) -> Scheme:
+    require("load_in_8bit", settings.get("load_in_8bit"), None, False)
+    require("load_in_4bit", settings.get("load_in_4bit"), True)
+    require("bnb_4bit_quant_type", settings.get("bnb_4bit_quant_type"), None, "nf4", "fp4")
+    return Scheme(("weight.absmax", *bitsandbytes.STATES), bitsandbytes.PARTS, bitsandbytes.decode_bitsandbytes)
+
+
+_METHODS = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "mxfp8": _fp8,
+    "fbgemm_fp8": _fbgemm_fp8,
+    "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
+    "bitsandbytes": _bitsandbytes,
+}
 
 
 def _group_size(settings: Mapping, require: Callable) -> int:
@@ -128,72 +225,24 @@ def _group_size(settings: Mapping, require: Callable) -> int:
     return size
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """int32 [rows, n] -> uint8 [rows, n * 32 / bits], from each word's lowest bits up."""
-    if words.dtype != torch.int32 or words.ndim != 2 or bits not in _BITS:
-        raise ValueError(f"{words.dtype} {list(words.shape)} is not a matrix of packed 4-bit or 8-bit codes")
-    data = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
-    return split_bytes(data) if bits == 4 else data
+def _block(name: str, size: Any, require: Callable) -> Block:
+    match size:
+        case [int(rows), int(inputs)] if min(rows, inputs) > 0 and (inputs % GROUP_UNIT == 0 or inputs == 16):
+            return rows, inputs
+    return require(name, size)
 
 
-def _signed(fields: Tensor, bits: int) -> Tensor:
-    return (fields - (1 << bits - 1)).view(torch.int8)
+def _compressed_block(weights: Mapping, require: Callable) -> Block:
+    if size := weights.get("block_structure"):
+        return _block("block_structure", size, require)
+    if (size := weights.get("group_size") or 0) > 0:
+        return _block("group_size", (1, size), require)
+    return CHANNEL if size or weights.get("strategy") == "channel" else TENSOR
 
 
-def _decode_gptq(parts: Parts, sizes: list[int], less_one: bool) -> Codes:
-    """Codes are packed along the depth, and zeros along the columns. A module may have bits of its own."""
-    scales, zeros = parts["scales"].T, parts["qzeros"]
-    bits = 32 * zeros.shape[1] // len(scales)
-    if less_one:  # subtracted from whole words, so that a zero of 0 borrows from its neighbour
-        zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
-    codes, zeros = (_signed(_fields(words, bits), bits) for words in (parts["qweight"].T, zeros))
-    return _codes(codes, bits, scales, zeros.T, parts.get("g_idx"), sizes)
+def _type(rounding: Mapping | None) -> str | None:
+    return f"{rounding.get('type')}{rounding.get('num_bits')}" if rounding else None
 
 
-def _decode_awq(parts: Parts, sizes: list[int]) -> Codes:
-    """Codes and zeros are both packed along the columns."""
-
-    def unpacked(words: Tensor) -> Tensor:
-        return _signed(_fields(words, 4).T.unflatten(0, (-1, 8))[:, _AWQ_PLACES].flatten(0, 1), 4)
-
-    return _codes(unpacked(parts["qweight"]), 4, parts["scales"].T, unpacked(parts["qzeros"]), None, sizes)
-
-
-def _decode_compressed(parts: Parts, sizes: list[int]) -> Codes:
-    scales, zeros = parts["weight_scale"], parts.get("weight_zero_point")
-    if "weight" in parts:
-        if "weight_packed" in parts:
-            raise ValueError("it has both a weight and a weight_packed")
-        codes, bits = parts["weight"], 8
-    else:
-        words, (columns, depth) = parts["weight_packed"], parts["weight_shape"].tolist()
-        bits = 4 if words.shape[1] == -(-depth // 8) else 8
-        codes = _signed(_fields(words, bits)[:, :depth], bits)
-        if zeros is not None and zeros.dtype == torch.int32:
-            zeros = _signed(_fields(zeros.T, bits)[:, :columns], bits).T
-    if scales.numel() == 1:
-        scales, zeros = (None if each is None else each.reshape(1, 1).expand(len(codes), 1) for each in (scales, zeros))  # type: ignore[assignment]
-    runs = parts.get("weight_g_idx")
-    return _codes(codes, bits, scales, zeros, None if runs is None or (runs < 0).all() else runs, sizes)
-
-
-def _codes(
-    codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, run_of: Tensor | None, sizes: list[int]
-) -> Codes:
-    """`run_of` gives each input's scale. With activation order they are scattered, and sorting makes runs of them."""
-    if codes.dtype != torch.int8 or scales.dtype not in FLOAT_DTYPES:
-        raise ValueError(f"its codes are {codes.dtype} and its scales {scales.dtype}")
-    (columns, depth), runs = codes.shape, scales.shape[-1]
-    fitting = [size for size in (*sizes, depth // runs) if size > 0 and -(-depth // size) == runs]
-    size = depth + -depth % GROUP_UNIT if runs == 1 else next(iter(fitting), 1)
-    if size % GROUP_UNIT or scales.shape != (columns, runs) or (zeros is not None and zeros.shape != scales.shape):
-        raise ValueError(f"its scales {list(scales.shape)} or its zeros do not fit {columns} x {depth} codes")
-    order, in_runs = None, torch.arange(depth, device=codes.device) // size
-    if run_of is not None and not torch.equal(run_of.long(), in_runs):
-        in_order, order = run_of.long().sort(stable=True)
-        if not torch.equal(in_order, in_runs):
-            raise ValueError(f"its g_idx does not make groups of {size}")
-        codes, order = codes[:, order], order.int()[None]
-    return Codes.of(
-        codes[None], bits, size, scales[None], zeros[None] if zeros is not None and zeros.any() else None, order
-    )
+def _quantizes_cache(settings: Mapping) -> bool:
+    return any(settings.get(name) not in (None, "none") for name in ("kv_cache_scheme", "kv_cache_quant_algo"))

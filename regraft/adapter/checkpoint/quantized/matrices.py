@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import core_model_loading as core
 from transformers.pytorch_utils import Conv1D
 
 from regraft.adapter.checkpoint.keys import Keys
+
+Parts = dict[str, Tensor]  # the tensors of one matrix, by the last part of their names
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,16 @@ def find_matrices(
     markers: Collection[str], parts: Collection[str], keys: Keys, stored: Collection[str]
 ) -> list[StoredMatrix]:
     """Those that have one of the parts in `markers`, and a place in the model."""
+
+    def is_part(key: str) -> bool:  # a model may have a `scale` of its own
+        return key in stored and keys.target(key)[0] not in keys.shapes
+
     found = {}
     for key in stored:
         for matrix in (each for marker in markers for each in _owners(key, marker)):
-            target = keys.target(matrix)[0]
-            if len(keys.shapes.get(target, ())) > 1 and keys.target(key)[0] not in keys.shapes:
-                own = {part: name for part in parts for name in _spellings(matrix, part) if name in stored}
+            if is_part(key) and len(keys.shapes.get(target := keys.target(matrix)[0], ())) > 1:
+                names = ((part, name) for part in (*parts, *markers) for name in _spellings(matrix, part))
+                own = {part: name for part, name in names if is_part(name) or (name == matrix and name in stored)}
                 found[matrix] = StoredMatrix(matrix, target, own)
     return [found[key] for key in sorted(found, key=core.dot_natural_key)]
 
@@ -49,6 +55,8 @@ def _spellings(matrix: str, part: str) -> list[str]:
 
 
 def _suffixes(part: str) -> list[str]:
+    if part == "scale":  # that spelling is `weight_scale`'s
+        return []
     return [f"_{part}", part.removeprefix("weight")] if part.startswith("weight") else [f"_{part}"]
 
 
