@@ -1,5 +1,7 @@
 """Every private name of transformers that regraft uses, and those of accelerate, kernels and safetensors."""
 
+import torch
+
 from regraft.private_names import Attribute, find
 
 _MODEL, _CONFIG = "transformers:PreTrainedModel", "transformers:PreTrainedConfig"
@@ -18,7 +20,13 @@ is_initialized = Attribute(_MODEL, "_is_hf_initialized")
 is_parameter = Attribute("torch.nn.parameter", "_is_param")
 peft_config_loaded = Attribute("transformers.integrations.peft", "_hf_peft_config_loaded")
 original_hash = Attribute("transformers:GenerationConfig", "_original_object_hash")
-dtypes_of = Attribute("safetensors.torch", "_TYPES")
+listed_dtypes = Attribute("safetensors.torch", "_TYPES")
+
+
+def dtypes_of(library: object) -> dict[str, torch.dtype]:
+    """By their names in a file. The table of `safetensors.torch` lacks one that it writes."""
+    return listed_dtypes(library) | {"F8_E8M0": torch.float8_e8m0fnu}
+
 
 # Attention, experts and sharding.
 attention_name = Attribute(_CONFIG, "_attn_implementation")

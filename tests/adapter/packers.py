@@ -4,6 +4,7 @@ Each packer takes a linear, and returns its tensors and the dequantised [outputs
 """
 
 import contextlib
+import copy
 import importlib
 import json
 import sys
@@ -16,7 +17,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 # AutoGPTQ and AutoAWQ fail to import beside a current transformers, and peft would try to. So .ci/run puts them here.
 PACKERS = Path(sys.prefix) / "packers"
@@ -139,12 +141,24 @@ def compressed_floats(preset, format, **changes):
 
 
 def save_quantized(model, folder, settings):
-    """Has transformers quantise and save the model. Its FP8 quantiser is plain PyTorch, though it asks for a GPU."""
+    """Has transformers quantise and save the model. Returns the checkpoint and the quantised model."""
     model.save_pretrained(folder / "original")
-    with mock.patch("transformers.quantizers.auto.FineGrainedFP8HfQuantizer.validate_environment"):
-        quantized = AutoModelForCausalLM.from_pretrained(folder / "original", quantization_config=settings)
+    quantized = type(model).from_pretrained(folder / "original", quantization_config=settings)
     quantized.save_pretrained(folder / "packed")
-    return folder / "packed"
+    return folder / "packed", quantized
+
+
+@torch.no_grad()
+def save_fp8(model, folder, **settings):
+    """The same, with a dequantised model. transformers' FP8 quantiser is plain PyTorch, though it asks for a GPU."""
+    with mock.patch("transformers.quantizers.auto.FineGrainedFP8HfQuantizer.validate_environment"):
+        packed, quantized = save_quantized(model, folder, FineGrainedFP8Config(**settings))
+    reference, state = copy.deepcopy(model), quantized.state_dict()
+    for name, parameter in reference.named_parameters():
+        if f"{name}_scale_inv" in state:
+            parts = {"weight": state[name], "weight_scale_inv": state[f"{name}_scale_inv"]}
+            parameter.copy_(Fp8Dequantize(None).convert(parts, name, reference)[name])
+    return packed, reference
 
 
 @torch.no_grad()

@@ -8,14 +8,15 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Mxfp4Config
+from transformers.quantizers.base import SequentialLlama4TextExperts
 
 import regraft
 from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model
 from regraft.adapter.rewrite.quantizing import count_quantized
 from regraft.errors import CheckpointError, UnsupportedModelError
-from tests.adapter.packers import compressed_floats, edit_settings, edit_tensors, save_packed, save_quantized
+from tests.adapter.packers import compressed_floats, edit_settings, edit_tensors, save_fp8, save_packed, save_quantized
 from tests.conform import TOLERANCE, deviation
 from tests.zoo import tiny_model
 
@@ -111,14 +112,41 @@ def test_compressed_tensors(tmp_path, case):
     ("model_type", "settings", "count"),
     [
         ("llama", {"weight_block_size": (32, 32), "modules_to_not_convert": ["lm_head", "o_proj"]}, 6),
-        ("llama", {"weight_block_size": None}, 7),
+        ("mixtral", {"weight_block_size": None}, 6),
         ("mixtral", {"weight_block_size": (16, 32), "scale_fmt": "ue8m0"}, 6),
         ("granitemoe", {"weight_block_size": (32, 32)}, 6),
     ],
 )
 def test_transformers_fp8(tmp_path, model_type, settings, count):
-    packed = save_quantized(small(model_type), tmp_path, FineGrainedFP8Config(**settings))
-    check(packed, from_pretrained(packed), FP8=count)
+    check(*save_fp8(small(model_type), tmp_path, **settings), FP8=count)
+
+
+def test_llama_4_keeps_its_experts_apart(tmp_path):
+    model = small("llama4_text", num_local_experts=2)
+    layer = model.model.layers[0].feed_forward
+    layer.experts = SequentialLlama4TextExperts(model.config)
+    packed, plain = save_packed(model, tmp_path, fp8("FP8_DYNAMIC"))
+    model.load_state_dict(load_file(plain / "model.safetensors"))
+    check(packed, model, FP8=13)
+
+
+def test_a_quantised_embedding_is_the_head_that_is_tied_to_it(tmp_path):
+    model = small(tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    with fp8("FP8") as (pack, _), torch.no_grad():
+        tensors, model.lm_head.weight.data = pack(model.lm_head, 0)
+    edit_tensors(tmp_path, lambda found: found.update({f"model.embed_tokens.{k}": v for k, v in tensors.items()}))
+    replace_settings(tmp_path, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    check(tmp_path, model, FP8=1)
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_stacked_experts_that_transformers_may_transpose(tmp_path, is_turned):
+    model = tiny_model("qwen3_vl_moe")
+    packed, reference = save_fp8(model, tmp_path, weight_block_size=(16, 16))
+    if is_turned:
+        edit_tensors(packed, lambda found: found.update({k: v.mT for k, v in found.items() if ".experts." in k}))
+    assert gap(packed, reference) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -143,10 +171,12 @@ def test_fp4_experts_beside_fp8_attention(tmp_path):
     """As DeepSeek V4 has them."""
     model = small("mixtral")
     experts = load_file(save_packed(model, tmp_path / "4", mxfp4())[0] / "model.safetensors")
-    packed = save_quantized(model, tmp_path, FineGrainedFP8Config(weight_block_size=(32, 32)))
+    packed, _ = save_fp8(model, tmp_path, weight_block_size=(32, 32))
     kinds = {"weight_packed": ("weight", torch.int8), "weight_scale": ("weight_scale_inv", torch.float8_e8m0fnu)}
 
     def change(found):
+        for name in [name for name in found if name.endswith("proj_scale_inv")]:
+            del found[name]
         for name in filter(lambda name: ".experts." in name, experts):
             module, _, part = name.rpartition(".")
             found[f"{module}.{kinds[part][0]}"] = experts[name].view(kinds[part][1])
@@ -216,12 +246,12 @@ def nf4(**settings):
     ],
 )
 def test_bitsandbytes(tmp_path, model_type, settings, counts):
-    packed = save_quantized(small(model_type), tmp_path, nf4(**settings))
+    packed = save_quantized(small(model_type), tmp_path, nf4(**settings))[0]
     check(packed, dequantized(packed), **counts)
 
 
 def test_bitsandbytes_stores_a_conv1d_as_a_linear(tmp_path):
-    packed = save_quantized(small("gpt2"), tmp_path, nf4())
+    packed = save_quantized(small("gpt2"), tmp_path, nf4())[0]
     assert gap(packed, from_pretrained(packed).train().apply(no_dropout)) < TOLERANCE
 
 
@@ -235,8 +265,8 @@ def no_dropout(module):
 def saved(tmp_path_factory):
     model, folder = small(), tmp_path_factory.mktemp("formats")
     return {
-        "fp8": save_quantized(model, folder / "fp8", FineGrainedFP8Config(weight_block_size=(32, 32))),
-        "nf4": save_quantized(model, folder / "nf4", nf4(bnb_4bit_use_double_quant=True)),
+        "fp8": save_fp8(model, folder / "fp8", weight_block_size=(32, 32))[0],
+        "nf4": save_quantized(model, folder / "nf4", nf4(bnb_4bit_use_double_quant=True))[0],
         "static": save_packed(model, folder / "static", fp8("FP8"))[0],
         "nvfp4": save_packed(model, folder / "nvfp4", nvfp4())[0],
         "mxfp4": save_packed(model, folder / "mxfp4", mxfp4())[0],

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.activation_scales import drop_cache_scales, limit_inputs, take_grids
 from regraft.adapter.checkpoint.keys import Keys, listed
+from regraft.adapter.checkpoint.quantized.experts import stack_experts, unstack_experts
 from regraft.adapter.checkpoint.quantized.matrices import StoredMatrix, find_matrices, is_transposed, transposition
 from regraft.adapter.checkpoint.schemes import Scheme, unreadable
 from regraft.adapter.checkpoint.stored import values_of
@@ -29,6 +30,8 @@ def load_codes(
     checkpoint: str, scheme: Scheme, model: Any, keys: Keys, readers: dict[str, Reader], device: torch.device, part: Any
 ) -> set[str]:
     """Takes the quantised modules' tensors out of `readers`. Returns the names of the parameters that they filled."""
+    unstack_experts(checkpoint, model, keys, readers, is_split=part is not None)
+    stack_experts(model, keys, readers)
     empty = model.state_dict()
     sources: list[Codes] = []  # of the job that is running
     limits: list[Tensor] = []  # of those sources' inputs
