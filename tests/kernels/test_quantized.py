@@ -10,11 +10,15 @@ from tests.kernels.harness import REFERENCE, assert_near, every_dtype, every_lev
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
 
-def rounded(x, weight, group=0):
+def rounded(x, weight, backend, group=0):
     """What the native kernels make of their inputs."""
+    format, has_vnni = weight.format, backend.rounds_inputs(torch.bfloat16)
+    if format.float8:
+        return x.bfloat16().float() if has_vnni else x
+    as_bytes = has_vnni if format.name in ("Q8_0", "IQ4_NL", "IQ4_XS") else format.name not in ("int8", "NF4")
     order = torch.arange(weight.depth) if weight.order is None else weight.order[group].long()
     blocks = functional.pad(x[..., order], (0, -weight.depth % 32)).unflatten(-1, (-1, 32))
-    factor = {4: 127, 8: 2047}[weight.format.bits] * torch.ones(()) / blocks.abs().amax(-1, keepdim=True)
+    factor = torch.tensor(127 if as_bytes else 2047) / blocks.abs().amax(-1, keepdim=True)
     return ((blocks * factor).round() / factor).flatten(-2)[..., order.argsort()]
 
 
@@ -34,7 +38,7 @@ def test_linear(backend, form, columns, depth):
     codes, matrices = random_codes(form, 1, columns, depth)
     op, x = ops.Linear(backend.pack_codes(codes), noise(columns)), noise(130, depth)
     out = with_any_threads(lambda: backend.run(op, x))
-    assert_near(out, rounded(x, codes) @ matrices[0].T + op.bias)
+    assert_near(out, rounded(x, codes, backend) @ matrices[0].T + op.bias)
     for rows in range(10):
         assert torch.equal(backend.run(op, x[rows : 2 * rows]), out[rows : 2 * rows])
     assert torch.equal(backend.unpack(op.weight), matrices)
@@ -52,7 +56,7 @@ def test_grouped_linear(backend, form, shared):
     ids = noise(19, 6).topk(3).indices  # the last id names no group
     expected = torch.zeros(19, 3, 45)
     for group in range(5):
-        inputs = rounded(x.expand(-1, 3, -1)[ids == group], codes, group)
+        inputs = rounded(x.expand(-1, 3, -1)[ids == group], codes, backend, group)
         expected[ids == group] = inputs @ matrices[group].T + op.bias[group]
     out = with_any_threads(lambda: backend.run(op, x, ids))
     assert_near(out, expected)

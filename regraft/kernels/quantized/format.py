@@ -27,6 +27,7 @@ class Format:
     super_size: int = 0  # a multiple of the block and of the group
     super_dtype: torch.dtype = torch.float16
     super_divides: bool = False
+    coarse_inputs: bool = False  # whether 8-bit codes, too, may meet inputs that are rounded to 8 bits
     title: str = ""
 
     @property

@@ -87,7 +87,7 @@ _BLOCKS: list[tuple[Format, list[int], Callable[..., Parts]]] = [
     (Format(4, 32, torch.float16, has_offsets=True, title="Q4_1"), [2, 2, 16], _with_offset(_four_bits)),
     (Format(5, 32, torch.float16, title="Q5_0"), [2, 4, 16], _five_bits),
     (Format(5, 32, torch.float16, has_offsets=True, title="Q5_1"), [2, 2, 4, 16], _with_offset(_five_bits)),
-    (Format(8, 32, torch.float16, title="Q8_0"), [2, 32], _q8_0),
+    (Format(8, 32, torch.float16, coarse_inputs=True, title="Q8_0"), [2, 32], _q8_0),
     (Format(2, 16, torch.uint8, has_offsets=True, super_size=256, title="Q2_K"), [16, 64, 2, 2], _q2_k),
     (Format(3, 16, torch.int8, super_size=256, title="Q3_K"), [32, 64, 8, 4, 2], _q3_k),
     (Format(4, 32, torch.int8, has_offsets=True, super_size=256, title="Q4_K"), [2, 2, 4, 4, 4, 128], _q4_k),

@@ -15,39 +15,83 @@ struct Quantized {
 };
 
 constexpr i64 FEW_ROWS = 2;  // each thread rounds so many for itself, which is quicker than meeting the others
-constexpr int CODE_STREAMS = 2;
 
-// Its products' inputs point to rows of `InputBlock`.
-template <int BITS>
+// The kernels for one decoder and span. The code around them is then compiled only once.
+struct CodeKernels {
+  i64 span, block_bytes, unpacked_block_bytes;  // the last is 0 if the codes need no unpacking
+  Lanes lanes;
+  float factor_unit;  // integers have their unit in the inputs' scales
+  uvec decoder[2];
+  void (*round)(float* blocks, const float* x, i64 depth, const i32* order, Lanes);
+  void (*one_row)(const void* decoder, const CodePair&, const float* const* inputs, PairSums*, Ahead&);
+  void (*unpack)(const void* decoder, const CodePair&, char* target, Ahead&);
+  void (*tile)(i64 rows, const CodePair&, const float* const* inputs, PairSums*, Ahead&);
+
+  explicit CodeKernels(const Format& format) {
+    with_decoder(format, [&](auto chosen, auto length, Lanes units) { take<length()>(chosen, units); });
+  }
+
+ private:
+  template <int SPAN, typename Decoder>
+  void take(Decoder chosen, Lanes units) {
+    using A = typename Decoder::Arithmetic;
+    using Block = InputBlock<A, SPAN>;
+    span = SPAN, block_bytes = sizeof(Block), lanes = units, factor_unit = std::is_same_v<A, Floats> ? units.unit : 1;
+    unpacked_block_bytes = std::is_same_v<Decoder, Unpacked<A>> ? 0 : A::STEPS * WORD_LINE;
+    new (decoder) Decoder(chosen);
+    round = [](float* blocks, auto... rest) { round_row(reinterpret_cast<Block*>(blocks), rest...); };
+    one_row = [](const void* self, const CodePair& pair, const float* const* inputs, PairSums* out, Ahead& ahead) {
+      multiply_codes<SPAN, 1, PAIR_VECTORS>(*static_cast<const Decoder*>(self), pair, 0, inputs, out, ahead);
+    };
+    unpack = [](const void* self, const CodePair& pair, char* target, Ahead& ahead) {
+      unpack_pair(*static_cast<const Decoder*>(self), pair, target, ahead);
+    };
+    tile = multiply_unpacked<A, SPAN>;
+  }
+};
+
+// Its products' inputs point to rows of `InputBlock`. Panels are taken in pairs: one from each half of a run, since a
+// core reads memory fastest as several long streams, or else one with its gate.
 class CodeMultiplier {
  public:
   CodeMultiplier(const Format& format, i64 depth)
       : format_(format),
+        kernels_(format),
+        gate_(format.gate.weight_columns ? &format.gate : nullptr),
         depth_(depth),
-        blocks_(ceil_div(depth, INPUT_BLOCK)),
-        panel_bytes_(format.panel_bytes(depth)) {}
+        blocks_(ceil_div(depth, CODE_BLOCK)),
+        repeats_(format.group_size / kernels_.span) {
+    static thread_local Scratch factors, unpacked;
+    factors_ = factors.get<Factors>(format.padded_depth / kernels_.span);
+    unpacked_ = unpacked.get<char>(2 * blocks_ * kernels_.unpacked_block_bytes);
+  }
 
-  i64 weight_bytes(i64 columns) const { return ceil_div(columns, PANEL) * panel_bytes_; }
-  i64 row_floats() const { return blocks_ * sizeof(InputBlock<BITS>) / sizeof(float); }
+  i64 weight_bytes(i64 columns) const {
+    return ceil_div(gate_ ? gate_->weight_columns : columns, PANEL) * format_.panel_bytes;
+  }
+  i64 row_floats() const { return blocks_ * kernels_.block_bytes / sizeof(float); }
 
-  // Memory for `count` rows, filled by `round(i, blocks)`.
-  template <typename Round>
-  float* rounded_rows(i64 count, const Worker& worker, Round round) const {
+  // `count` rows. `source(i)` gives the floats of one, and the order in which they are taken.
+  template <typename Source>
+  float* rounded_rows(i64 count, const Worker& worker, Source source) const {
     static thread_local Scratch scratch;
-    auto allocate = [&] { return scratch.get<InputBlock<BITS>>(count * blocks_); };
+    auto allocate = [&] { return scratch.get<float>(count * row_floats()); };
     bool alone = count <= FEW_ROWS || worker.threads == 1;
-    InputBlock<BITS>* rows = alone ? allocate() : worker.made_once(allocate);
+    float* rows = alone ? allocate() : worker.made_once(allocate);
     i64 index = alone ? 0 : worker.index, threads = alone ? 1 : worker.threads;
-    for (i64 i = count * index / threads; i < count * (index + 1) / threads; i++) round(i, rows + i * blocks_);
+    for (i64 i = count * index / threads; i < count * (index + 1) / threads; i++) {
+      auto [x, order] = source(i);
+      kernels_.round(rows + i * row_floats(), x, depth_, order, kernels_.lanes);
+    }
     if (!alone) worker.wait_for_all();
-    return reinterpret_cast<float*>(rows);
+    return rows;
   }
 
   // Cuts the rows of `whole` into blocks that stay in the cache.
   template <typename Each>
   void cut(const Product& whole, Each each) const {
-    i64 fitting = std::max<i64>(LEFT_BLOCK_BYTES / (row_floats() * sizeof(float)), 4 * INTEGER_ROWS);
-    i64 height = round_up(ceil_div(whole.rows, ceil_div(whole.rows, fitting)), INTEGER_ROWS);
+    i64 fitting = std::max<i64>(LEFT_BLOCK_BYTES / (row_floats() * sizeof(float)), 8 * CODE_ROWS);
+    i64 height = round_up(ceil_div(whole.rows, ceil_div(whole.rows, fitting)), CODE_ROWS);
     for (i64 first = 0; first < whole.rows; first += height) {
       each(Product{whole.panels, whole.bias, whole.columns, std::min(height, whole.rows - first), whole.inputs + first,
                    whole.outputs + first});
@@ -55,84 +99,94 @@ class CodeMultiplier {
   }
 
   void run(const std::vector<Product>& products, const Worker& worker) const {
-    deal_panels(products, depth_ / 2, worker, [&](const Product& product, i64 first, i64 last, const char* next) {
-      if (product.rows == 1) first = stream(product, first, last);
-      for (i64 panel = first; panel < last; panel++) {
-        const char* codes = product.panels + panel * panel_bytes_;
-        multiply(product, panel, panel + 1 < last ? codes + panel_bytes_ : next ? next : codes);
-      }
-    });
+    deal_panels(
+        products, gate_ ? depth_ : depth_ / 2, worker,
+        [&](const Product& product, i64 first, i64 last, const char* next) { multiply(product, first, last, next); });
   }
 
  private:
-  // One row waits for memory, which a core reads fastest as several long streams. Returns the first panel left over.
-  i64 stream(const Product& product, i64 first, i64 last) const {
-    i64 length = std::max<i64>(std::min(last, product.columns / PANEL) - first, 0) / CODE_STREAMS;
-    for (i64 panel = first; panel < first + length; panel++) {
-      const char* codes = product.panels + panel * panel_bytes_;
-      CodeStrip strip{codes,          length * panel_bytes_,     panel * PANEL,
-                      length * PANEL, codes + STREAM_LEAD_BYTES, ceil_div(panel_bytes_, blocks_)};
-      multiply_codes<BITS, 1, CODE_STREAMS>(format_, blocks_, product.inputs, strip, product.outputs);
-    }
-    return first + length * CODE_STREAMS;
-  }
-
-  // All rows pass over one panel while the next is fetched. A weight's last panel may be wider than the output.
-  void multiply(const Product& product, i64 panel, const char* ahead) const {
-    i64 tiles = ceil_div(product.rows, INTEGER_ROWS), column = panel * PANEL;
-    bool whole = column + PANEL <= product.columns;
-    CodeStrip strip{product.panels + panel * panel_bytes_,  0, whole ? column : 0, 0, ahead,
-                    ceil_div(panel_bytes_, blocks_ * tiles)};
-    for (i64 row = 0, rows; tiles > 0; tiles--, row += rows, strip.ahead += strip.ahead_step * blocks_) {
-      rows = ceil_div(product.rows - row, tiles);
-      float buffer[INTEGER_ROWS][PANEL], *out[INTEGER_ROWS];
-      for (i64 r = 0; r < rows; r++) out[r] = whole ? product.outputs[row + r] : buffer[r];
-      tile(rows, product.inputs + row, strip, out);
-      for (i64 r = 0; r < rows && !whole; r++) {
-        std::copy_n(buffer[r], product.columns - column, product.outputs[row + r] + column);
+  void multiply(const Product& product, i64 first, i64 last, const char* next_weight) const {
+    const i64 bytes = format_.panel_bytes, pairs = gate_ ? last - first : ceil_div(last - first, 2);
+    const i64 apart = gate_ ? gate_->offset : pairs * bytes;
+    for (i64 panel = first; panel < first + pairs; panel++) {
+      const char* one = product.panels + panel * bytes;
+      const bool lone = !gate_ && panel + pairs == last;  // it is paired with itself
+      const char* other = lone ? one : one + apart;
+      read_factors(factors_, 0, format_, one, repeats_, kernels_.factor_unit);
+      read_factors(factors_, 1, format_, other, repeats_, kernels_.factor_unit);
+      CodePair pair{{one + format_.codes, other + format_.codes}, factors_, blocks_, format_.is_shifted()};
+      const i64 columns[2] = {panel * PANEL, (lone ? panel : panel + pairs) * PANEL};
+      PairSums sums[CODE_ROWS];
+      if (product.rows == 1) {
+        i64 lead = format_.codes + STREAM_LEAD_BYTES;
+        Ahead ahead{{one + lead, other + lead}, ceil_div(bytes, blocks_)};
+        kernels_.one_row(kernels_.decoder, pair, product.inputs, sums, ahead);
+        write(sums, product.outputs, 1, columns, product.columns);
+        continue;
+      }
+      // All rows pass over this pair while the next is fetched.
+      RowTiles tiles(product.rows, CODE_ROWS);
+      const char* next = panel + 1 < first + pairs ? one + bytes : next_weight ? next_weight : one;
+      i64 passes = tiles.count * PANEL_VECTORS + (kernels_.unpacked_block_bytes > 0);
+      Ahead ahead{{next, next + apart}, ceil_div(bytes, blocks_ * passes)};
+      if (kernels_.unpacked_block_bytes) {
+        kernels_.unpack(kernels_.decoder, pair, unpacked_, ahead);
+        pair.codes[0] = unpacked_, pair.codes[1] = unpacked_ + blocks_ * kernels_.unpacked_block_bytes;
+      }
+      for (i64 tile = 0; tile < tiles.count; tile++) {
+        kernels_.tile(tiles.rows(tile), pair, product.inputs + tiles.first(tile), sums, ahead);
+        write(sums, product.outputs + tiles.first(tile), tiles.rows(tile), columns, product.columns);
       }
     }
   }
 
-  template <int ROWS = INTEGER_ROWS>
-  void tile(i64 rows, const float* const* inputs, const CodeStrip& strip, float* const* out) const {
-    if constexpr (ROWS > 1) {
-      if (rows < ROWS) return tile<ROWS - 1>(rows, inputs, strip, out);
+  // A weight's last panel may be wider than the output.
+  INLINE void write(const PairSums* sums, float* const* out, i64 rows, const i64 (&columns)[2], i64 width) const {
+    if (gate_) {
+      return gate_->with_activation([&](auto function) {
+        for (i64 r = 0; r < rows; r++) {
+          UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            store(out[r] + columns[0] + v * LANES, function(sums[r][PANEL_VECTORS + v]) * sums[r][v]);
+          }
+        }
+      });
     }
-    multiply_codes<BITS, ROWS, 1>(format_, blocks_, inputs, strip, out);
+    UNROLL for (int v = 0; v < PAIR_VECTORS; v++) {
+      i64 column = columns[v / PANEL_VECTORS] + v % PANEL_VECTORS * LANES;
+      for (i64 r = 0; r < rows && column < width; r++) store_first(out[r] + column, sums[r][v], width - column);
+    }
   }
 
   const Format& format_;
-  i64 depth_, blocks_, panel_bytes_;
+  CodeKernels kernels_;
+  const Gate* gate_;
+  i64 depth_, blocks_, repeats_;
+  Factors* factors_;
+  char* unpacked_;
 };
 
 inline void run(const Quantized<Linear>& quantized, const Worker& worker) {
   const Linear& op = quantized.op;
-  with_bits(quantized.format.bits, [&](auto bits) {
-    CodeMultiplier<bits()> multiplier(quantized.format, op.depth);
-    float* rows = multiplier.rounded_rows(worker.count(op.rows), worker, [&](i64 row, auto* blocks) {
-      round_row(blocks, op.input[row], op.depth, quantized.format.order);
-    });
-    run_products(op, {rows, multiplier.row_floats()}, multiplier, worker);
-  });
+  CodeMultiplier multiplier(quantized.format, op.depth);
+  float* rows = multiplier.rounded_rows(worker.count(op.rows), worker,
+                                        [&](i64 row) { return std::pair(op.input[row], quantized.format.order); });
+  run_products(op, {rows, multiplier.row_floats()}, multiplier, worker);
 }
 
 inline void run(const Quantized<GroupedLinear>& quantized, const Worker& worker) {
   const GroupedLinear& op = quantized.op;
   const i32* orders = quantized.format.order;
   i64 each = op.input_step || orders ? op.choices : 1;  // rounded rows for a token
-  with_bits(quantized.format.bits, [&](auto bits) {
-    CodeMultiplier<bits()> multiplier(quantized.format, op.depth);
-    float* rows = multiplier.rounded_rows(worker.count(op.rows) * each, worker, [&](i64 i, auto* blocks) {
-      float id = op.ids[i / each][i % each];
-      const i32* order = orders && id >= 0 && id < op.groups ? orders + i64(id) * op.depth : nullptr;
-      round_row(blocks, op.input[i / each] + i % each * op.input_step, op.depth, order);
-    });
-    GroupedLinear rounded = op;
-    rounded.input = {rows, each * multiplier.row_floats()};
-    rounded.input_step = each > 1 ? multiplier.row_floats() : 0;
-    run_products(rounded, multiplier, worker);
+  CodeMultiplier multiplier(quantized.format, op.depth);
+  float* rows = multiplier.rounded_rows(worker.count(op.rows) * each, worker, [&](i64 i) {
+    float id = op.ids[i / each][i % each];
+    const i32* order = orders && id >= 0 && id < op.groups ? orders + i64(id) * op.depth : nullptr;
+    return std::pair(op.input[i / each] + i % each * op.input_step, order);
   });
+  GroupedLinear rounded = op;
+  rounded.input = {rows, each * multiplier.row_floats()};
+  rounded.input_step = each > 1 ? multiplier.row_floats() : 0;
+  run_products(rounded, multiplier, worker);
 }
 
 inline void run(const Quantized<Lookup>& quantized, const Worker& worker) {
@@ -142,18 +196,14 @@ inline void run(const Quantized<Lookup>& quantized, const Worker& worker) {
     float id = op.ids[i / op.ids_per_row][i % op.ids_per_row];
     float* out = op.out[i / op.ids_per_row] + i % op.ids_per_row * op.width;
     if (!(id >= 0 && id < op.entries)) return (void)std::fill_n(out, op.width, NAN);
-    i64 column = i64(id) % PANEL;
-    auto of_column = [&](const char* line) { return format.load_scales(line, column / LANES)[column % LANES]; };
-    const char* group = op.table + i64(id) / PANEL * format.panel_bytes(op.width);
-    for (i64 first = 0; first < op.width; first += format.group_size, group += format.group_bytes()) {
-      float scale = of_column(group), zero = format.has_zeros ? of_column(group + format.scale_bytes()) : 0;
-      const char* codes = group + format.header_bytes() + 4 * column;
-      for (i64 k = first, bit = 0; k < std::min(first + format.group_size, op.width); k++, bit += format.bits) {
-        u32 word = load<u32>(codes + bit / 32 * WORD_LINE) >> bit % 32;
-        int code = format.bits == 4 ? int(word & 15) - 8 : int8_t(word);
-        out[format.order ? format.order[k] : k] = (code - zero) * scale;
+    const char* panel = op.table + i64(id) / PANEL * format.panel_bytes;
+    i64 column = i64(id) % PANEL, lane = column % LANES, k = 0;
+    format.each_group(panel, column / LANES, [&](Scaling s) NOINLINE {
+      for (i64 end = std::min(k + format.group_size, op.width); k < end; k++) {
+        float weight = (format.value(panel, column, k) - s.zero[lane]) * s.scale[lane];
+        out[format.order ? format.order[k] : k] = format.has_offsets ? weight + s.offset[lane] : weight;
       }
-    }
+    });
   });
 }
 

@@ -1,18 +1,18 @@
-// Quantising a weight into panels. `quantize` in quantized.py is the reference.
+// Quantising a weight into panels. `quantize` in rounding.py is the reference.
 #pragma once
 
 #include "linear.h"
-#include "quantized_tile.h"
+#include "quantized_format.h"
 
 namespace regraft {
 
-// To one of `FORMATS` in quantized.py.
+// To one of `FORMATS` in format.py.
 struct Quantize {
   Format format;
   Pack pack;
 };
 
-// As `_GRIDS` in quantized.py.
+// As `_GRIDS` in rounding.py.
 struct Grid {
   float steps, shift;
 };
@@ -66,20 +66,19 @@ INLINE Fit fit_4_bits(const vec* values, i64 count) {
 }
 
 template <int BITS>
-void quantize_group(char* group, int vector, const vec* values, const Format& format) {
-  constexpr int PER_WORD = 32 / BITS;
+void quantize_group(char* panel, i64 group, int vector, const vec* values, const Format& format) {
   Fit fit = BITS == 4 ? fit_4_bits(values, format.group_size) : fit_8_bits(values, format.group_size);
-  store(group + 2 * LANES * vector, narrow<Dtype::bf16>(fit.scale));
-  if (BITS == 4) store(group + format.scale_bytes() + 2 * LANES * vector, narrow<Dtype::bf16>(fit.zero));
+  i64 place = 2 * (group * PANEL + vector * LANES), words = format.group_size * BITS / 32;
+  store(panel + format.scales + place, narrow<Dtype::bf16>(fit.scale));
+  if (BITS == 4) store(panel + format.zeros + place, narrow<Dtype::bf16>(fit.zero));
   vec inverse = reciprocal_or_zero(fit.scale);
-  for (i64 word = 0; word < format.group_size / PER_WORD; word++) {
+  for (i64 word = 0; word < words; word++) {
     uvec packed = {};
-    UNROLL for (int i = 0; i < PER_WORD; i++) {
-      uvec code =
-          (uvec) __builtin_convertvector(nearest_code<BITS>(values[word * PER_WORD + i] * inverse + fit.zero), ivec);
-      packed |= (BITS == 4 ? code + 8 : code & 255) << (BITS * i);
+    UNROLL for (int i = 0; i < 32 / BITS; i++) {
+      uvec code = (uvec) __builtin_convertvector(nearest_code<BITS>(*values++ * inverse + fit.zero), ivec);
+      packed |= ((code + (1 << (BITS - 1))) & ((1 << BITS) - 1)) << (i % 4 * 8 + i / 4 * 4);
     }
-    store(group + format.header_bytes() + word * WORD_LINE + 4 * LANES * vector, packed);
+    store(panel + format.codes + (group * words + word) * WORD_LINE + 4 * LANES * vector, packed);
   }
 }
 
@@ -106,14 +105,14 @@ inline void run(const Quantize& quantize, const Worker& worker) {
   vec* values = scratch.get<vec>(size * PANEL_VECTORS);
   for (i64 i = tasks * worker.index / worker.threads; i < tasks * (worker.index + 1) / worker.threads; i++) {
     i64 column = i % panels * PANEL, columns = std::min(PANEL, op.columns - column);
-    char* group = op.target + i * format.panel_bytes(op.depth);
-    for (i64 k = 0; k < op.depth; k += size, group += format.group_bytes()) {
+    char* panel = op.target + i * format.panel_bytes;
+    for (i64 k = 0; k < op.depth; k += size) {
       i64 offset = i / panels * op.group_stride + column * op.column_stride + k * op.depth_stride;
       with_dtype(op.dtype, [&](auto dtype) {
         read_group<dtype()>(values, size, op, offset, columns, std::min(size, op.depth - k));
       });
       for (int v = 0; v < PANEL_VECTORS; v++) {
-        (format.bits == 4 ? quantize_group<4> : quantize_group<8>)(group, v, values + v * size, format);
+        (format.bits == 4 ? quantize_group<4> : quantize_group<8>)(panel, k / size, v, values + v * size, format);
       }
     }
   }

@@ -1,0 +1,156 @@
+// Decoders turn a block of stored codes into the lanes of an arithmetic.
+//
+// `lanes(block, step, vector)` gives one step for one vector of a panel's columns, from the block's `LINES` lines.
+#pragma once
+
+#include "quantized_inputs.h"
+
+namespace regraft {
+
+INLINE uvec load_words(const char* block, int line, int vector) {
+  return load<uvec>(block + line * WORD_LINE + 4 * LANES * vector);
+}
+
+// The bits that one plane gives to the four codes of a quad, in their places.
+template <int WIDTH, int FIRST>
+INLINE uvec plane_of_quad(const char* block, int quad, int vector) {
+  uvec words = load_words(block, FIRST + quad * WIDTH / 8, vector);
+  int shift = quad * WIDTH % 8 - FIRST;
+  return (shift >= 0 ? words >> shift : words << -shift) & (((1u << WIDTH) - 1) << FIRST) * 0x01010101u;
+}
+
+// Codes that are lanes already: those that another decoder has unpacked, and 8-bit codes as bytes.
+template <typename A>
+struct Unpacked {
+  using Arithmetic = A;
+  static constexpr int LINES = A::STEPS;
+  INLINE ivec lanes(const char* block, int step, int vector) const { return (ivec)load_words(block, step, vector); }
+};
+
+template <int BITS>
+struct SmallIntegers {
+  using Arithmetic = Bytes;
+  static constexpr int LINES = BITS, LOW = BITS < 4 ? 2 : 4;
+
+  INLINE ivec lanes(const char* block, int step, int vector) const {
+    uvec codes = plane_of_quad<LOW, 0>(block, step, vector);
+    if constexpr (BITS > LOW) codes |= plane_of_quad<BITS - LOW, LOW>(block, step, vector);
+    return (ivec)codes;
+  }
+};
+
+struct WidenedBytes {
+  using Arithmetic = Shorts;
+  static constexpr int LINES = 8;
+
+  INLINE ivec lanes(const char* block, int step, int vector) const {
+    usvec words = (usvec)load_words(block, step / 2, vector);
+    return (ivec)(step % 2 ? words >> 8 : words & 255);
+  }
+};
+
+// A vector that repeats `entry(0)` to `entry(15)`.
+template <typename T, typename Entry>
+INLINE uvec repeated_table(Entry entry) {
+  T entries[4 * LANES / sizeof(T)];
+  for (size_t i = 0; i < sizeof(entries) / sizeof(T); i++) entries[i] = entry(i % 16);
+  return load<uvec>(entries);
+}
+
+INLINE uvec look_up_bytes(uvec table, uvec codes) {
+#if defined(__AVX512BW__)
+  return (uvec)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+#elif defined(__AVX2__) && REGRAFT_LANES == 8
+  return (uvec)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+#elif defined(__aarch64__)
+  return (uvec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+#else
+  u8 entries[4 * LANES], found[4 * LANES];
+  store(entries, table), store(found, codes);
+  for (u8& code : found) code = entries[code];
+  return load<uvec>(found);
+#endif
+}
+
+struct ByteTable {
+  using Arithmetic = Bytes;
+  static constexpr int LINES = 4;
+  uvec table;
+
+  explicit ByteTable(const Format& format)
+      : table(repeated_table<u8>([&](int i) { return format.table_integers[i] + format.table_reach; })) {}
+
+  INLINE ivec lanes(const char* block, int step, int vector) const {
+    return (ivec)look_up_bytes(table, plane_of_quad<4, 0>(block, step, vector));
+  }
+};
+
+struct ShortTable {
+  using Arithmetic = Shorts;
+  static constexpr int LINES = 4;
+#if defined(__AVX512BW__)
+  uvec table;
+
+  explicit ShortTable(const Format& format)
+      : table(repeated_table<u16>([&](int i) { return format.table_integers[i]; })) {}
+
+  INLINE ivec lanes(const char* block, int step, int vector) const {
+    uvec codes = load_words(block, step / 4, vector) >> (step % 2 * 8 + step / 2 % 2 * 4);
+    return (ivec)_mm512_permutexvar_epi16((__m512i)codes, (__m512i)table);  // a fifth bit finds the same entry
+  }
+#else
+  uvec low, high;
+
+  explicit ShortTable(const Format& format)
+      : low(repeated_table<u8>([&](int i) { return format.table_integers[i]; })),
+        high(repeated_table<u8>([&](int i) { return format.table_integers[i] >> 8; })) {}
+
+  INLINE ivec lanes(const char* block, int step, int vector) const {
+    uvec codes = plane_of_quad<4, 0>(block, step / 2, vector);
+    usvec lows = (usvec)look_up_bytes(low, codes), highs = (usvec)look_up_bytes(high, codes);
+    return (ivec)(step % 2 ? lows >> 8 | (highs & 0xff00) : (lows & 255) | highs << 8);
+  }
+#endif
+};
+
+template <Number N>
+struct Float8 {
+  using Arithmetic = Floats;
+  static constexpr int LINES = 8;
+
+  INLINE ivec lanes(const char* block, int step, int vector) const {
+    if constexpr (!BF16_PRODUCTS) return (ivec)load_float8<N>(block + step * PANEL + vector * LANES);
+    const char* pair = block + 2 * step * PANEL;
+    return (ivec)((uvec)load_float8<N>(pair) >> 16 | (uvec)load_float8<N>(pair + PANEL));
+  }
+};
+
+// Calls `body(decoder, span, lanes)`, with the span as a constant. Bytes are twice as fast as shorts, if they can be
+// had.
+template <typename Body>
+INLINE void with_decoder(const Format& format, Body body) {
+  auto with = [&](auto decoder, Lanes lanes) {
+    if constexpr (decltype(decoder)::LINES % 4 < 2) {  // the other widths come only in groups of 16
+      if (format.group_size % CODE_BLOCK == 0) return body(decoder, Constant<CODE_BLOCK>{}, lanes);
+    }
+    body(decoder, Constant<CODE_BLOCK / 2>{}, lanes);
+  };
+  if (format.code_type == Number::e4m3) return with(Float8<Number::e4m3>{}, {0, E4M3_UNIT});
+  if (format.code_type == Number::e5m2) return with(Float8<Number::e5m2>{}, {0, 1});
+  if (i32 reach = format.table_reach) {
+    if (reach <= (VNNI ? 127 : 16)) return with(ByteTable(format), {reach, float(format.table_unit)});
+    return with(ShortTable(format), {0, float(format.table_unit)});
+  }
+  Lanes integers{1 << (format.bits - 1), 1};
+  if (format.bits == 2) return with(SmallIntegers<2>{}, integers);
+  if (format.bits == 3) return with(SmallIntegers<3>{}, integers);
+  if (format.bits == 4) return with(SmallIntegers<4>{}, integers);
+  if (format.bits == 5) return with(SmallIntegers<5>{}, integers);
+  if (format.bits == 6) return with(SmallIntegers<6>{}, integers);
+  if constexpr (VNNI) {
+    if (format.coarse_inputs) return with(Unpacked<Bytes>{}, integers);
+  }
+  with(WidenedBytes{}, integers);
+}
+
+}  // namespace regraft
