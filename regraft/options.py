@@ -101,8 +101,6 @@ class EngineOptions:
             raise ValueError("expert_parallel deals experts out to the ranks of tensor_parallel; set that to 2 or more")
         if self.speculation is not None and self.pipeline_parallel > 1:
             raise ValueError("speculation does not work with pipeline_parallel; leave it out, or use tensor_parallel")
-        if self.speculation == "mtp" and self.tensor_parallel > 1:
-            raise ValueError("speculation='mtp' does not work with tensor_parallel; use 'ngram' or a Draft")
 
     @property
     def ranks(self) -> int:

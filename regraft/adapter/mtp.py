@@ -21,6 +21,7 @@ from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
 from regraft.adapter.rewrite.modules import Rewrite
 from regraft.adapter.rewrite.twin import override, twin
+from regraft.adapter.sharding.sharded_model import ShardedModel
 from regraft.cache.step import Step
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 from regraft.options import Mtp
@@ -108,7 +109,7 @@ def _paged(heads: MtpModel, depth: int, field: Field, main: PreparedModel) -> Pa
     head = twin(heads)
     head.__class__, head.depth, head.field = _Head, depth, field
     head.layers = nn.ModuleList(layer if at == depth else nn.Identity() for at, layer in enumerate(head.layers))
-    head.tie_with_main_model(main.unpaged)
+    head.tie_with_main_model(main.connected if isinstance(main, ShardedModel) else main.unpaged)
     paged = PagedModel(head, main.backend, main.dtype, main.vocabulary)
     for module in (paged.module, paged.wide_module):
         override(module, "previous_states", _from_step)

@@ -78,7 +78,7 @@ class Stepper:
         self.max_source_length = capacity.pages * capacity.page_size
         self.scheduler = Scheduler(CacheManager(capacity), limits, model.rope_scaling)
         with advice_on_memory(limits.tokens, limits.requests):
-            self._proposer = make_proposer(options, prepared, self.max_length, limits.requests)
+            self._proposer = make_proposer(options, prepared, capacity, limits.requests, self.max_length)
             self.executor = Executor(model, layout, capacity, limits, self.max_length, prepared.decoder_vocabulary)
         self._heads = self._proposer if isinstance(self._proposer, MtpProposer) else None
         ranks.require_same_replay(self.executor.replay(model.has_head) is not None)

@@ -60,7 +60,7 @@ def stock_heads(model):
     """A class names the layers after its last only for the published number of layers."""
     layers, config = model.config.num_hidden_layers, model.config
     after = {rf"model\.layers\.{layers + k}\." for k in range(config.num_mtp_layers)}
-    model._keys_to_ignore_on_load_unexpected = {*model._keys_to_ignore_on_load_unexpected, *after}
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *after}
     return MtpModel.from_pretrained(model).eval()
 
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.adapter.rewrite.quantizing import count_quantized
-from tests.adapter.packers import compressed, save_packed
+from tests.adapter.packers import compressed_floats, save_packed
 from tests.engine.harness import GREEDY, assert_idle, ids, outcome
 from tests.runtime.mtp_checkpoints import assert_stock_proposals, save_with_heads, stock_heads, watch_proposals
 from tests.zoo import tiny_model
@@ -84,12 +84,19 @@ def test_proposals_after_acceptance_and_preemption(tmp_path, monkeypatch):
     assert engine.stats.preemptions
     assert 0 < engine.stats.accepted_tokens < engine.stats.proposed_tokens
     seen = [(tokens, draft) for tokens, draft in seen if draft]  # one that waits for room is asked again
-    assert {len(tokens) for tokens, _ in seen} & {26, 27, 28}
+    assert len({tokens[0] for tokens, _ in seen if len(tokens) > 22}) == 2
     assert_stock_proposals(model, stock_heads(model), seen)
 
 
+def test_a_recurrent_model_reuses_a_prefix_that_ends_with_a_page(tmp_path):
+    """A head's last row in that page reads a token of the next."""
+    engine = regraft.wrap(save_with_heads(tmp_path, "qwen3_next", **HYBRID), speculation="mtp")
+    completions = engine.generate([ids(48) + ids(20, seed) for seed in range(3)], max_new_tokens=2, **GREEDY)
+    assert [each.cached_tokens for each in completions] == [0, 32, 32]
+
+
 def test_quantised_heads(tmp_path, monkeypatch):
-    model = save_with_heads(tmp_path, "glm4_moe", gain=0.005, **TWO_LAYERS)
+    model = save_with_heads(tmp_path, "glm4_moe", gain=0.001, **TWO_LAYERS)
     saved = load_file(tmp_path / "model.safetensors")
 
     def save(folder):
@@ -98,7 +105,7 @@ def test_quantised_heads(tmp_path, monkeypatch):
 
     monkeypatch.setattr(model, "save_pretrained", save)
     monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\."])
-    packed, plain = save_packed(model, tmp_path, compressed("pack-quantized", num_bits=4, group_size=32))
+    packed, plain = save_packed(model, tmp_path, compressed_floats("FP8_DYNAMIC", "float-quantized"))
     reference = AutoModelForCausalLM.from_pretrained(plain)
     stored = regraft.load(packed, speculation="mtp")
     held = dict(heads_of(stored)[0].model.module.named_parameters())
@@ -126,8 +133,6 @@ def test_heads_are_read_once_and_follow_the_models_weights(tmp_path, monkeypatch
 def test_heads_that_cannot_be_read_are_named(tmp_path):
     with pytest.raises(regraft.UnsupportedModelError, match="came from none"):
         regraft.wrap(tiny_model("llama"), speculation="mtp")
-    with pytest.raises(ValueError, match="does not work with tensor_parallel"):
-        regraft.wrap(tiny_model("llama"), speculation="mtp", tensor_parallel=2)
     model = save_with_heads(tmp_path, "glm4_moe", **TWO_LAYERS)
     tensors, projection = load_file(file := tmp_path / "model.safetensors"), "model.layers.2.eh_proj.weight"
     tensors = {key: tensor.clone() for key, tensor in tensors.items()}

@@ -8,14 +8,15 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.modeling_layers import MtpModel
 from transformers.utils import ContextManagers
 
 from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint
 from regraft.adapter.checkpoint.keys import Keys, listed
-from regraft.adapter.checkpoint.loading import _as_if_floats, _finish, _stream
-from regraft.adapter.checkpoint.model_classes import _on_meta
+from regraft.adapter.checkpoint.loading import finish, stream
+from regraft.adapter.checkpoint.model_classes import on_meta
 from regraft.adapter.checkpoint.quantized_loading import load_codes
 from regraft.adapter.checkpoint.schemes import scheme_beside, take_scheme
 from regraft.adapter.checkpoint.tensor_files import open_tensors
@@ -28,27 +29,40 @@ _ONE_FOR_EACH_HEAD = re.compile(r"\b(enorm|embed_norm|mtp_emb_norm|pre_fc_norm_e
 _OTHER_NAMES = {r"mtp_block\.final_layernorm\.": "post_norm.", r"pre_mlp_layernorm\.": "post_attention_layernorm."}
 
 
+class _HeadKeys(Keys):
+    """The heads' own conversions come first, and then those of the main model's layers."""
+
+    def __init__(self, heads: MtpModel, main: Any) -> None:
+        super().__init__(heads, converts=False)
+        self.transforms = heads.get_weight_conversions(main) + [WeightRenaming(*each) for each in _OTHER_NAMES.items()]
+        self._renamings = [each for each in self.transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in self.transforms if isinstance(each, WeightConverter)]
+        self.converter_of = {pattern: each for each in self._converters for pattern in each.source_patterns}
+
+
 def load_heads(checkpoint: Checkpoint, main: Any, device: torch.device) -> MtpModel:
     """The heads for the model `main`, in its dtype and without the `SHARED` modules. Nothing of `main` is touched."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        raise CheckpointError("They are not read from GGUF files.")
     stored = checkpoint.read_config()
     scheme = take_scheme(checkpoint.name, stored)
     readers = open_tensors(checkpoint.weight_files(stored))
     scheme = scheme or scheme_beside(checkpoint, readers)
-    empty = _on_meta(type(main), copy.deepcopy(main.config), main.dtype)
+    empty = on_meta(type(main), copy.deepcopy(main.config), main.dtype)
     readers = {key: readers[key] for key in _keys_of_heads(empty, readers)}
     if not (found := sum(bool(_ONE_FOR_EACH_HEAD.search(key)) for key in readers)):
         raise CheckpointError("It has none in a layout that transformers knows; save_pretrained leaves them out.")
 
     def misfits(choice: tuple[MtpModel, Keys]) -> tuple[int, int]:
-        keys, names = choice[1], _as_if_floats(readers, scheme)
-        filled = [keys.filled_by(name) for name in names]
+        keys = choice[1]  # a quantised matrix has other parts in the place of `weight`
+        filled = [keys.filled_by(key) or keys.filled_by(f"{key.rpartition('.')[0]}.weight") for key in readers]
         return len(keys.shapes.keys() - set().union(*filled)), filled.count(set())
 
     heads, keys = min(_candidates(empty, found), key=misfits)
     filled = load_codes(checkpoint.name, scheme, heads, keys, readers, device, None) if scheme else set()
-    info = _stream(checkpoint, heads, keys, readers, device, None, False)
+    info = stream(checkpoint, heads, keys, readers, device, None, False)
     info.missing_keys -= filled
-    _finish(checkpoint, heads, info, device)
+    finish(checkpoint, heads, info, device)
     layers = tuple(f"layers.{depth}." for depth in range(len(heads.layers)))
     if unused := [key for key in info.unexpected_keys if key.startswith(layers) and not _is_shared(key)]:
         raise CheckpointError(f"transformers' MtpModel has no place for their tensors {listed(unused)}.")
@@ -84,5 +98,4 @@ def _candidates(main: Any, found: int) -> Iterator[tuple[MtpModel, Keys]]:
         for name in SHARED:
             setattr(heads, name, None)
         heads.config.dtype = main.dtype
-        others = [WeightRenaming(*names) for names in _OTHER_NAMES.items()]
-        yield heads, Keys(heads, heads.get_weight_conversions(main) + others)
+        yield heads, _HeadKeys(heads, main)

@@ -5,20 +5,17 @@ its admission on, and the main model reuses no more of a prefix than they hold. 
 main model has chosen, so a rejection undoes nothing.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from regraft.adapter.mtp import paged_heads
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
-from regraft.cache.manager import CachedSequence, CacheManager
-from regraft.cache.sizing import free_memory, plan_capacity
+from regraft.cache.manager import CachedSequence, CacheManager, Capacity
 from regraft.cache.storage import Layout
-from regraft.options import EngineOptions, Mtp
 from regraft.runtime.executor import Executor
 from regraft.runtime.requests import GenerateRequest, Request
 from regraft.runtime.scheduler import Limits
@@ -26,10 +23,9 @@ from regraft.runtime.speculation.proposer import SPARE_ROWS, Proposer
 from regraft.runtime.step_inputs import StepInputs
 
 _MOST_WAITING = 16  # rows that a head leaves uncomputed while nobody asks it
-_SHARE_OF_MEMORY = 0.25  # of what is free, as the base of all heads' caches; the main model's has its share first
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class _Lane:
     """One request in one head."""
 
@@ -71,24 +67,23 @@ class _Head:
 class MtpProposer(Proposer):
     """Proposals from prediction heads. The state of a request is a lane in each."""
 
-    def __init__(self, choice: Mtp, main: PreparedModel, options: EngineOptions, max_length: int, requests: int) -> None:
+    def __init__(
+        self, models: list[PagedModel], main: PreparedModel, capacity: Capacity, requests: int, max_length: int
+    ) -> None:
+        """Each head gets as many pages as the main model's `capacity` has, so that it can follow every request."""
         super().__init__()
-        models = paged_heads(choice, main, options.quantization)
         self.longest, self._vocabulary = len(models), main.vocabulary
         self.cost += min(models[0].module.num_parameters() / main.parameters, 0.5)
-        self._block = math.gcd(options.page_size, _MOST_WAITING)  # so that no full page waits
+        self._block = math.gcd(capacity.page_size, _MOST_WAITING)  # so that no full page waits
         self._tokens = SPARE_ROWS * (_MOST_WAITING + self.longest + 1)  # in a step
         self._no_states = torch.empty(0, models[0].module.field.width, device=main.backend.device, dtype=torch.float32)
-        free, self._heads = int(free_memory(main.backend.device) * _SHARE_OF_MEMORY / len(models)), list[_Head]()
+        self._heads, limits = list[_Head](), Limits(self._tokens, SPARE_ROWS, requests)
         for model in models:
-            layout = Layout(model.specs, options.page_size, model.backend)
-            capacity, _ = plan_capacity(layout, None, requests, requests, max_length, free)
-            if options.cache_tokens:
-                pages = min(capacity.pages, -(-options.cache_tokens // options.page_size))
-                capacity = replace(capacity, pages=pages, idle_pages=pages)
-            limits = Limits(self._tokens, SPARE_ROWS, requests)
-            executor = Executor(model, layout, capacity, limits, max_length, main.vocabulary)
-            self._heads.append(_Head(model, CacheManager(capacity), executor, model is not models[-1]))
+            slots = 2 * requests + capacity.idle_slots if model.specs.states else 0
+            own = dataclasses.replace(capacity, groups=model.specs.groups, slots=slots)
+            layout = Layout(model.specs, capacity.page_size, model.backend)
+            executor = Executor(model, layout, own, limits, max_length, main.vocabulary)
+            self._heads.append(_Head(model, CacheManager(own), executor, has_next=model is not models[-1]))
 
     def reset(self, give_back_memory: bool) -> None:
         super().reset(give_back_memory)

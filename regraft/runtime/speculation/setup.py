@@ -2,8 +2,10 @@
 
 from typing import NoReturn
 
+from regraft.adapter.mtp import paged_heads
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
+from regraft.cache.manager import Capacity
 from regraft.errors import UnsupportedModelError
 from regraft.options import Draft, EngineOptions, Medusa, Mtp
 from regraft.runtime.speculation.draft import DraftProposer
@@ -20,7 +22,9 @@ def refuse_speculation(prepared: PreparedModel) -> NoReturn:
     raise UnsupportedModelError(f"Speculation needs a paged language model, and here {cause}. Leave it out.")
 
 
-def make_proposer(options: EngineOptions, prepared: PreparedModel, max_length: int, requests: int) -> Proposer | None:
+def make_proposer(
+    options: EngineOptions, prepared: PreparedModel, capacity: Capacity, requests: int, max_length: int
+) -> Proposer | None:
     if (choice := options.speculation) is None:
         return None
     model = prepared.model
@@ -33,5 +37,7 @@ def make_proposer(options: EngineOptions, prepared: PreparedModel, max_length: i
     if isinstance(choice, Medusa):
         return MedusaProposer(choice, prepared, model.append_head_input())
     if isinstance(choice, Mtp):
-        return MtpProposer(choice, prepared, options, max_length, requests)
+        return MtpProposer(
+            paged_heads(choice, prepared, options.quantization), prepared, capacity, requests, max_length
+        )
     return NgramProposer()
