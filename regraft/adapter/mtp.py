@@ -67,6 +67,11 @@ def _from_step(original: Callable) -> Callable:
     return previous_states
 
 
+def _only_states(original: Callable) -> Callable:
+    """A layer may return more, such as the keys that it chose, for the next one."""
+    return lambda *args, **kwargs: out[0] if isinstance(out := original(*args, **kwargs), tuple) else out
+
+
 def _read(choice: Mtp, main: PreparedModel, quantization: str | None) -> MtpModel:
     model = main.unpaged
     if not (name := choice.checkpoint.name if choice.checkpoint else model.config.name_or_path):
@@ -109,7 +114,13 @@ def _paged(heads: MtpModel, depth: int, field: Field, main: PreparedModel) -> Pa
     head = twin(heads)
     head.__class__, head.depth, head.field = _Head, depth, field
     head.layers = nn.ModuleList(layer if at == depth else nn.Identity() for at, layer in enumerate(head.layers))
-    head.tie_with_main_model(main.connected if isinstance(main, ShardedModel) else main.unpaged)
+    override(head.get_decoder().mtp_block, "forward", _only_states)
+    # As `tie_with_main_model` does, but with no copy of the embedding's table.
+    model = main.connected if isinstance(main, ShardedModel) else main.unpaged
+    head.embed_tokens, head.shared_head = twin(model.get_input_embeddings()), model.get_output_embeddings()
+    head.rotary_emb = getattr(model.get_decoder(), "rotary_emb", None)
+    if hasattr(head.embed_tokens, "embed_norm"):
+        head.embed_tokens.embed_norm = nn.Identity()
     paged = PagedModel(head, main.backend, main.dtype, main.vocabulary)
     for module in (paged.module, paged.wide_module):
         override(module, "previous_states", _from_step)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from regraft.cache.manager import CacheManager
+from regraft.cache.manager import CachedSequence, CacheManager
 from regraft.layers.rotary import RopeScaling
 from regraft.runtime.requests import GenerateRequest, Request
 
@@ -56,6 +56,12 @@ def _is_decoding(request: Request) -> bool:
     return isinstance(request, GenerateRequest) and sequence.prompt_length <= sequence.computed == request.first_wanted
 
 
+def save_state_earlier(cache: CacheManager, sequence: CachedSequence, shared_pages: int) -> None:
+    """Has a recurrent state saved a page before the prompts part too, for when reuse must end there."""
+    if cache.capacity.slots and shared_pages > 1:
+        cache.announce(replace(sequence, reusable=min((shared_pages - 1) * cache.page_size, len(sequence.tokens))))
+
+
 class Scheduler:
     """The queue of requests, and all policy: who is admitted, who advances, who is preempted and when to run ahead."""
 
@@ -74,11 +80,9 @@ class Scheduler:
 
     def add(self, request: Request, first: bool = False) -> None:
         self._salt(request)
-        self.cache.announce(sequence := request.sequence)
-        if self.before_admission and self.cache.capacity.slots and sequence.shared_pages > 1:
-            # Reuse may have to end a page early, where it would find no saved state.
-            earlier = (sequence.shared_pages - 1) * self.cache.page_size
-            self.cache.announce(replace(sequence, reusable=earlier))
+        self.cache.announce(request.sequence)
+        if self.before_admission:
+            save_state_earlier(self.cache, request.sequence, request.sequence.shared_pages)
         self.waiting.insert(0 if first else len(self.waiting), request)
 
     def fork(self, parent: Request, child: Request) -> list[tuple[int, int, int]]:

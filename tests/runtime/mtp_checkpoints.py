@@ -38,7 +38,9 @@ def save_with_heads(folder, model_type, heads=1, gain=None, like=-1, **overrides
     model.save_pretrained(folder)
     tensors, layers = load_file(folder / "model.safetensors"), model.config.num_hidden_layers
     donor = {key: x for key, x in tensors.items() if f".layers.{like % layers}." in key}
-    final_norm = next(x for key, x in tensors.items() if re.fullmatch(r"model\.(language_model\.)?\w*norm\.weight", key))
+    final_norm = next(
+        x for key, x in tensors.items() if re.fullmatch(r"model\.(language_model\.)?\w*norm\.weight", key)
+    )
     prefix, projection, *norms = LAYOUTS.get(model_type, _AFTER_THE_LAST)
     for k in range(heads):
         layer = prefix.format(k=k, after=layers + k)

@@ -18,7 +18,7 @@ from regraft.cache.manager import CachedSequence, CacheManager, Capacity
 from regraft.cache.storage import Layout
 from regraft.runtime.executor import Executor
 from regraft.runtime.requests import GenerateRequest, Request
-from regraft.runtime.scheduler import Limits
+from regraft.runtime.scheduler import Limits, save_state_earlier
 from regraft.runtime.speculation.proposer import SPARE_ROWS, Proposer
 from regraft.runtime.step_inputs import StepInputs
 
@@ -116,8 +116,10 @@ class MtpProposer(Proposer):
         lanes = self._lanes(request)
         # What one head does not have must be computed by all before it.
         for head, lane in zip(self._heads[::-1], lanes[::-1], strict=True):
-            lane.sequence.reusable = min(reusable, len(lane.sequence.tokens))
+            lane.sequence.reusable = len(lane.sequence.tokens)
             head.cache.announce(lane.sequence)
+            save_state_earlier(head.cache, lane.sequence, request.sequence.shared_pages)
+            lane.sequence.reusable = min(reusable, len(lane.sequence.tokens))
             if not head.cache.admit(lane.sequence, ()):
                 return self._forget(lanes)
             reusable = lane.sequence.computed
@@ -129,11 +131,11 @@ class MtpProposer(Proposer):
         for request in followed:
             first, (start, rows) = self.state[request][0], states[request]
             first.states = first.states_with(start, rows[: request.first_wanted - start])  # not a wrong token's
-            # Before any head commits a row that reads the token at which the samples part.
-            for follower in request.followers if request.generation.token_ids else ():
-                self._fork(request, follower)
         for depth in range(len(self._heads)):
             self._catch_up(depth, followed)
+        for leader in (each for each in followed if each in self.state and each.generation.token_ids):
+            for follower in leader.followers:
+                self._fork(leader, follower)
 
     def _fork(self, leader: GenerateRequest, follower: GenerateRequest) -> None:
         lanes = self._lanes(follower)
@@ -151,7 +153,7 @@ class MtpProposer(Proposer):
         return lane
 
     def _catch_up(self, depth: int, requests: list[GenerateRequest]) -> None:
-        """Computes whole blocks of rows. The last row is left, since a proposal needs its logits."""
+        """Computes whole blocks of rows, but not the newest token's, which proposals need and forks differ in."""
         head = self._heads[depth]
         while True:
             parts, budget = list[_Part](), self._tokens
