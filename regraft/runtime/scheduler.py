@@ -1,11 +1,11 @@
 """Decides how far each request advances in a step. There is no prefill phase and no decode phase."""
 
 from collections import deque
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from regraft.cache.manager import CacheManager
+from regraft.cache.manager import CachedSequence, CacheManager
 from regraft.layers.rotary import RopeScaling
 from regraft.runtime.requests import GenerateRequest, Request
 
@@ -56,12 +56,19 @@ def _is_decoding(request: Request) -> bool:
     return isinstance(request, GenerateRequest) and sequence.prompt_length <= sequence.computed == request.first_wanted
 
 
+def save_state_earlier(cache: CacheManager, sequence: CachedSequence, shared_pages: int) -> None:
+    """Has a recurrent state saved a page before the prompts part too, for when reuse must end there."""
+    if cache.capacity.slots and shared_pages > 1:
+        cache.announce(replace(sequence, reusable=min((shared_pages - 1) * cache.page_size, len(sequence.tokens))))
+
+
 class Scheduler:
     """The queue of requests, and all policy: who is admitted, who advances, who is preempted and when to run ahead."""
 
     def __init__(self, cache: CacheManager, limits: Limits, rope_scaling: RopeScaling) -> None:
         self.cache, self.limits, self._rope_scaling = cache, limits, rope_scaling
         self.preemptions = 0
+        self.before_admission: Callable[[Request], None] | None = None  # it may lower the sequence's `reusable`
         self.reset(share_prefixes=True)
 
     def reset(self, share_prefixes: bool) -> None:
@@ -74,6 +81,8 @@ class Scheduler:
     def add(self, request: Request, first: bool = False) -> None:
         self._salt(request)
         self.cache.announce(request.sequence)
+        if self.before_admission:
+            save_state_earlier(self.cache, request.sequence, request.sequence.shared_pages)
         self.waiting.insert(0 if first else len(self.waiting), request)
 
     def fork(self, parent: Request, child: Request) -> list[tuple[int, int, int]]:
@@ -218,6 +227,8 @@ class Scheduler:
             return None
         if request.sequence.shared_pages and any(self.cache.will_provide(other, request.sequence) for other in others):
             return None
+        if self.before_admission:
+            self.before_admission(request)
         if not self.cache.admit(request.sequence, others):
             return None
         if request.cached_tokens is None:
