@@ -45,9 +45,9 @@ CASES = {
     "qwen2": NO_WINDOW | YARN,
     "qwen3": NO_WINDOW | {"head_dim": 32},
     "qwen2_moe": NO_WINDOW | {"mlp_only_layers": []},
-    "qwen3_moe --fuse-gate-up-exps": {"use_sliding_window": False, "mlp_only_layers": [], "norm_topk_prob": True},
+    "qwen3_moe": {"use_sliding_window": False, "mlp_only_layers": [], "norm_topk_prob": True},
     "qwen3_5_text --no-mtp": QWEN35,
-    "qwen3_5_moe_text --no-mtp": QWEN35 | {"linear_value_head_dim": 16},
+    "qwen3_5_moe_text --no-mtp --fuse-gate-up-exps": QWEN35 | {"linear_value_head_dim": 16},
     "gemma": {"head_dim": 32},
     "gemma2": {"query_pre_attn_scalar": 16},
     "gemma3_text": {
@@ -75,7 +75,7 @@ CASES = {
     "nemotron": {},
 }  # fmt: skip
 QUANTIZED = ["llama --fuse-qkv", "granitemoe", "gpt_oss", "gpt2", "bloom", "mamba", "gemma4_text"]
-QUANTIZED += ["qwen3_5_text --no-mtp", "qwen3_5_moe_text --no-mtp"]
+QUANTIZED += ["qwen3_5_text --no-mtp", "qwen3_5_moe_text --no-mtp --fuse-gate-up-exps"]
 
 
 @functools.cache

@@ -19,14 +19,14 @@ from regraft.errors import CheckpointError, UnsupportedModelError
 
 Fields = dict[str, Any]
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_OPTIONAL = re.compile(r"rope|vocab_size|head_count_kv|key_length|sliding_window|gating_func")
 _RMS_EPSILON = "attention.layer_norm_rms_epsilon"
 
 
 def _renamed(s: Settings, table: str, model_type: str | None = None) -> Fields:
-    """The fields of one of transformers' tables, but for those of rope. A missing key would leave a class's default."""
-    optional = ("rope.", "vocab_size", "attention.head_count_kv", "attention.key_length", "attention.sliding_window")
-    names = {key: name for key, name in GGUF_CONFIG_MAPPING[table].items() if name and not key.startswith(optional)}
-    fields = {name: s[key] for key, name in names.items() if key != "sliding_window"}
+    """The fields of one of transformers' tables that a file must have, lest a class's default take their place."""
+    names = {key: name for key, name in GGUF_CONFIG_MAPPING[table].items() if name and not _OPTIONAL.search(key)}
+    fields = {name: s[key] for key, name in names.items()}
     return {"model_type": model_type or table, **GGUF_CONFIG_DEFAULTS_MAPPING.get(table, {}), **fields}
 
 

@@ -62,7 +62,7 @@ def load_gguf(
         info = stream(checkpoint, model, Keys(model, False), readers, device, shard, for_packing and not shard)
         finish(checkpoint, model, info, device)
     compat.weight_conversions.set(model, None)  # so that save_pretrained writes the usual names
-    setattr(model, DEQUANTIZED, dict(tensors.dequantized))
+    setattr(model, DEQUANTIZED, dict(collections.Counter(tensors.dequantized.values())))
     if shard:
         shard.shrink(model, device)
         shard.note_checkpoint(paths)

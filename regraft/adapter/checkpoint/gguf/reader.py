@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import numpy
 import torch
 from torch import Tensor
 
 from regraft.adapter.checkpoint.gguf.files import MAGIC
+from regraft.adapter.checkpoint.gguf.library import constants, quants
 from regraft.adapter.checkpoint.stored import Block, StoredTensor
 from regraft.adapter.checkpoint.tensor_files import OpenFile, open_files
 from regraft.errors import CheckpointError, UnsupportedModelError
@@ -43,7 +43,7 @@ class GgufTensor(NamedTuple):
     def layout(self) -> Tensor:
         if self.type in FLOATS:
             return torch.empty(self.shape, dtype=FLOATS[self.type], device="meta")
-        shape = gguf.quant_shape_to_byte_shape(self.shape, gguf.GGMLQuantizationType[self.type])
+        shape = quants.quant_shape_to_byte_shape(self.shape, constants.GGMLQuantizationType[self.type])
         return torch.empty(shape, dtype=torch.uint8, device="meta")
 
 
@@ -78,7 +78,7 @@ def _unsupported(path: Path, what: str) -> UnsupportedModelError:
 @functools.cache
 def _can_dequantize(kind: Any) -> bool:
     try:
-        gguf.dequantize(numpy.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), numpy.uint8), kind)
+        quants.dequantize(numpy.zeros((1, constants.GGML_QUANT_SIZES[kind][1]), numpy.uint8), kind)
     except NotImplementedError:
         return False
     return True
@@ -98,7 +98,7 @@ class _Header:
         tensor_count, key_count = self._numbers("Q", 2)
         metadata = self._table(key_count, lambda key: self._value(self._number("I")))
         tensors = self._table(tensor_count, self._tensor)
-        alignment, size = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT), self._file.status.st_size
+        alignment, size = metadata.get("general.alignment", constants.GGUF_DEFAULT_ALIGNMENT), self._file.status.st_size
         start = end = reached = math.ceil((size - self._left) / alignment) * alignment
         for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
             if start + tensor.offset != reached:
@@ -121,7 +121,7 @@ class _Header:
         if not 0 < (dimensions := self._number("I")) <= _MOST_DIMENSIONS:
             raise ValueError(f"{name} has {dimensions} dimensions")
         shape, number, offset = self._numbers("Q", dimensions)[::-1], self._number("I"), self._number("Q")
-        kind = gguf.GGMLQuantizationType(number) if number in gguf.GGML_QUANT_SIZES else None
+        kind = constants.GGMLQuantizationType(number) if number in constants.GGML_QUANT_SIZES else None
         if kind is None or not (kind.name in FLOATS or _can_dequantize(kind)):
             raise _unsupported(self._file.path, f"{name} in the type {number if kind is None else kind.name}")
         return GgufTensor(kind.name, shape, self._file, offset)

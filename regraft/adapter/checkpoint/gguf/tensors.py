@@ -3,16 +3,15 @@
 A row is whole blocks, so rows are joined and reordered as bytes, before anything is decoded.
 """
 
-import collections
 import contextlib
 import re
 from typing import Any
 
-import gguf
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from regraft.adapter.checkpoint.gguf.library import constants, quants, tensor_mapping
 from regraft.adapter.checkpoint.gguf.reader import FLOATS, GgufFile
 from regraft.adapter.checkpoint.stored import part_of, values_of
 from regraft.errors import CheckpointError
@@ -35,9 +34,20 @@ _NAMES = {
     r"e_score_correction_bias": "exp_probs_b.bias",
     r"dt_bias": "ssm_dt.bias",
 }
+# Tensors that a converter may make of several, row after row.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 _PAIRED_ROPE = ("llama", "granite", "granitemoe")  # queries and keys have the halves of each head interleaved
 _NORMS_PLUS_ONE = ("gemma", "gemma2", "gemma3", "nemotron", "qwen35", "qwen35moe")
 _TILED_VALUE_HEADS = ("qwen35", "qwen35moe")
+
+
+def _kind(name: str) -> str:
+    """Such as "attn_q", for a tensor of a layer."""
+    return name.split(".")[2] if name.startswith("blk.") else ""
 
 
 def _regrouped(rows: Tensor, *sizes: int) -> Tensor:
@@ -50,16 +60,16 @@ class Tensors:
 
     Attributes:
         sources: The file's tensors that each of the model's is made of. One that the file lacks is in `missing`.
-        dequantized: How many tensors of each quantised type have been read as floats.
+        dequantized: The type of each quantised tensor that has been read as floats.
     """
 
     def __init__(self, file: GgufFile, model: Any, device: torch.device, keep_codes: bool) -> None:
         self._file, self._model, self._config = file, model, model.config
         self._backend, self._keep_codes = ReferenceBackend(device), keep_codes
         self._architecture = file.metadata["general.architecture"]
-        self.dequantized = collections.Counter[str]()
-        kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
-        self._map = gguf.get_tensor_name_map(kind, model.config.num_hidden_layers)
+        self.dequantized: dict[str, str] = {}
+        kind = next(kind for kind, name in constants.MODEL_ARCH_NAMES.items() if name == self._architecture)
+        self._map = tensor_mapping.get_tensor_name_map(kind, model.config.num_hidden_layers)
         tied = model.all_tied_weights_keys
         self._empty = {name: each for name, each in model.state_dict().items() if name not in tied}
         self._names = {name: self._name_in_file(name) for name in self._empty}
@@ -79,7 +89,8 @@ class Tensors:
     def _parts(self, name: str) -> list[str]:
         """The tensor itself, its two halves, or the one that it has been fused into."""
         halves = [name.replace("_gate_up_", f"_{half}_") for half in ("gate", "up")]
-        choices = [name], halves, [re.sub(r"\.attn_[qkv]\.", ".attn_qkv.", name)]
+        fused = ([name.replace(_kind(name), whole)] for whole, parts in _FUSED.items() if _kind(name) in parts)
+        choices = [name], halves, *fused
         return next((parts for parts in choices if all(part in self._file.tensors for part in parts)), [])
 
     def read(self, name: str) -> Tensor:
@@ -101,7 +112,7 @@ class Tensors:
             with contextlib.suppress(ValueError):  # the heads are not whole blocks
                 codes = codes if inputs is None else codes.take_inputs(self._runs(inputs))
                 return PackedTensor(codes, self._backend, like, transposed)
-            self.dequantized.update(types)
+            self.dequantized[own] = types[0]
             tensor = codes.dequantized()[0].cpu()
         tensor = tensor if inputs is None else tensor[:, inputs]
         if self._architecture in _NORMS_PLUS_ONE and own.endswith("norm.weight") and ".ssm_norm." not in own:
@@ -117,7 +128,8 @@ class Tensors:
         axis, wanted = int(experts is not None), list(shape)
         is_fused = len(parts) == 1 and parts[0] != own
         if is_fused:
-            heights = [self._height(re.sub(r"attn_[qkv]\.", f"attn_{each}.", own)) for each in "qkv"]
+            members = _FUSED[_kind(parts[0])]
+            heights = [self._height(own.replace(_kind(own), each)) for each in members]
             wanted[0] = sum(heights)
         elif len(parts) == 2:
             wanted[axis] //= 2
@@ -129,7 +141,7 @@ class Tensors:
                 )
         tensors = [self._file.tensors[part].stored() if as_blocks else self._floats(part) for part in parts]
         if is_fused:
-            start = sum(heights[: "qkv".index(own.split(".")[2][-1])])
+            start = sum(heights[: members.index(_kind(own))])
             return part_of(tensors[0], 0, start, start + shape[0])
         if len(parts) == 1:
             return tensors[0]
@@ -144,13 +156,13 @@ class Tensors:
         tensor = self._file.tensors[name]
         if tensor.type in FLOATS:
             return tensor.stored()
-        self.dequantized[tensor.type] += 1
+        self.dequantized[name] = tensor.type
         # A vector may yet have 1 taken from it.
         dtype = self._config.dtype if len(tensor.shape) > 1 else torch.float32
         blocks, out = values_of(tensor.stored()).detach(), torch.empty(tensor.shape, dtype=dtype, device="cpu")
-        height, kind = max(_CHUNK // tensor.shape[-1], 1), gguf.GGMLQuantizationType[tensor.type]
+        height, kind = max(_CHUNK // tensor.shape[-1], 1), constants.GGMLQuantizationType[tensor.type]
         for rows, into in zip(*(each.view(-1, each.shape[-1]).split(height) for each in (blocks, out)), strict=True):
-            into.copy_(self._finite(name, torch.from_numpy(gguf.dequantize(rows.numpy(), kind))))
+            into.copy_(self._finite(name, torch.from_numpy(quants.dequantize(rows.numpy(), kind))))
         return out
 
     def _codes(self, name: str, blocks: Tensor, type_name: str) -> Codes:
@@ -168,18 +180,18 @@ class Tensors:
 
     def _row_order(self, name: str, count: int) -> Tensor | None:
         """Which of the file's rows each of the model's is, if the converter has moved them."""
-        config, kind, rows = self._config, name.split(".")[2:3], torch.arange(count, device="cpu")
-        if self._architecture in _PAIRED_ROPE and kind in (["attn_q"], ["attn_k"]):
+        config, kind, rows = self._config, _kind(name), torch.arange(count, device="cpu")
+        if self._architecture in _PAIRED_ROPE and kind in ("attn_q", "attn_k"):
             return _regrouped(rows, -1, config.head_dim // 2, 2, 1)
-        if self._architecture in ("bloom", "falcon") and kind == ["attn_qkv"]:  # all queries, all keys, all values
+        if self._architecture in ("bloom", "falcon") and kind == "attn_qkv":  # all queries, all keys, all values
             heads = config.num_attention_heads
             groups, size = getattr(config, "num_kv_heads", heads), config.hidden_size // heads
             parts = rows.split([heads * size, groups * size, groups * size])
             return torch.cat([part.view(groups, -1) for part in parts], 1).flatten()
-        if self._has_value_heads and kind in (["attn_qkv"], ["ssm_conv1d"]):
+        if self._has_value_heads and kind in ("attn_qkv", "ssm_conv1d"):
             keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim
             return torch.cat([rows[:keys], keys + self._value_heads(count - keys)])
-        if self._has_value_heads and kind in (["attn_gate"], ["ssm_a"], ["ssm_dt"], ["ssm_alpha"], ["ssm_beta"]):
+        if self._has_value_heads and kind in ("attn_gate", "ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"):
             return self._value_heads(count)
         return None
 
