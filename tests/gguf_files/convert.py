@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter on each list of arguments in a JSON list. A process of its own, since it needs its own `gguf`.
+"""Runs llama.cpp's converter on each list of arguments, in a process of its own, since it brings its own `gguf`.
 
     python convert.py SOURCE JOBS
 

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 import regraft
 from regraft.adapter.checkpoint.gguf.config import ARCHITECTURES
+from regraft.adapter.checkpoint.gguf.files import open_checkpoint
+from regraft.adapter.checkpoint.gguf.reader import GgufFile
 from tests.gguf_files.writing import LLAMA_CPP, load, logprobs, needs_llama_cpp
 from tests.zoo import FULL, SLIDING, VOCAB, tiny_config, tiny_model
 
@@ -73,6 +75,8 @@ CASES = {
     "stablelm": {"use_qkv_bias": True},
     "starcoder2": {"sliding_window": None},
     "nemotron": {},
+    "t5": {"num_decoder_layers": 3},
+    "umt5": {"tie_word_embeddings": False},
 }  # fmt: skip
 QUANTIZED = ["llama --fuse-qkv", "granitemoe", "gpt_oss", "gpt2", "bloom", "mamba", "gemma4_text"]
 QUANTIZED += ["qwen3_5_text --no-mtp", "qwen3_5_moe_text --no-mtp --fuse-gate-up-exps"]
@@ -80,12 +84,16 @@ QUANTIZED += ["qwen3_5_text --no-mtp", "qwen3_5_moe_text --no-mtp --fuse-gate-up
 
 @functools.cache
 def original(case):
-    model_type, overrides = case.split()[0], {"num_hidden_layers": 2} | CASES[case]
-    if model_type == "gpt2" or model_type == "bloom":
-        overrides["n_layer"] = overrides.pop("num_hidden_layers")
-    elif kinds := getattr(tiny_config(model_type), "layer_types", None):
-        overrides = {"layer_types": kinds[: overrides["num_hidden_layers"]]} | overrides if "mamba" not in case else overrides
-    return tiny_model(model_type, **overrides)
+    model_type, layers = case.split()[0], CASES[case].get("num_hidden_layers", 2)
+    if "t5" in model_type:
+        torch.manual_seed(0)
+        sizes = {"vocab_size": VOCAB, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 2}
+        config = AutoConfig.for_model(model_type, **sizes, decoder_start_token_id=0, **CASES[case])
+        return AutoModelForSeq2SeqLM.from_config(config).eval()
+    fewer = {"n_layer" if model_type in ("gpt2", "bloom") else "num_hidden_layers": layers}
+    if kinds := vars(tiny_config(model_type)).get("layer_types"):
+        fewer["layer_types"] = kinds[:layers]
+    return tiny_model(model_type, **fewer | CASES[case])
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +117,7 @@ def test_every_architecture_comes_back(converted, subtests):
         with subtests.test(case):
             model, _ = load(converted(case))
             torch.testing.assert_close(logprobs(model, PROMPT), logprobs(original(case), PROMPT), atol=2e-4, rtol=0)
-            seen.add(gguf.GGUFReader(min(converted(case).parent.glob("f32*"))).fields["general.architecture"].contents())
+            seen.add(GgufFile(open_checkpoint(converted(case)).paths()).metadata["general.architecture"])
     assert seen == set(ARCHITECTURES)
     assert load(converted("llama 3"))[0].config.rope_parameters == original("llama 3").config.rope_parameters
     for case in QUANTIZED:

@@ -115,6 +115,17 @@ def test_a_quantised_checkpoint_is_sliced_as_codes(two, tmp_path, model_type, bi
         assert held < 0.4 * weight_bytes(model)
 
 
+@pytest.mark.parametrize("options", [TENSOR, STAGES])
+def test_a_gguf_file_is_sliced_as_codes(two, tmp_path, options):
+    from tests.gguf_files.writing import load, tensors_of, write
+
+    layer = tensors_of(["Q4_K", "Q4_K", "Q6_K", "Q5_0", "IQ3_S"])
+    tensors = layer | {name.replace("blk.0", "blk.1"): tensor for name, tensor in layer.items()}
+    path = write(tmp_path / "model.gguf", tensors, {"llama.block_count": 2})
+    for completion, _, _ in two(loaded, path, dtype="float32", **options):
+        assert deviation(load(path, keep_codes=False)[0], PROMPT, completion) < 0.1
+
+
 def quantized(**options):
     model = tiny_model("granitemoe", intermediate_size=128, num_hidden_layers=2)
     with regraft.wrap(model, quantization="int4", backend="torch", **options) as engine:

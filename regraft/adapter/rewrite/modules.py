@@ -190,8 +190,6 @@ class Rewrite:
             if packed and module.max_norm is None:
                 parameters_of(module)["weight"] = stand_in(packed, self._backend, module.weight)
             return None
-        if not packed and quantized_in(module.weight):
-            packed = self._pack(module, "weight", False)
         if not packed:
             leave_files(module)
         style, table = self._style(name), packed or Weight.plain(module.weight.contiguous())
@@ -204,8 +202,8 @@ class Rewrite:
         return replacement.eval()
 
     def _must_own(self, table: Any) -> bool:
-        """A recording on the CPU holds a table's address, and `share_memory` frees the memory of any tensor."""
-        return self._backend.name == "cpu" and _holds_floats(table) and table.ndim == 2
+        """Codes need the backend's layout. A CPU recording holds a table's address, and `share_memory` frees any."""
+        return bool(quantized_in(table)) or (self._backend.name == "cpu" and _holds_floats(table) and table.ndim == 2)
 
     def _experts(self, module: Any, name: Any) -> None:
         if "grouped" in vars(module):

@@ -264,6 +264,17 @@ def _mamba(s: Settings) -> Fields:
     return fields | {"expand": fields.pop("intermediate_size") // fields["hidden_size"]}
 
 
+def _t5(s: Settings) -> Fields:
+    s.expect(_RMS_EPSILON, s["attention.layer_norm_epsilon"])
+    is_gated, is_umt5 = s.has("ffn_gate.weight"), "enc.blk.1.attn_rel_b.weight" in s.file.tensors
+    return _renamed(s, "umt5" if is_umt5 else "t5") | {
+        "d_kv": _head_dim(s),
+        "num_decoder_layers": s.get("decoder_block_count", s["block_count"]),
+        "feed_forward_proj": "gated-gelu" if is_gated else "relu",
+        "tie_word_embeddings": not is_gated,  # to transformers, whether the decoder's output is scaled
+    }
+
+
 ARCHITECTURES: dict[str, Callable[[Settings], Fields]] = {
     "bloom": _bloom,
     "falcon": _falcon,
@@ -289,6 +300,7 @@ ARCHITECTURES: dict[str, Callable[[Settings], Fields]] = {
     "qwen3moe": lambda s: _qwen3(s, "qwen3_moe") | {"moe_intermediate_size": _expert_width(s)},
     "stablelm": _stablelm,
     "starcoder2": _starcoder2,
+    "t5": _t5,
 }
 
 
@@ -311,7 +323,7 @@ def read_config(file: GgufFile) -> PreTrainedConfig:
     s.expect("attention.causal", True)
     s.expect("pooling_type", 0, 1, 2, 3)  # for `embed`, which takes its pooling from the caller
     s.require_all_read()
-    fields |= {"vocab_size": table.shape[0], "tie_word_embeddings": "output.weight" not in file.tensors}
+    fields = {"tie_word_embeddings": "output.weight" not in file.tensors, **fields, "vocab_size": table.shape[0]}
     for name, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         token = file.metadata.get(f"tokenizer.ggml.{key}_token_id")
         fields[f"{name}_token_id"] = token if token is not None and 0 <= token < table.shape[0] else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.files import override_config
@@ -17,7 +17,7 @@ from regraft.adapter.checkpoint.gguf.tensors import Tensors
 from regraft.adapter.checkpoint.gguf.tokenizer import read_generation_config, read_tokenizer
 from regraft.adapter.checkpoint.keys import Keys, listed
 from regraft.adapter.checkpoint.loading import DEQUANTIZED, finish, named_dtype, stream
-from regraft.adapter.checkpoint.model_classes import on_meta
+from regraft.adapter.checkpoint.model_classes import declared_class, on_meta
 from regraft.adapter.checkpoint.tensor_files import reading
 from regraft.errors import CheckpointError
 
@@ -47,8 +47,8 @@ def load_gguf(
     override_config(config, config_overrides or {})
     if dtype == "auto":
         dtype = torch.float32 if auto_float32 else _own_dtype(file)
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    config.name_or_path, config.architectures = checkpoint.name, [model_class.__name__]
+    model_class = declared_class(checkpoint, config)
+    config.name_or_path, config.architectures = str(file.path), [model_class.__name__]
 
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         with reading(file.path):

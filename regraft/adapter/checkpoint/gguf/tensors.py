@@ -69,8 +69,9 @@ class Tensors:
         self._architecture = file.metadata["general.architecture"]
         self.dequantized: dict[str, str] = {}
         kind = next(kind for kind, name in constants.MODEL_ARCH_NAMES.items() if name == self._architecture)
-        self._map = tensor_mapping.get_tensor_name_map(kind, model.config.num_hidden_layers)
-        tied = model.all_tied_weights_keys
+        layers = max(model.config.num_hidden_layers, getattr(model.config, "num_decoder_layers", 0))
+        self._map = tensor_mapping.get_tensor_name_map(kind, layers)
+        tied = set(model.all_tied_weights_keys) - ({"lm_head.weight"} if "output.weight" in file.tensors else set())
         self._empty = {name: each for name, each in model.state_dict().items() if name not in tied}
         self._names = {name: self._name_in_file(name) for name in self._empty}
         self.sources = {name: self._parts(own) for name, own in self._names.items()}

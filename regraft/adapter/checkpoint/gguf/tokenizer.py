@@ -35,11 +35,13 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase | None:
     fields = _under(file, "tokenizer.ggml.")
     if (kind := fields.get("model", "none")) in ("none", "no_vocab"):
         return None
-    if kind not in ("gpt2", "llama", "gemma4"):
+    if kind not in mapping.GGUF_TOKENIZER_TYPES:
         raise file.unsupported(f"a tokenizer of the kind {kind!r}")
-    for key in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "dna_auto_tags"):
+    for key in ("normalizer.lowercase", "normalizer.strip_accents", "dna_auto_tags"):
         if fields.get(key):
             raise file.unsupported(f"tokenizer.ggml.{key}")
+    if fields.get("remove_extra_whitespaces", kind == "t5") != (kind == "t5"):
+        raise file.unsupported(f"tokenizer.ggml.remove_extra_whitespaces = {kind != 't5'}")
     tokens = fields["tokens"]
     backend = _byte_level(file, fields) if kind == "gpt2" else _sentencepiece(file, fields)
     if fields.get("normalizer.nfc", fields.get("pre") in _COMPOSED):
@@ -54,7 +56,7 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase | None:
         tokenizer_object=_Uncopied(backend),
         chat_template=_chat_template(file),
         add_bos_token=bool(adds_bos and special["bos_token"]),
-        add_eos_token=bool(fields.get("add_eos_token") and special["eos_token"]),
+        add_eos_token=bool(fields.get("add_eos_token", kind == "t5") and special["eos_token"]),
         **special,
     )
     tokenizer.name_or_path = str(file.path)
@@ -100,6 +102,8 @@ def _sentencepiece(file: GgufFile, fields: dict[str, Any]) -> Tokenizer:
     renamed = {name: fields[key[5:]] for key, name in names.items() if key[5:] in fields}  # past "ggml."
     builder = mapping.select_tokenizer_builder(architecture, fields["model"])
     backend = builder(renamed).backend_tokenizer
+    if charsmap := fields.get("precompiled_charsmap"):
+        backend.normalizer = normalizers.Precompiled(bytes(byte % 256 for byte in charsmap))
     if isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
         scheme = fields.get("metaspace.prepend_scheme", "first") if fields.get("add_space_prefix", True) else "never"
         backend.pre_tokenizer.prepend_scheme = scheme
@@ -110,6 +114,8 @@ def _sentencepiece(file: GgufFile, fields: dict[str, Any]) -> Tokenizer:
     bare.normalizer, bare.pre_tokenizer, bare.decoder = backend.normalizer, backend.pre_tokenizer, backend.decoder
     kinds = enumerate(fields.get("token_type", ()))
     added = {bare.id_to_token(token): kind for token, kind in kinds if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
+    if fields["model"] == "t5":  # its blanks, to which transformers has given their names back
+        added |= dict.fromkeys(filter(bare.token_to_id, (f"<extra_id_{blank}>" for blank in range(100))), _CONTROL)
     # Phi-3's tags swallow the whitespace after them.
     strips = set(added) - {"<unk>", "<s>", "<|endoftext|>"} if architecture == "phi3" else ()
     bare.add_tokens([
@@ -143,6 +149,7 @@ def read_generation_config(file: GgufFile, config: PreTrainedConfig) -> Generati
     return GenerationConfig(
         bos_token_id=config.bos_token_id,
         pad_token_id=config.pad_token_id,
+        decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
         eos_token_id=ends[0] if len(ends) == 1 else ends or None,
         suppress_tokens=fields.get("suppress_tokens"),
         **chosen,
