@@ -19,14 +19,14 @@ from regraft.errors import CheckpointError, UnsupportedModelError
 
 Fields = dict[str, Any]
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_OPTIONAL = re.compile(r"rope|vocab_size|head_count_kv|key_length|sliding_window|gating_func")
 _RMS_EPSILON = "attention.layer_norm_rms_epsilon"
 
 
 def _renamed(s: Settings, table: str, model_type: str | None = None) -> Fields:
-    """The fields of one of transformers' tables, but for those of rope. A missing key would leave a class's default."""
-    optional = ("rope.", "vocab_size", "attention.head_count_kv", "attention.key_length", "attention.sliding_window")
-    names = {key: name for key, name in GGUF_CONFIG_MAPPING[table].items() if name and not key.startswith(optional)}
-    fields = {name: s[key] for key, name in names.items() if key != "sliding_window"}
+    """The fields of one of transformers' tables that a file must have, lest a class's default take their place."""
+    names = {key: name for key, name in GGUF_CONFIG_MAPPING[table].items() if name and not _OPTIONAL.search(key)}
+    fields = {name: s[key] for key, name in names.items()}
     return {"model_type": model_type or table, **GGUF_CONFIG_DEFAULTS_MAPPING.get(table, {}), **fields}
 
 
@@ -264,6 +264,17 @@ def _mamba(s: Settings) -> Fields:
     return fields | {"expand": fields.pop("intermediate_size") // fields["hidden_size"]}
 
 
+def _t5(s: Settings) -> Fields:
+    s.expect(_RMS_EPSILON, s["attention.layer_norm_epsilon"])
+    is_gated, is_umt5 = s.has("ffn_gate.weight"), "enc.blk.1.attn_rel_b.weight" in s.file.tensors
+    return _renamed(s, "umt5" if is_umt5 else "t5") | {
+        "d_kv": _head_dim(s),
+        "num_decoder_layers": s.get("decoder_block_count", s["block_count"]),
+        "feed_forward_proj": "gated-gelu" if is_gated else "relu",
+        "tie_word_embeddings": not is_gated,  # to transformers, whether the decoder's output is scaled
+    }
+
+
 ARCHITECTURES: dict[str, Callable[[Settings], Fields]] = {
     "bloom": _bloom,
     "falcon": _falcon,
@@ -289,6 +300,7 @@ ARCHITECTURES: dict[str, Callable[[Settings], Fields]] = {
     "qwen3moe": lambda s: _qwen3(s, "qwen3_moe") | {"moe_intermediate_size": _expert_width(s)},
     "stablelm": _stablelm,
     "starcoder2": _starcoder2,
+    "t5": _t5,
 }
 
 
@@ -311,7 +323,7 @@ def read_config(file: GgufFile) -> PreTrainedConfig:
     s.expect("attention.causal", True)
     s.expect("pooling_type", 0, 1, 2, 3)  # for `embed`, which takes its pooling from the caller
     s.require_all_read()
-    fields |= {"vocab_size": table.shape[0], "tie_word_embeddings": "output.weight" not in file.tensors}
+    fields = {"tie_word_embeddings": "output.weight" not in file.tensors, **fields, "vocab_size": table.shape[0]}
     for name, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         token = file.metadata.get(f"tokenizer.ggml.{key}_token_id")
         fields[f"{name}_token_id"] = token if token is not None and 0 <= token < table.shape[0] else None
