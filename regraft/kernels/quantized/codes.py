@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from regraft.kernels.operations import Operation, Weight
 from regraft.kernels.quantized.bits import pack_bits, unpack_bits
-from regraft.kernels.quantized.format import GROUP_UNIT, Format
+from regraft.kernels.quantized.format import GROUP_UNIT, Format, table_on
 
 _CHUNK = 1 << 20  # weights that are converted at a time
 
@@ -114,7 +114,7 @@ class Codes(QuantizedWeight):
         parts = {name: part.view(torch.uint8)[place].view(part.dtype) for name, part in self.parts.items()}
         codes = unpack_bits(parts.pop("data"), format.bits)
         if format.table:
-            values = torch.tensor(format.table, dtype=torch.float32, device=codes.device)[codes.int()]
+            values = table_on(format.table, codes.device)[codes.int()]
         else:
             values = codes.view(format.float8).float() if format.float8 else codes.float().add_(format.lowest)
         if format.scale_dtype == torch.uint8:

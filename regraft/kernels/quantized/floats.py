@@ -64,8 +64,6 @@ def _codes(format: Format, data: Tensor, scales: Tensor, high_first: bool = Fals
     if data.dtype != torch.uint8 or scales.dtype != format.scale_dtype or scales.dtype not in _SCALE_DTYPES:
         raise ValueError(f"its codes are {data.dtype} and its scales {scales.dtype}")
     shape, size = (*data.shape[:-1], data.shape[-1] * 8 // format.bits), format.group_size
-    if size != GROUP_UNIT // 2 and size % GROUP_UNIT:
-        raise ValueError(f"its scales are for {size} inputs, which is neither 16 nor a multiple of {GROUP_UNIT}")
     if len(shape) not in (2, 3) or 0 in shape or scales.shape != (*shape[:-1], -(-shape[-1] // size)):
         raise ValueError(f"its scales {list(scales.shape)} do not fit {list(shape)} codes")
     flat = {name: part.flatten(0, -2) for name, part in {"data": data, "scales": scales, **others}.items()}

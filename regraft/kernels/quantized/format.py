@@ -1,5 +1,6 @@
 """One description for all quantised formats: `weight = scale * (value(code) - zero) + offset`."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +31,11 @@ class Format:
     coarse_inputs: bool = False  # whether 8-bit codes, too, may meet inputs that are rounded to 8 bits
     title: str = ""
 
+    def __post_init__(self) -> None:
+        may_halve = self.table or self.bits in (2, 3, 6)
+        if self.group_size % GROUP_UNIT and not (may_halve and 2 * self.group_size == GROUP_UNIT):
+            raise ValueError(f"its scales are for {self.group_size} inputs, which is not a multiple of {GROUP_UNIT}")
+
     @property
     def name(self) -> str:
         return self.title or f"int{self.bits}"
@@ -56,6 +62,12 @@ class Format:
             "data": (torch.uint8, depth * self.bits // 8),
         }
         return {name: part for name, part in parts.items() if isinstance(part, tuple)}
+
+
+@functools.cache
+def table_on(table: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """It is kept, since a CUDA graph holds its address and cannot copy it from the host."""
+    return torch.tensor(table, dtype=torch.float32, device=device)
 
 
 FORMATS = {"int8": Format(8, 64), "int4": Format(4, 32, has_zeros=True)}  # those that floats can be rounded to

@@ -8,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels import operations as ops
+from regraft.kernels.quantized import GROUP_UNIT, Codes
+from regraft.kernels.quantized.format import table_on
 from regraft.kernels.triton.common import cdiv, dense_rows, find_tile, only_if, product
 from regraft.kernels.triton.experts import SORT_BLOCK, sort_by_expert
 
@@ -16,31 +18,75 @@ _TILES = ((16, (16, 32, 128, 4, 3)), (128, (64, 64, 64, 4, 3)), (float("inf"), (
 
 
 @triton.jit
+def _plane(
+    words, lines, wanted, begin, padded,
+    BITS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """What one of the planes that bits.py describes adds to the codes, int32 [COLUMNS, DEPTH] from `begin` on."""
+    FIRST: tl.constexpr = BITS & -2 * WIDTH  # noqa: N806
+    at, length, members = tl.arange(0, DEPTH * WIDTH // 32), padded // 32 * BITS, tl.arange(0, 32 // WIDTH)
+    at = (begin // 32 + at // WIDTH) * BITS + FIRST + at % WIDTH
+    data = tl.load(words + lines[:, None] * length + at[None, :], wanted[:, None] & (at < length)[None, :], 0)
+    fields = data[:, :, None] >> (members % 4 * 8 + members // 4 * WIDTH)[None, None, :] & (1 << WIDTH) - 1
+    return tl.reshape(fields, (COLUMNS, DEPTH)) << FIRST
+
+
+@triton.jit
+def _widen(x, KIND: tl.constexpr):
+    """To float32. Floats of one byte come as integers, since not every GPU converts them."""
+    if KIND == "float8_e4m3fn":
+        bits = x.to(tl.int32)
+        x = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    elif KIND == "float8_e5m2":
+        x = (x.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+    elif KIND == "float8_e8m0fnu":
+        x = (x.to(tl.int32) << 23 | tl.where((x == 0) | (x == 255), 1 << 22, 0)).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _of_runs(part, lines, wanted, starts, padded, size):
+    """[columns, starts], from a part that has one number for each `size` inputs. Past its end it repeats the last."""
+    run = tl.minimum(starts, padded - 1) // size
+    return tl.load(part + lines[:, None] * (padded // size) + run[None, :], wanted[:, None], 1)
+
+
+@triton.jit
 def _weights(
-    codes, scales, zeros, lines, wanted, begin, runs,
-    BITS: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    words, table, scales, zeros, offsets, super_scales, super_offsets, lines, wanted, begin, padded, group, super_size,
+    BITS: tl.constexpr, LOWEST: tl.constexpr, CODE: tl.constexpr, SCALE: tl.constexpr, DIVIDES: tl.constexpr,
+    SPAN: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """float32 [COLUMNS, DEPTH] from `begin` on. `lines` are the columns, counted through all matrices."""
-    at = begin * BITS // 8 + tl.arange(0, DEPTH * BITS // 8)
-    width = runs * (GROUP * BITS // 8)
-    data = tl.load(codes + lines[:, None] * width + at[None, :], wanted[:, None] & (at < width)[None, :], 0)
-    if BITS == 8:
-        values = data.to(tl.int8, bitcast=True).to(tl.float32)
-    else:
-        values = tl.interleave(data & 15, data >> 4).to(tl.float32) - 8
-    values = tl.reshape(values, (COLUMNS, DEPTH // 32, 32))
-    run = (begin + 32 * tl.arange(0, DEPTH // 32)) // GROUP
-    places, inside = lines[:, None] * runs + run[None, :], wanted[:, None] & (run < runs)[None, :]
+    codes = tl.zeros((COLUMNS, DEPTH), tl.int32)
+    for power in tl.static_range(4):
+        if BITS >> power & 1:
+            codes |= _plane(words, lines, wanted, begin, padded, BITS, 1 << power, COLUMNS, DEPTH)
+    values = _widen(codes + LOWEST, CODE) if table is None else tl.load(table + codes)
+    values, starts = tl.reshape(values, (COLUMNS, DEPTH // SPAN, SPAN)), begin + SPAN * tl.arange(0, DEPTH // SPAN)
     if zeros is not None:
-        values -= tl.load(zeros + places, inside, 0.0).to(tl.float32)[:, :, None]
-    return tl.reshape(values * tl.load(scales + places, inside, 0.0).to(tl.float32)[:, :, None], (COLUMNS, DEPTH))
+        values -= _of_runs(zeros, lines, wanted, starts, padded, group).to(tl.float32)[:, :, None]
+    stored = _of_runs(scales, lines, wanted, starts, padded, group)
+    scale = _widen(stored & 15 if SCALE == "uint8" else stored, SCALE)
+    if super_scales is not None:
+        upper = _of_runs(super_scales, lines, wanted, starts, padded, super_size).to(tl.float32)
+        scale = scale / upper if DIVIDES else scale * upper
+    values *= scale[:, :, None]
+    if offsets is not None:
+        stored = _of_runs(offsets, lines, wanted, starts, padded, group)
+        offset = (stored >> 4 if SCALE == "uint8" else stored).to(tl.float32)
+        if super_offsets is not None:
+            offset *= _of_runs(super_offsets, lines, wanted, starts, padded, super_size).to(tl.float32)
+        values += offset[:, :, None]
+    return tl.reshape(values, (COLUMNS, DEPTH))
 
 
 @triton.jit(do_not_specialize=["groups", "choices", "count"])
 def _multiply(
-    x, pair_list, starts, codes, scales, zeros, order, bias, out,
-    token_stride, choice_stride, groups, choices, count, columns, depth, runs,
-    BITS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    x, pair_list, starts, order, bias, out, token_stride, choice_stride, groups, choices, count, columns, depth,
+    words, table, scales, zeros, offsets, super_scales, super_offsets, padded, super_size,
+    GROUP: tl.constexpr, BITS: tl.constexpr, LOWEST: tl.constexpr, CODE: tl.constexpr, SCALE: tl.constexpr,
+    DIVIDES: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Pairs are listed by group, as in experts.py. With no list, all `count` rows take the first matrix."""
     column_tiles = tl.cdiv(columns, COLUMNS)
@@ -66,11 +112,28 @@ def _multiply(
         if order is not None:
             at = tl.load(order + group.to(tl.int64) * depth + at, inside, 0)
         left = tl.load(inputs[:, None] + at[None, :], present[:, None] & inside[None, :], 0.0)
-        right = _weights(codes, scales, zeros, lines, wanted, begin, runs, BITS, GROUP, COLUMNS, DEPTH)
+        right = _weights(
+            words, table, scales, zeros, offsets, super_scales, super_offsets, lines, wanted, begin, padded, GROUP,
+            super_size, BITS, LOWEST, CODE, SCALE, DIVIDES, SPAN, COLUMNS, DEPTH,
+        )  # fmt: skip
         total = product(left, tl.trans(right), total)
     if bias is not None:
         total += tl.load(bias + lines, only_if(wanted, group < groups), 0.0)
     tl.store(out + pairs[:, None] * columns + outputs[None, :], total, present[:, None] & wanted[None, :])
+
+
+def _arguments(weight: Codes) -> list[Any]:
+    """Those of `_multiply` from `words` to `SPAN`."""
+    format, scales = weight.format, weight.scales
+    table = table_on(format.table, scales.device) if format.table else None
+    offsets = scales if scales.dtype == torch.uint8 else weight.offsets
+    kinds = [str(dtype).removeprefix("torch.") for dtype in (format.float8, scales.dtype)]
+    return [
+        *(weight.data.view(torch.int32), table, scales.view(torch.uint8) if "float8" in kinds[1] else scales),
+        *(weight.zeros, offsets, weight.super_scales, weight.super_offsets, format.padded(weight.depth)),
+        *(format.super_size, format.group_size, format.bits, 0 if format.float8 else format.lowest, *kinds),
+        *(format.super_divides, min(format.group_size, GROUP_UNIT)),
+    ]
 
 
 def _product(op: Any, x: Tensor, ids: Tensor | None) -> Tensor:
@@ -87,10 +150,9 @@ def _product(op: Any, x: Tensor, ids: Tensor | None) -> Tensor:
         sort_by_expert[(weight.groups + 1,)](ids.contiguous(), pair_list, starts, count, weight.groups, SORT_BLOCK)
         row_tiles = count // rows + weight.groups + 1
     _multiply[(row_tiles * cdiv(weight.columns, columns),)](
-        x, pair_list, starts, weight.data, weight.scales, weight.zeros, weight.order, op.bias, out,
-        x.stride(0), 0 if x.shape[1] == 1 else weight.depth, weight.groups, choices, count,
-        weight.columns, weight.depth, weight.format.runs(weight.depth),
-        weight.format.bits, weight.format.group_size, rows, columns, depth, num_warps=warps, num_stages=stages,
+        x, pair_list, starts, weight.order, op.bias, out,
+        x.stride(0), 0 if x.shape[1] == 1 else weight.depth, weight.groups, choices, count, weight.columns,
+        weight.depth, *_arguments(weight), rows, columns, depth, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 

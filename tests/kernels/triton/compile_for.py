@@ -17,7 +17,9 @@ from triton.backends.compiler import GPUTarget
 
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Batch, Segment
-from regraft.kernels.quantized import FORMATS, Codes
+from regraft.kernels.quantized import FORMATS, Codes, Format
+from regraft.kernels.quantized.format import E2M1
+from regraft.kernels.quantized.gguf_blocks import GGUF_TYPES
 from regraft.kernels.triton import TritonBackend, checksum
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.products import tile_for
@@ -102,9 +104,13 @@ def other_kernels(batch, rows):
     scan = ops.MatrixScan(ops.States(full(9, 32 * 128 * 128), batch))
     BACKEND.run(scan, full(rows, 32, 64), half(rows, 1, 128), half(rows, 1, 128), full(rows, 32, 1))
     BACKEND.run(scan, *[full(rows, 32, 128)] * 3, full(rows, 32, 1), half(rows, 32))
-    for format, count in zip(FORMATS.values(), (1, rows), strict=True):
-        codes = torch.empty(1, 4096, 4096 * format.bits // 8, dtype=torch.uint8, device="meta")
-        weight = Codes(codes, 1, 4096, 4096, format=format, scales=half(1, 4096, format.runs(4096)))
+    nvfp4 = Format(4, 16, torch.float8_e4m3fn, table=E2M1, super_size=4096, super_dtype=torch.float32)
+    fp8 = Format(8, 128, torch.float8_e8m0fnu, float8=torch.float8_e4m3fn)
+    stored = [(GGUF_TYPES["Q5_K"][0], 1), (nvfp4, 1), (fp8, 1)]
+    for format, count in [*zip(FORMATS.values(), (1, rows), strict=True), *stored]:
+        sizes = format.parts(4096).items()
+        parts = {name: torch.empty(1, 4096, width, dtype=dtype, device="meta") for name, (dtype, width) in sizes}
+        weight = Codes(parts.pop("data"), 1, 4096, 4096, format=format, **parts)
         BACKEND.run(ops.Linear(weight), half(count, 4096))
     mask = torch.empty(2, 1, 300, 300, dtype=torch.bool, device="meta")
     BACKEND.plain_attention(half(2, 8, 300, 64), *[half(2, 2, 300, 64)] * 2, mask, ops.Scoring(0.1, 50, full(8)), False)

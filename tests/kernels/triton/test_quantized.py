@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from regraft.kernels import operations as ops
-from tests.kernels.codes import FORMS, every_form, random_codes
+from tests.kernels.codes import FORMS, INTEGER_FORMS, every_form, random_codes
 from tests.kernels.triton.harness import DEVICE, REFERENCE, assert_near, noise, own_kernels
 
 
@@ -10,19 +10,28 @@ def check(op, *inputs):
     assert_near(own_kernels().run(op, *inputs), REFERENCE.run(op, *inputs))
 
 
-@every_form
+@pytest.mark.parametrize("form", INTEGER_FORMS)
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.bfloat16), (21, torch.float32), (150, torch.float16)])
 def test_linear(form, tokens, dtype):
     codes, _ = random_codes(form, 1, 45, 203, DEVICE)
     check(ops.Linear(codes, noise(45) if tokens > 1 else None), noise(tokens, 210, dtype=dtype)[:, :203])
 
 
-@every_form
+@pytest.mark.parametrize("form", INTEGER_FORMS)
 @pytest.mark.parametrize(("tokens", "shared"), [(1, True), (30, False)])
 def test_grouped_linear(form, tokens, shared):
     codes, _ = random_codes(form, 3, 37, 141, DEVICE)
     ids = noise(tokens, 4).topk(3).indices  # the last id names no group
     check(ops.GroupedLinear(codes, noise(3, 37)), noise(tokens, 1 if shared else 3, 141), ids)
+
+
+@every_form
+def test_every_format_is_decoded_exactly(form):
+    codes, matrices = random_codes(form, 2, 9, 300, DEVICE)
+    inputs = torch.arange(5, 300, 19, device=DEVICE)
+    x, ids = torch.eye(300, device=DEVICE)[inputs, None], torch.ones_like(inputs)[:, None]
+    out = own_kernels().run(ops.GroupedLinear(codes), x, ids)
+    torch.testing.assert_close(out[:, 0], matrices[1, :, inputs].T, rtol=1e-6, atol=0)
 
 
 def test_lookup():

@@ -18,14 +18,12 @@ constexpr i64 FEW_ROWS = 2;  // each thread rounds so many for itself, which is 
 
 // The kernels for one decoder and span. The code around them is then compiled only once.
 struct CodeKernels {
-  i64 span, block_bytes, unpacked_block_bytes;  // the last is 0 if the codes need no unpacking
+  i64 span, block_bytes;
   Lanes lanes;
   float factor_unit;  // integers have their unit in the inputs' scales
   uvec decoder[2];
   void (*round)(float* blocks, const float* x, i64 depth, const i32* order, Lanes);
-  void (*one_row)(const void* decoder, const CodePair&, const float* const* inputs, PairSums*, Ahead&);
-  void (*unpack)(const void* decoder, const CodePair&, char* target, Ahead&);
-  void (*tile)(i64 rows, const CodePair&, const float* const* inputs, PairSums*, Ahead&);
+  void (*tile)(const void* decoder, i64 rows, const CodePair&, const float* const* inputs, PairSums*, Ahead&);
 
   explicit CodeKernels(const Format& format) {
     with_decoder(format, [&](auto chosen, auto length, Lanes units) { take<length()>(chosen, units); });
@@ -37,16 +35,12 @@ struct CodeKernels {
     using A = typename Decoder::Arithmetic;
     using Block = InputBlock<A, SPAN>;
     span = SPAN, block_bytes = sizeof(Block), lanes = units, factor_unit = std::is_same_v<A, Floats> ? units.unit : 1;
-    unpacked_block_bytes = std::is_same_v<Decoder, Unpacked<A>> ? 0 : A::STEPS * WORD_LINE;
     new (decoder) Decoder(chosen);
     round = [](float* blocks, auto... rest) { round_row(reinterpret_cast<Block*>(blocks), rest...); };
-    one_row = [](const void* self, const CodePair& pair, const float* const* inputs, PairSums* out, Ahead& ahead) {
-      multiply_codes<SPAN, 1, PAIR_VECTORS>(*static_cast<const Decoder*>(self), pair, 0, inputs, out, ahead);
+    tile = [](const void* self, i64 rows, const CodePair& pair, const float* const* inputs, PairSums* out,
+              Ahead& ahead) {
+      multiply_pair<SPAN>(*static_cast<const Decoder*>(self), rows, pair, inputs, out, ahead);
     };
-    unpack = [](const void* self, const CodePair& pair, char* target, Ahead& ahead) {
-      unpack_pair(*static_cast<const Decoder*>(self), pair, target, ahead);
-    };
-    tile = multiply_unpacked<A, SPAN>;
   }
 };
 
@@ -61,9 +55,8 @@ class CodeMultiplier {
         depth_(depth),
         blocks_(ceil_div(depth, CODE_BLOCK)),
         repeats_(format.group_size / kernels_.span) {
-    static thread_local Scratch factors, unpacked;
+    static thread_local Scratch factors;
     factors_ = factors.get<Factors>(format.padded_depth / kernels_.span);
-    unpacked_ = unpacked.get<char>(2 * blocks_ * kernels_.unpacked_block_bytes);
   }
 
   i64 weight_bytes(i64 columns) const {
@@ -108,6 +101,9 @@ class CodeMultiplier {
   void multiply(const Product& product, i64 first, i64 last, const char* next_weight) const {
     const i64 bytes = format_.panel_bytes, pairs = gate_ ? last - first : ceil_div(last - first, 2);
     const i64 apart = gate_ ? gate_->offset : pairs * bytes;
+    const RowTiles tiles(product.rows, CODE_ROWS);
+    const i64 passes = tiles.count * PAIR_VECTORS / tile_width(product.rows),
+              ahead_step = ceil_div(bytes, blocks_ * passes);
     for (i64 panel = first; panel < first + pairs; panel++) {
       const char* one = product.panels + panel * bytes;
       const bool lone = !gate_ && panel + pairs == last;  // it is paired with itself
@@ -117,24 +113,12 @@ class CodeMultiplier {
       CodePair pair{{one + format_.codes, other + format_.codes}, factors_, blocks_, format_.is_shifted()};
       const i64 columns[2] = {panel * PANEL, (lone ? panel : panel + pairs) * PANEL};
       PairSums sums[CODE_ROWS];
-      if (product.rows == 1) {
-        i64 lead = format_.codes + STREAM_LEAD_BYTES;
-        Ahead ahead{{one + lead, other + lead}, ceil_div(bytes, blocks_)};
-        kernels_.one_row(kernels_.decoder, pair, product.inputs, sums, ahead);
-        write(sums, product.outputs, 1, columns, product.columns);
-        continue;
-      }
-      // All rows pass over this pair while the next is fetched.
-      RowTiles tiles(product.rows, CODE_ROWS);
+      // One pass fetches just ahead of itself. Several share the fetching of the next pair.
       const char* next = panel + 1 < first + pairs ? one + bytes : next_weight ? next_weight : one;
-      i64 passes = tiles.count * PANEL_VECTORS + (kernels_.unpacked_block_bytes > 0);
-      Ahead ahead{{next, next + apart}, ceil_div(bytes, blocks_ * passes)};
-      if (kernels_.unpacked_block_bytes) {
-        kernels_.unpack(kernels_.decoder, pair, unpacked_, ahead);
-        pair.codes[0] = unpacked_, pair.codes[1] = unpacked_ + blocks_ * kernels_.unpacked_block_bytes;
-      }
+      if (passes == 1) next = one + format_.codes + STREAM_LEAD_BYTES;
+      Ahead ahead{{next, next + apart}, ahead_step};
       for (i64 tile = 0; tile < tiles.count; tile++) {
-        kernels_.tile(tiles.rows(tile), pair, product.inputs + tiles.first(tile), sums, ahead);
+        kernels_.tile(kernels_.decoder, tiles.rows(tile), pair, product.inputs + tiles.first(tile), sums, ahead);
         write(sums, product.outputs + tiles.first(tile), tiles.rows(tile), columns, product.columns);
       }
     }
@@ -162,7 +146,6 @@ class CodeMultiplier {
   const Gate* gate_;
   i64 depth_, blocks_, repeats_;
   Factors* factors_;
-  char* unpacked_;
 };
 
 inline void run(const Quantized<Linear>& quantized, const Worker& worker) {

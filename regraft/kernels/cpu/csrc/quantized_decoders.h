@@ -19,18 +19,10 @@ INLINE uvec plane_of_quad(const char* block, int quad, int vector) {
   return (shift >= 0 ? words >> shift : words << -shift) & (((1u << WIDTH) - 1) << FIRST) * 0x01010101u;
 }
 
-// Codes that are lanes already: those that another decoder has unpacked, and 8-bit codes as bytes.
-template <typename A>
-struct Unpacked {
-  using Arithmetic = A;
-  static constexpr int LINES = A::STEPS;
-  INLINE ivec lanes(const char* block, int step, int vector) const { return (ivec)load_words(block, step, vector); }
-};
-
 template <int BITS>
-struct SmallIntegers {
+struct Integers {
   using Arithmetic = Bytes;
-  static constexpr int LINES = BITS, LOW = BITS < 4 ? 2 : 4;
+  static constexpr int LINES = BITS, LOW = BITS < 4 ? 2 : BITS < 8 ? 4 : 8;
 
   INLINE ivec lanes(const char* block, int step, int vector) const {
     uvec codes = plane_of_quad<LOW, 0>(block, step, vector);
@@ -129,28 +121,27 @@ struct Float8 {
 // had.
 template <typename Body>
 INLINE void with_decoder(const Format& format, Body body) {
-  auto with = [&](auto decoder, Lanes lanes) {
-    if constexpr (decltype(decoder)::LINES % 4 < 2) {  // the other widths come only in groups of 16
-      if (format.group_size % CODE_BLOCK == 0) return body(decoder, Constant<CODE_BLOCK>{}, lanes);
-    }
-    body(decoder, Constant<CODE_BLOCK / 2>{}, lanes);
-  };
-  if (format.code_type == Number::e4m3) return with(Float8<Number::e4m3>{}, {0, E4M3_UNIT});
-  if (format.code_type == Number::e5m2) return with(Float8<Number::e5m2>{}, {0, 1});
+  constexpr Constant<CODE_BLOCK> whole;
+  constexpr Constant<CODE_BLOCK / 2> half;
+  if (format.code_type == Number::e4m3) return body(Float8<Number::e4m3>{}, whole, Lanes{0, E4M3_UNIT});
+  if (format.code_type == Number::e5m2) return body(Float8<Number::e5m2>{}, whole, Lanes{0, 1});
   if (i32 reach = format.table_reach) {
-    if (reach <= (VNNI ? 127 : 16)) return with(ByteTable(format), {reach, float(format.table_unit)});
-    return with(ShortTable(format), {0, float(format.table_unit)});
+    auto with = [&](auto table, i32 centre) {
+      Lanes lanes{centre, float(format.table_unit)};
+      format.group_size % CODE_BLOCK ? body(table, half, lanes) : body(table, whole, lanes);
+    };
+    return reach <= (VNNI ? 127 : 16) ? with(ByteTable(format), reach) : with(ShortTable(format), 0);
   }
   Lanes integers{1 << (format.bits - 1), 1};
-  if (format.bits == 2) return with(SmallIntegers<2>{}, integers);
-  if (format.bits == 3) return with(SmallIntegers<3>{}, integers);
-  if (format.bits == 4) return with(SmallIntegers<4>{}, integers);
-  if (format.bits == 5) return with(SmallIntegers<5>{}, integers);
-  if (format.bits == 6) return with(SmallIntegers<6>{}, integers);
+  if (format.bits == 2) return body(Integers<2>{}, half, integers);
+  if (format.bits == 3) return body(Integers<3>{}, half, integers);
+  if (format.bits == 4) return body(Integers<4>{}, whole, integers);
+  if (format.bits == 5) return body(Integers<5>{}, whole, integers);
+  if (format.bits == 6) return body(Integers<6>{}, half, integers);
   if constexpr (VNNI) {
-    if (format.coarse_inputs) return with(Unpacked<Bytes>{}, integers);
+    if (format.coarse_inputs) return body(Integers<8>{}, whole, integers);
   }
-  with(WidenedBytes{}, integers);
+  body(WidenedBytes{}, whole, integers);
 }
 
 }  // namespace regraft

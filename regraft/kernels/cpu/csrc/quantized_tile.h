@@ -8,7 +8,9 @@
 namespace regraft {
 
 constexpr int PAIR_VECTORS = 2 * PANEL_VECTORS;
-constexpr int CODE_ROWS = LANES == 16 ? 6 : 4;  // of a tile, which is two vectors wide
+constexpr int CODE_ROWS = LANES == 16 ? 6 : 4;  // of a tile
+
+constexpr int tile_width(i64 rows) { return rows == 1 ? PAIR_VECTORS : 2; }
 
 // What the sums of one span are scaled by, and what the sum of its inputs is.
 struct Factors {
@@ -52,26 +54,6 @@ struct CodePair {
   bool shifted;
 };
 
-// Decodes a pair once for many rows, into [2][blocks][steps][16] words.
-template <typename Decoder>
-NOINLINE void unpack_pair(const Decoder decoder, const CodePair pair, char* target, Ahead& next) {
-  constexpr int STEPS = Decoder::Arithmetic::STEPS;
-  Ahead ahead = next;
-  for (i64 b = 0; b < pair.blocks; b++) {
-    ahead.fetch(ahead.step);
-    UNROLL for (int v = 0; v < PAIR_VECTORS; v++) {
-      const char* block = pair.codes[v / PANEL_VECTORS] + b * Decoder::LINES * WORD_LINE;
-      char* lanes = target + (v / PANEL_VECTORS * pair.blocks + b) * STEPS * WORD_LINE + v % PANEL_VECTORS * 4 * LANES;
-      UNROLL for (int first = 0; first < STEPS; first += 8) {
-        ivec steps[8];  // all loads come before the stores, which might overlap them for all that the compiler knows
-        UNROLL for (int i = 0; i < 8; i++) steps[i] = decoder.lanes(block, first + i, v % PANEL_VECTORS);
-        UNROLL for (int i = 0; i < 8; i++) store(lanes + (first + i) * WORD_LINE, steps[i]);
-      }
-    }
-  }
-  next = ahead;
-}
-
 // Compilers would rather add integers in a tree, for which there are too few registers.
 INLINE void keep_in_register([[maybe_unused]] ivec& v) {
 #if defined(__AVX2__) && (REGRAFT_LANES == 8 || defined(__AVX512F__))
@@ -97,7 +79,7 @@ NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int fi
   Ahead ahead = next;
   vec totals[ROWS][WIDTH] = {};
   for (i64 b = 0, blocks = pair.blocks; b < blocks; b++) {
-    ahead.fetch(WIDTH * ROWS == PAIR_VECTORS && ROWS == 1 ? (Decoder::LINES + 1) * WORD_LINE : ahead.step);
+    ahead.fetch(ROWS == 1 ? (Decoder::LINES + 1) * WORD_LINE : ahead.step);
     UNROLL for (int span = 0; span < SPANS; span++, factors++) {
       ivec sums[ROWS][WIDTH] = {};
       if constexpr (INTEGERS) {
@@ -142,14 +124,14 @@ NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int fi
   next = ahead;
 }
 
-// Up to CODE_ROWS rows against a pair that is unpacked.
-template <typename A, int SPAN, int ROWS = CODE_ROWS>
-INLINE void multiply_unpacked(i64 rows, const CodePair& pair, const float* const* inputs, PairSums* out, Ahead& ahead) {
-  if constexpr (ROWS > 2) {
-    if (rows < ROWS) return multiply_unpacked<A, SPAN, ROWS - 1>(rows, pair, inputs, out, ahead);
+template <int SPAN, typename Decoder, int ROWS = CODE_ROWS>
+INLINE void multiply_pair(const Decoder& decoder, i64 rows, const CodePair& pair, const float* const* inputs,
+                          PairSums* out, Ahead& ahead) {
+  if constexpr (ROWS > 1) {
+    if (rows < ROWS) return multiply_pair<SPAN, Decoder, ROWS - 1>(decoder, rows, pair, inputs, out, ahead);
   }
-  for (int first = 0; first < PAIR_VECTORS; first += 2) {
-    multiply_codes<SPAN, ROWS, 2>(Unpacked<A>{}, pair, first, inputs, out, ahead);
+  for (int first = 0; first < PAIR_VECTORS; first += tile_width(ROWS)) {
+    multiply_codes<SPAN, ROWS, tile_width(ROWS)>(decoder, pair, first, inputs, out, ahead);
   }
 }
 
