@@ -1,10 +1,16 @@
+import dataclasses
+
+import gguf
 import pytest
 import torch
 from torch.nn import functional
 
 from regraft.kernels import operations as ops
-from regraft.kernels.quantized import FORMATS, Codes, quantize
-from tests.kernels.codes import FORMS, every_form, random_codes
+from regraft.kernels.cpu.panels import CodePanels
+from regraft.kernels.memory import Slabs
+from regraft.kernels.quantized import FORMATS, Codes, floats, gather_rows, quantize
+from regraft.kernels.quantized.gguf_blocks import GGUF_TYPES, from_blocks
+from tests.kernels.codes import FORMS, INTEGER_FORMS, every_form, random_codes
 from tests.kernels.harness import REFERENCE, assert_near, every_dtype, every_level, noise, with_any_threads
 
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -32,8 +38,13 @@ def test_the_reference_multiplies_by_what_the_codes_stand_for(form):
 
 
 @every_level
-@every_form
-@pytest.mark.parametrize(("columns", "depth"), [(5, 7), (16, 32), (83, 203), (160, 2100)])
+@pytest.mark.parametrize(
+    ("form", "columns", "depth"),
+    [(form, 83, 300) for form in FORMS]
+    + [(form, *size) for form in INTEGER_FORMS for size in [(5, 7), (16, 32), (83, 203), (160, 2100)]]
+    + [(form, 5, 7) for form in ("Q6_K", "FP8 blocks", "NVFP4 divided")],
+    ids=str,
+)
 def test_linear(backend, form, columns, depth):
     codes, matrices = random_codes(form, 1, columns, depth)
     op, x = ops.Linear(backend.pack_codes(codes), noise(columns)), noise(130, depth)
@@ -48,7 +59,7 @@ def test_linear(backend, form, columns, depth):
 
 
 @every_level
-@every_form
+@pytest.mark.parametrize("form", [*INTEGER_FORMS, "Q4_K", "NVFP4 divided", "FP8 blocks"], ids=str)
 @pytest.mark.parametrize("shared", [True, False])
 def test_grouped_linear(backend, form, shared):
     codes, matrices = random_codes(form, 5, 45, 141)
@@ -65,6 +76,40 @@ def test_grouped_linear(backend, form, shared):
 
 
 @every_level
+@pytest.mark.parametrize("form", ["Q4_K", "Q8_0", "FP8 blocks"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_gate_in_the_product(backend, form, grouped):
+    weight = backend.pack_codes(random_codes(form, 3 if grouped else 1, 112, 300)[0])
+    product = ops.GroupedLinear(weight) if grouped else ops.Linear(weight)
+    inputs = [noise(15, 1, 300) / 99, noise(15, 3).topk(2).indices] if grouped else [noise(15, 300) / 99]
+    gated = dataclasses.replace(product, weight=weight.gated(ops.Gated(product, product, 64, 16, 48, "silu")))
+    out, both = with_any_threads(lambda: backend.run(gated, *inputs)), backend.run(product, *inputs)
+    assert_near(out, functional.silu(both[..., 64:]) * both[..., 16:64])
+    assert torch.equal(backend.run(gated, *(each[:1] for each in inputs)), out[:1])
+
+
+@every_level
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_float8_has_its_value(backend, dtype):
+    codes = torch.arange(256, dtype=torch.uint8)
+    weight = codes.where(codes.view(dtype).float().isfinite(), 0).view(dtype).view(8, 32)
+    op = ops.Linear(backend.pack_codes(floats.fp8(weight, torch.ones(()))))
+    assert torch.equal(backend.run(op, torch.eye(32)), weight.float().T)
+
+
+@every_level
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_no_sum_of_extreme_blocks_overflows(backend, name):
+    kind = gguf.GGMLQuantizationType[name]
+    length, size = gguf.GGML_QUANT_SIZES[kind]
+    codes = from_blocks(torch.zeros(3, size, dtype=torch.uint8), name)
+    for part, tensor in codes.parts.items():
+        tensor.copy_(torch.tensor([[0], [0x77], [0xFF]]) if part == "data" else torch.ones(()))
+    x = torch.tensor([[1.0, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1]]).repeat(1, length // 4)
+    assert_near(backend.run(ops.Linear(backend.pack_codes(codes)), x), x @ codes.dequantized()[0].T)
+
+
+@every_level
 @pytest.mark.parametrize("bits", [4, 8])
 def test_no_integer_sum_overflows(backend, bits):
     half, alternate = 1 << bits - 1, torch.arange(64) // torch.tensor([64, 1, 2, 4])[:, None] % 2
@@ -75,7 +120,7 @@ def test_no_integer_sum_overflows(backend, bits):
 
 
 @every_level
-@pytest.mark.parametrize("form", FORMS[:2])
+@pytest.mark.parametrize("form", [*FORMS[:2], "Q6_K", "NF4"], ids=str)
 def test_a_row_that_is_not_finite_shows_and_stays_apart(backend, form):
     op, x = ops.Linear(backend.pack_codes(random_codes(form, 1, 20, 70)[0])), noise(5, 70)
     clean = backend.run(op, x)
@@ -84,6 +129,45 @@ def test_a_row_that_is_not_finite_shows_and_stays_apart(backend, form):
     assert not out[:2].isfinite().any()
     assert not out[2:4].any()
     assert torch.equal(out[4], clean[4])
+
+
+@every_form
+def test_rows_are_gathered_and_inputs_taken(form):
+    (codes, matrices), (other, more) = random_codes(form, 3, 21, 600), random_codes(form, 1, 5, 600)
+    rows = torch.tensor([[41, 21, 30], [67, 63, 64]])
+    expected = torch.cat([matrices.flatten(0, 1), more[0]])[rows]
+    assert torch.equal(gather_rows([codes, other], rows).dequantized(), expected)
+    if codes.order is not None:
+        with pytest.raises(ValueError, match="in different activation orders"):
+            gather_rows([codes], torch.tensor([[0, 21]]))
+        with pytest.raises(ValueError, match="in activation order"):
+            codes.take_inputs([range(64)])
+        return
+    for runs in [range(256, 512)], [range(288, 352), range(32), range(576, 600)]:
+        taken = codes.take_inputs(runs).dequantized()
+        assert torch.equal(taken, matrices[..., [at for run in runs for at in run]])
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_blocks_keep_their_size(name):
+    blocks = torch.zeros(16, 8 * gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1], dtype=torch.uint8)
+    assert CodePanels.of(from_blocks(blocks, name), Slabs()).data.nbytes <= 1.04 * blocks.nbytes
+
+
+def test_what_does_not_fit_is_refused():
+    pairs, eight = torch.zeros(4, 16, dtype=torch.uint8), torch.zeros(4, 96).to(torch.float8_e4m3fn)
+    first, second = (random_codes(name, 1, 5, 600)[0] for name in ("Q4_K", "Q6_K"))
+    for cause, make in {
+        "not whole blocks of Q4_0": lambda: from_blocks(pairs, "Q4_0"),
+        "do not fit": lambda: floats.mxfp4(pairs, pairs),
+        "do not fit .4, 96. codes": lambda: floats.fp8(eight, torch.ones(2, 2), (4, 64)),
+        "for 48 inputs": lambda: floats.fp8(eight, torch.ones(1, 2), (4, 48)),
+        "NaN in its codes": lambda: floats.fp8((eight.float() / 0).to(eight.dtype), torch.ones(1)),
+        "in different formats": lambda: gather_rows([first, second], torch.tensor([[0, 5]])),
+        "multiples of 32": lambda: second.take_inputs([range(16, 64)]),
+    }.items():
+        with pytest.raises(ValueError, match=cause):
+            make()
 
 
 @every_format

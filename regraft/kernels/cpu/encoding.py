@@ -137,7 +137,7 @@ def _grouped_linear(op: ops.GroupedLinear, out: Rows, x: Rows, ids: Rows) -> Wor
 
 def can_gate(op: ops.Gated) -> bool:
     gate, up = op.gate.weight, op.up.weight
-    plain = not isinstance(up, QuantizedWeight) and op.gate.bias is None and op.up.bias is None
+    plain = op.gate.bias is None and op.up.bias is None
     alike = op.gate is op.up or (
         isinstance(op.gate, ops.Linear)
         and isinstance(op.up, ops.Linear)
@@ -148,7 +148,9 @@ def can_gate(op: ops.Gated) -> bool:
 
 def _gated(op: ops.Gated, out: Rows, *inputs: Rows) -> Words:
     if not can_gate(op):
-        raise ValueError("a gated product takes whole panels of plain weights of one kind, with no bias")
+        raise ValueError("a gated product takes whole panels of weights of one kind, with no bias")
+    if isinstance(op.up.weight, CodePanels):
+        return encode(replace(op.up, weight=op.up.weight.gated(op)), out, *inputs)
     depth = op.up.weight.depth + op.up.weight.depth % 2
     gate, up = op.gate.weight.data[op.gate_first * depth :], op.up.weight.data[op.up_first * depth :]
     opcode, _, *words = encode(replace(op.up, weight=replace(op.up.weight, data=up, columns=op.columns)), out, *inputs)

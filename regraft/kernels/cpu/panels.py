@@ -35,6 +35,7 @@ def _places(format: Format, depth: int) -> tuple[dict[str, slice], int]:
 @functools.cache
 def _format_words(format: Format, depth: int) -> tuple[int, ...]:
     places, size = _places(format, depth)
+    groups = format.padded(depth) // format.group_size
     table = format.table or (1.0,) * 16
     largest = max(map(abs, table))
     exact = (unit for unit in (1, 2) if largest * unit < 128 and all(value * unit % 1 == 0 for value in table))
@@ -43,7 +44,7 @@ def _format_words(format: Format, depth: int) -> tuple[int, ...]:
     tables = struct.pack("16f16hd", *table, *integers, 1 / unit)
     numbers = [_NUMBERS.index(dtype) for dtype in (format.float8 or torch.int8, format.scale_dtype, format.super_dtype)]
     return (
-        *(format.bits, format.group_size, format.super_size, format.padded(depth), *numbers),
+        *(format.bits, format.group_size, groups, format.super_size // format.group_size or groups, *numbers),
         *(format.has_offsets, format.super_divides, format.coarse_inputs),
         *(places[name].start if name in places else -1 for name in _PARTS),
         size,
@@ -98,10 +99,10 @@ class CodePanels(QuantizedWeight):
         return Codes(parts.pop("data"), *sizes, format=self.format, order=self.order, **parts)
 
     def _parts(self) -> dict[str, Tensor]:
-        """Views of each part as integers, [groups, panels, 16, ...]. Codes are in words, unless they are floats."""
+        """Views of each part as integers, [groups, panels, 16, ...]."""
         views, dtypes = {}, self.format.parts(self.depth)
         for name, place in _places(self.format, self.depth)[0].items():
-            size = 4 if name == "data" and not self.format.float8 else dtypes[name][0].itemsize
+            size = (2 if self.format.float8 else 4) if name == "data" else dtypes[name][0].itemsize
             part = self.data[..., place].view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[size])
             views[name] = part.unflatten(2, (-1, PANEL)).mT
         return views

@@ -72,7 +72,7 @@ def _codes(format: Format, data: Tensor, scales: Tensor, high_first: bool = Fals
         parts = {name: part[rows] for name, part in flat.items()}
         for name, dtype in (("data", format.float8), ("scales", format.scale_dtype)):
             if dtype == torch.float8_e4m3fn and (parts[name].view(torch.uint8) & 127).max() == 127:
-                raise ValueError(f"it has a NaN in its {name}")
+                raise ValueError(f"it has a NaN in its {'codes' if name == 'data' else name}")
         if format.bits == 4:
             pairs = parts["data"]
             parts["data"] = split_bytes(pairs << 4 | pairs >> 4 if high_first else pairs)

@@ -23,7 +23,7 @@ def _plane(
     BITS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """What one of the planes that bits.py describes adds to the codes, int32 [COLUMNS, DEPTH] from `begin` on."""
-    FIRST: tl.constexpr = BITS & -2 * WIDTH  # noqa: N806
+    FIRST: tl.constexpr = BITS & -2 * WIDTH
     at, length, members = tl.arange(0, DEPTH * WIDTH // 32), padded // 32 * BITS, tl.arange(0, 32 // WIDTH)
     at = (begin // 32 + at // WIDTH) * BITS + FIRST + at % WIDTH
     data = tl.load(words + lines[:, None] * length + at[None, :], wanted[:, None] & (at < length)[None, :], 0)

@@ -14,6 +14,7 @@ struct Quantized {
   Op op;
 };
 
+constexpr i64 CODE_LEAD_BYTES = 4096;
 constexpr i64 FEW_ROWS = 2;  // each thread rounds so many for itself, which is quicker than meeting the others
 
 // The kernels for one decoder and span. The code around them is then compiled only once.
@@ -24,9 +25,13 @@ struct CodeKernels {
   uvec decoder[2];
   void (*round)(float* blocks, const float* x, i64 depth, const i32* order, Lanes);
   void (*tile)(const void* decoder, i64 rows, const CodePair&, const float* const* inputs, PairSums*, Ahead&);
+  decltype(&read_factors<Number::f32, false>) read;
 
   explicit CodeKernels(const Format& format) {
     with_decoder(format, [&](auto chosen, auto length, Lanes units) { take<length()>(chosen, units); });
+    with_number(format.scale_type, [&](auto type) {
+      read = format.is_shifted() ? read_factors<type(), true> : read_factors<type(), false>;
+    });
   }
 
  private:
@@ -54,9 +59,9 @@ class CodeMultiplier {
         gate_(format.gate.weight_columns ? &format.gate : nullptr),
         depth_(depth),
         blocks_(ceil_div(depth, CODE_BLOCK)),
-        repeats_(format.group_size / kernels_.span) {
+        spans_per_group_(format.group_size / kernels_.span) {
     static thread_local Scratch factors;
-    factors_ = factors.get<Factors>(format.padded_depth / kernels_.span);
+    factors_ = factors.get<Factors>(format.groups);
   }
 
   i64 weight_bytes(i64 columns) const {
@@ -103,20 +108,21 @@ class CodeMultiplier {
     const i64 apart = gate_ ? gate_->offset : pairs * bytes;
     const RowTiles tiles(product.rows, CODE_ROWS);
     const i64 passes = tiles.count * PAIR_VECTORS / tile_width(product.rows),
-              ahead_step = ceil_div(bytes, blocks_ * passes);
+              ahead_step = ceil_div(bytes - FACTOR_FETCH * format_.groups, blocks_ * passes);
+    const char* start = product.panels + first * bytes;
+    Ahead{{start, start + apart}, 0}.fetch(CODE_LEAD_BYTES);
     for (i64 panel = first; panel < first + pairs; panel++) {
       const char* one = product.panels + panel * bytes;
       const bool lone = !gate_ && panel + pairs == last;  // it is paired with itself
       const char* other = lone ? one : one + apart;
-      read_factors(factors_, 0, format_, one, repeats_, kernels_.factor_unit);
-      read_factors(factors_, 1, format_, other, repeats_, kernels_.factor_unit);
-      CodePair pair{{one + format_.codes, other + format_.codes}, factors_, blocks_, format_.is_shifted()};
+      CodePair pair{{one + format_.codes, other + format_.codes}, factors_, blocks_, spans_per_group_, format_.is_shifted()};
       const i64 columns[2] = {panel * PANEL, (lone ? panel : panel + pairs) * PANEL};
       PairSums sums[CODE_ROWS];
       // One pass fetches just ahead of itself. Several share the fetching of the next pair.
       const char* next = panel + 1 < first + pairs ? one + bytes : next_weight ? next_weight : one;
-      if (passes == 1) next = one + format_.codes + STREAM_LEAD_BYTES;
+      if (passes == 1) next = one + CODE_LEAD_BYTES;
       Ahead ahead{{next, next + apart}, ahead_step};
+      kernels_.read(factors_, format_, {one, other}, kernels_.factor_unit, ahead);
       for (i64 tile = 0; tile < tiles.count; tile++) {
         kernels_.tile(kernels_.decoder, tiles.rows(tile), pair, product.inputs + tiles.first(tile), sums, ahead);
         write(sums, product.outputs + tiles.first(tile), tiles.rows(tile), columns, product.columns);
@@ -144,7 +150,7 @@ class CodeMultiplier {
   const Format& format_;
   CodeKernels kernels_;
   const Gate* gate_;
-  i64 depth_, blocks_, repeats_;
+  i64 depth_, blocks_, spans_per_group_;
   Factors* factors_;
 };
 
@@ -180,13 +186,14 @@ inline void run(const Quantized<Lookup>& quantized, const Worker& worker) {
     float* out = op.out[i / op.ids_per_row] + i % op.ids_per_row * op.width;
     if (!(id >= 0 && id < op.entries)) return (void)std::fill_n(out, op.width, NAN);
     const char* panel = op.table + i64(id) / PANEL * format.panel_bytes;
-    i64 column = i64(id) % PANEL, lane = column % LANES, k = 0;
-    format.each_group(panel, column / LANES, [&](Scaling s) NOINLINE {
+    for (i64 column = i64(id) % PANEL, group = 0, k = 0; k < op.width; group++) {
+      float zero = format.zeros < 0 ? 0 : load_number(format.scale_type, panel + format.zeros, group, column);
+      float scale = format.factor(panel, group, column, false);
+      float offset = format.has_offsets ? format.factor(panel, group, column, true) : -0.0f;
       for (i64 end = std::min(k + format.group_size, op.width); k < end; k++) {
-        float weight = (format.value(panel, column, k) - s.zero[lane]) * s.scale[lane];
-        out[format.order ? format.order[k] : k] = format.has_offsets ? weight + s.offset[lane] : weight;
+        out[format.order ? format.order[k] : k] = (format.value(panel, column, k) - zero) * scale + offset;
       }
-    });
+    }
   });
 }
 

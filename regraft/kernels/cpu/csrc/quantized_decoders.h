@@ -110,10 +110,24 @@ struct Float8 {
   using Arithmetic = Floats;
   static constexpr int LINES = 8;
 
+  static INLINE vec at_depth(const char* block, int k, int vector) {
+    hvec pairs = load<hvec>(block + 2 * (k / 2 * PANEL + vector * LANES));
+    return from_float8<N>(k % 2 ? pairs : pairs << 8);
+  }
+
   INLINE ivec lanes(const char* block, int step, int vector) const {
-    if constexpr (!BF16_PRODUCTS) return (ivec)load_float8<N>(block + step * PANEL + vector * LANES);
-    const char* pair = block + 2 * step * PANEL;
-    return (ivec)((uvec)load_float8<N>(pair) >> 16 | (uvec)load_float8<N>(pair + PANEL));
+    if constexpr (!BF16_PRODUCTS) return (ivec)at_depth(block, step, vector);
+#if defined(__AVX512BF16__)
+    if constexpr (N == Number::e4m3) {
+      // A normal number lacks only the top of its exponent. The eight others need other bits flipped, from a table.
+      const usvec flips = {0, 0x3710, 0x37a0, 0x37f0, 0x3840, 0x3870, 0x3820, 0x3810}, top = usvec{} + 0x3800;
+      __m512i codes = _mm512_cvtepi8_epi16(load<__m256i>(block + 2 * step * PANEL));
+      __mmask32 small = _mm512_testn_epi16_mask(codes, _mm512_set1_epi16(0x78));
+      usvec rest = (usvec)_mm512_mask_permutexvar_epi16((__m512i)top, small, codes, (__m512i)flips);
+      return (ivec)((uvec)((usvec)codes << 4) & 0x87f087f0) ^ (ivec)rest;
+    }
+#endif
+    return (ivec)((uvec)at_depth(block, 2 * step, vector) >> 16 | (uvec)at_depth(block, 2 * step + 1, vector));
   }
 };
 

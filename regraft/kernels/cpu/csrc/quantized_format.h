@@ -1,7 +1,7 @@
 // How a quantised weight is stored. `Format` in format.py says what it means.
 //
 // A panel of 16 columns holds each of the format's parts in turn, as [length][16]: scales and the like, and then codes.
-// Codes are in the 32-bit words that bits.py describes, but those that are floats are single bytes.
+// Codes are in the 32-bit words that bits.py describes, but those that are floats are in pairs of bytes.
 #pragma once
 
 #include <cmath>
@@ -34,9 +34,11 @@ INLINE hvec load_signed_bytes(const char* address) {
 // An e4m3 comes out divided by this. Its one NaN does not come out as such, so floats.py refuses it.
 constexpr float E4M3_UNIT = 256;
 
+// From the high byte of each lane.
 template <Number N>
-INLINE vec load_float8(const char* address) {
-  return from_f16(N == Number::e4m3 ? load_signed_bytes(address) << 7 & 0xbfff : load_signed_bytes(address) << 8);
+INLINE vec from_float8(hvec lanes) {
+  typedef int16_t signed_lanes __attribute__((vector_size(2 * LANES)));
+  return from_f16(N == Number::e4m3 ? (hvec)((signed_lanes)lanes >> 1) & 0xbf80 : lanes & 0xff00);
 }
 
 // One vector of one line of a part, which is [lines][16].
@@ -46,8 +48,8 @@ INLINE vec load_numbers(const char* part, i64 line, int vector, bool high_half =
   if constexpr (N == Number::f32) return load(part + 4 * at);
   if constexpr (N == Number::bf16) return first_of_pair(zero_extend(load<hvec>(part + 2 * at)));
   if constexpr (N == Number::f16) return from_f16(load<hvec>(part + 2 * at));
-  if constexpr (N == Number::e4m3) return load_float8<N>(part + at) * E4M3_UNIT;
-  if constexpr (N == Number::e5m2) return load_float8<N>(part + at);
+  if constexpr (N == Number::e4m3) return from_float8<N>(load_signed_bytes(part + at) << 8) * E4M3_UNIT;
+  if constexpr (N == Number::e5m2) return from_float8<N>(load_signed_bytes(part + at) << 8);
   ivec bytes = (ivec)zero_extend(load_signed_bytes(part + at));
   if constexpr (N == Number::i8) return __builtin_convertvector(bytes << 16 >> 16, vec);
   if constexpr (N == Number::halves) return __builtin_convertvector((high_half ? bytes >> 4 : bytes) & 15, vec);
@@ -61,13 +63,14 @@ INLINE void with_number(Number number, Body body) {
   if constexpr (N < int(Number::halves)) with_number<N + 1>(number, body);
 }
 
-// What turns the values of a group's codes into weights: scale * (value - zero) + offset.
-struct Scaling {
-  vec scale, zero, offset;
-};
+NOINLINE inline float load_number(Number type, const char* part, i64 line, i64 column, bool high_half = false) {
+  vec numbers;
+  with_number(type, [&](auto known) { numbers = load_numbers<known()>(part, line, column / LANES, high_half); });
+  return numbers[column % LANES];
+}
 
 struct Format {
-  i64 bits, group_size, super_size, padded_depth;
+  i64 bits, group_size, groups, groups_per_super;  // the last two of one column. With no second level they are equal.
   Number code_type, scale_type, super_type;  // codes that are not floats are `i8`
   i64 has_offsets, super_divides, coarse_inputs;
   i64 scales, zeros, offsets, super_scales, super_offsets, codes;  // where each begins in a panel, or -1
@@ -81,39 +84,20 @@ struct Format {
 
   bool is_shifted() const { return zeros >= 0 || has_offsets; }
 
-  // Calls `each(scaling)` for each group of a panel in turn, with one vector of its columns.
-  template <typename Each>
-  INLINE void each_group(const char* panel, int vector, Each each) const {
-    // Copies, since the compiler must assume that `each` writes over the fields.
-    const i64 groups = u32(padded_depth) / u32(group_size),
-              run = super_size ? u32(super_size) / u32(group_size) : groups;
-    const bool multiplies = super_size && !super_divides, divides = super_divides, adds = has_offsets;
-    const char *scale_part = panel + scales, *zero_part = zeros < 0 ? nullptr : panel + zeros;
-    const char* offset_part = offsets < 0 ? scale_part : panel + offsets;
-    auto load_super = [&](i64 part, i64 line) {
-      if (part < 0) return vec{};
-      return super_type == Number::f16 ? load_numbers<Number::f16>(panel + part, line, vector)
-                                       : load_numbers<Number::f32>(panel + part, line, vector);
-    };
-    with_number(scale_type, [&](auto type) __attribute__((always_inline)) {
-      for (i64 group = 0, line = 0; group < groups; line++) {
-        const vec of_scales = load_super(super_scales, line), of_offsets = load_super(super_offsets, line);
-        for (i64 end = group + run; group < end; group++) {
-          Scaling s{load_numbers<type()>(scale_part, group, vector), {}, {}};
-          if (zero_part) s.zero = load_numbers<type()>(zero_part, group, vector);
-          if (adds) s.offset = load_numbers<type()>(offset_part, group, vector, true);
-          if (multiplies) s.scale *= of_scales, s.offset *= of_offsets;
-          if (divides) s.scale /= of_scales, s.offset /= adds ? of_offsets : splat(1);
-          each(s);
-        }
-      }
-    });
+  // The scale or the offset of one group of one column.
+  float factor(const char* panel, i64 group, i64 column, bool offset) const {
+    float own = load_number(scale_type, panel + (offset && offsets >= 0 ? offsets : scales), group, column, offset);
+    if (super_scales < 0) return own;
+    const char* part = panel + (offset ? super_offsets : super_scales);
+    float upper = load_number(super_type, part, group / groups_per_super, column);
+    return super_divides ? own / upper : own * upper;
   }
 
   // The value of the code at depth `k` of one column.
   float value(const char* panel, i64 column, i64 k) const {
-    if (code_type == Number::e4m3) return load_numbers<Number::e4m3>(panel + codes, k, column / LANES)[column % LANES];
-    if (code_type == Number::e5m2) return load_numbers<Number::e5m2>(panel + codes, k, column / LANES)[column % LANES];
+    if (code_type != Number::i8) {
+      return load_number(code_type, panel + codes, k / 2 * 2 + column / 8, column % 8 * 2 + k % 2);
+    }
     const u8* block =
         reinterpret_cast<const u8*>(panel) + codes + k / CODE_BLOCK * bits * WORD_LINE + 4 * column + k % 4;
     int code = 0, quad = k % CODE_BLOCK / 4;

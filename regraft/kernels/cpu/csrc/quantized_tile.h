@@ -10,29 +10,14 @@ namespace regraft {
 constexpr int PAIR_VECTORS = 2 * PANEL_VECTORS;
 constexpr int CODE_ROWS = LANES == 16 ? 6 : 4;  // of a tile
 
+constexpr i64 FACTOR_FETCH = 64;  // bytes that are fetched while the factors of one group are read
+
 constexpr int tile_width(i64 rows) { return rows == 1 ? PAIR_VECTORS : 2; }
 
-// What the sums of one span are scaled by, and what the sum of its inputs is.
+// For one group: the factors of its lanes' sums, and those of its inputs' sums.
 struct Factors {
   vec scales[PAIR_VECTORS], offsets[PAIR_VECTORS];
 };
-
-// Fills one panel's half of `factors`, which has `repeats` entries for each group.
-NOINLINE inline void read_factors(Factors* factors, int side, const Format& format, const char* panel, i64 repeats,
-                                  float unit) {
-  const bool shifted = format.is_shifted();
-  const vec centre = splat(format.has_offsets ? 1 << (format.bits - 1) : 0);  // which the lanes' sums lack
-  for (int v = 0; v < PANEL_VECTORS; v++) {
-    Factors* next = factors;
-    format.each_group(panel, v, [&, at = side * PANEL_VECTORS + v](Scaling s) __attribute__((always_inline)) {
-      Factors* end = next + repeats;
-      do {
-        next->scales[at] = s.scale * unit;
-        if (shifted) next->offsets[at] = fma(s.scale, centre - s.zero, s.offset);
-      } while (++next != end);
-    });
-  }
-}
 
 // Memory that is needed next, and is fetched meanwhile: `step` bytes of each of two panels for each block.
 struct Ahead {
@@ -40,17 +25,51 @@ struct Ahead {
   i64 step;
 
   INLINE void fetch(i64 bytes) {
-    for (i64 at = 0; at < bytes; at += 64) {
-      __builtin_prefetch(panels[0] + at, 0, 2), __builtin_prefetch(panels[1] + at, 0, 2);
-    }
-    panels[0] += step, panels[1] += step;
+    for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch(panels[0] + at), __builtin_prefetch(panels[1] + at);
+    panels[0] += bytes, panels[1] += bytes;
   }
 };
+
+template <Number N, bool SHIFTED>
+NOINLINE void read_factors(Factors* factors, const Format& format, const char* const (&pair)[2], float unit, Ahead& next) {
+  const char* const panels[2] = {pair[0], pair[1]};
+  const i64 groups = format.groups, run = format.groups_per_super, scales = format.scales;
+  const i64 shifts = std::max({format.zeros, format.offsets, scales});
+  // With offsets, codes count from 0, where their lanes count from the centre. A zero is an offset of -zero * scale.
+  const vec centre = splat(format.has_offsets << (format.bits - 1)), of_zeros = splat(format.has_offsets - 1);
+  Ahead ahead = next;
+  for (i64 group = 0, line = 0; group < groups; line++) {
+    vec of_scales[PAIR_VECTORS], of_offsets[PAIR_VECTORS];
+    UNROLL for (int v = 0; v < PAIR_VECTORS; v++) {
+      auto upper = [&](i64 part) __attribute__((always_inline)) {
+        if (part < 0) return splat(1);
+        const char* numbers = panels[v / PANEL_VECTORS] + part;
+        vec x = format.super_type == Number::f16 ? load_numbers<Number::f16>(numbers, line, v % PANEL_VECTORS)
+                                                 : load_numbers<Number::f32>(numbers, line, v % PANEL_VECTORS);
+        return format.super_divides ? 1.0f / x : x;
+      };
+      of_scales[v] = upper(format.super_scales) * unit;
+      if (SHIFTED) of_offsets[v] = upper(format.super_offsets) * (of_zeros + 1.0f);
+    }
+    for (i64 end = group + run; group < end; group++) {
+      ahead.fetch(FACTOR_FETCH);
+      UNROLL for (int v = 0; v < PAIR_VECTORS; v++) {
+        const char* panel = panels[v / PANEL_VECTORS];
+        vec scale = load_numbers<N>(panel + scales, group, v % PANEL_VECTORS) * of_scales[v];
+        factors[group].scales[v] = scale;
+        if (!SHIFTED) continue;
+        vec shift = load_numbers<N>(panel + shifts, group, v % PANEL_VECTORS, true);
+        factors[group].offsets[v] = fma(shift, fma(scale, of_zeros, of_offsets[v]), scale * centre);
+      }
+    }
+  }
+  next = ahead;
+}
 
 struct CodePair {
   const char* codes[2];
   const Factors* factors;
-  i64 blocks;
+  i64 blocks, spans_per_group;
   bool shifted;
 };
 
@@ -78,9 +97,10 @@ NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int fi
   const bool shifted = pair.shifted;
   Ahead ahead = next;
   vec totals[ROWS][WIDTH] = {};
-  for (i64 b = 0, blocks = pair.blocks; b < blocks; b++) {
-    ahead.fetch(ROWS == 1 ? (Decoder::LINES + 1) * WORD_LINE : ahead.step);
-    UNROLL for (int span = 0; span < SPANS; span++, factors++) {
+  for (i64 b = 0, blocks = pair.blocks, spans = pair.spans_per_group, unused = spans; b < blocks; b++) {
+    ahead.fetch(ahead.step);
+    UNROLL for (int span = 0; span < SPANS; span++) {
+      if (unused-- == 0) factors++, unused = spans - 1;
       ivec sums[ROWS][WIDTH] = {};
       if constexpr (INTEGERS) {
         UNROLL for (int r = 0; r < ROWS; r++) {
