@@ -64,8 +64,6 @@ def _codes(format: Format, data: Tensor, scales: Tensor, high_first: bool = Fals
     if data.dtype != torch.uint8 or scales.dtype != format.scale_dtype or scales.dtype not in _SCALE_DTYPES:
         raise ValueError(f"its codes are {data.dtype} and its scales {scales.dtype}")
     shape, size = (*data.shape[:-1], data.shape[-1] * 8 // format.bits), format.group_size
-    if size != GROUP_UNIT // 2 and size % GROUP_UNIT:
-        raise ValueError(f"its scales are for {size} inputs, which is neither 16 nor a multiple of {GROUP_UNIT}")
     if len(shape) not in (2, 3) or 0 in shape or scales.shape != (*shape[:-1], -(-shape[-1] // size)):
         raise ValueError(f"its scales {list(scales.shape)} do not fit {list(shape)} codes")
     flat = {name: part.flatten(0, -2) for name, part in {"data": data, "scales": scales, **others}.items()}
@@ -74,7 +72,7 @@ def _codes(format: Format, data: Tensor, scales: Tensor, high_first: bool = Fals
         parts = {name: part[rows] for name, part in flat.items()}
         for name, dtype in (("data", format.float8), ("scales", format.scale_dtype)):
             if dtype == torch.float8_e4m3fn and (parts[name].view(torch.uint8) & 127).max() == 127:
-                raise ValueError(f"it has a NaN in its {name}")
+                raise ValueError(f"it has a NaN in its {'codes' if name == 'data' else name}")
         if format.bits == 4:
             pairs = parts["data"]
             parts["data"] = split_bytes(pairs << 4 | pairs >> 4 if high_first else pairs)
