@@ -12,6 +12,7 @@ from regraft.adapter.check.own_model import unwrapped
 from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model, require_ordinary_generate
 from regraft.adapter.checkpoint.processor import load_processor, processor_of
+from regraft.adapter.checkpoint.quantized.live import finish_loading
 from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
 from regraft.adapter.checkpoint.tokenizer import load_tokenizer, tokenizer_of, with_any_template
 from regraft.adapter.lora.modules import base_of
@@ -97,6 +98,7 @@ def wrap(model: torch.nn.Module, tokenizer: Any = None, **options: Unpack[Engine
         hint = "For a checkpoint, use load." if isinstance(model, str | os.PathLike) else "Pass the model itself."
         raise TypeError(f"wrap takes a transformers model, not a {type(model).__name__}. {hint}")
     require_ordinary_generate(base_of(model))
+    finish_loading(base_of(model))
     if isinstance(tokenizer, str):
         raise TypeError("wrap takes a tokenizer, not its name. Load it with AutoTokenizer.from_pretrained.")
     return Engine(model, tokenizer_of(tokenizer), settings, owned=False, processor=processor_of(tokenizer))

@@ -16,6 +16,7 @@ from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.loading import load_model
 from regraft.adapter.rewrite.quantizing import count_quantized
 from regraft.errors import CheckpointError, UnsupportedModelError
+from tests import media_zoo
 from tests.adapter.packers import compressed_floats, edit_settings, edit_tensors, save_fp8, save_packed, save_quantized
 from tests.conform import TOLERANCE, deviation
 from tests.zoo import tiny_model
@@ -142,10 +143,10 @@ def test_a_quantised_embedding_is_the_head_that_is_tied_to_it(tmp_path):
 
 @pytest.mark.parametrize("is_turned", [False, True])
 def test_stacked_experts_that_transformers_may_transpose(tmp_path, is_turned):
-    model = tiny_model("qwen3_vl_moe")
-    packed, reference = save_fp8(model, tmp_path, weight_block_size=(16, 16))
-    if is_turned:
-        edit_tensors(packed, lambda found: found.update({k: v.mT for k, v in found.items() if ".experts." in k}))
+    model = media_zoo.tiny_model("qwen3_vl_moe")
+    packed, reference = save_fp8(model, tmp_path, weight_block_size=(16, 16), modules_to_not_convert=["lm_head", ".*visual"])
+    if is_turned:  # its down projections are square, and transformers takes those as they are
+        edit_tensors(packed, lambda found: found.update({k: v.mT for k, v in found.items() if ".gate_up" in k}))
     assert gap(packed, reference) < TOLERANCE
 
 
@@ -352,3 +353,11 @@ def test_scales_must_have_the_blocks_that_the_settings_give(saved, tmp_path):
     edit_settings(folder, quant_method="fp_quant")
     with pytest.raises(UnsupportedModelError, match="fp_quant"):
         load(folder)
+
+
+def test_wrap_runs_what_compressed_tensors_has_yet_to_decompress(tmp_path):
+    packed, _ = save_packed(small(), tmp_path, fp8("FP8_DYNAMIC"))
+    edit_settings(packed, ignore=["lm_head"])
+    engine = regraft.wrap(from_pretrained(packed))
+    assert engine.report.mode == "paged"
+    assert deviation(from_pretrained(packed), PROMPT, engine.generate(PROMPT, **GREEDY)) < TOLERANCE

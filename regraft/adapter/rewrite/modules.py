@@ -132,6 +132,8 @@ class Rewrite:
         tensors = [tensor for tensor in map(parameters_of(module).get, weights) if not quantized_in(tensor)]
         if not exact:
             reason = "a subclass has behaviour of its own"
+        elif "quantization_scheme" in vars(module):
+            reason = "compressed-tensors has given it a forward of its own"
         elif not all(map(_holds_floats, tensors)):
             reason = "its weights are not plain float32, bfloat16 or float16 tensors"
         else:
