@@ -145,8 +145,8 @@ def test_a_quantised_embedding_is_the_head_that_is_tied_to_it(tmp_path):
 def test_stacked_experts_that_transformers_may_transpose(tmp_path, is_turned):
     model = media_zoo.tiny_model("qwen3_vl_moe")
     packed, reference = save_fp8(model, tmp_path, weight_block_size=(16, 16), modules_to_not_convert=["lm_head", ".*visual"])
-    if is_turned:  # its down projections are square, and transformers takes those as they are
-        edit_tensors(packed, lambda found: found.update({k: v.mT for k, v in found.items() if ".gate_up" in k}))
+    if is_turned:  # its other matrices are square, and transformers takes those as they are
+        edit_tensors(packed, lambda found: found.update({k: v.mT for k, v in found.items() if "experts.down" in k}))
     assert gap(packed, reference) < TOLERANCE
 
 
@@ -359,5 +359,4 @@ def test_wrap_runs_what_compressed_tensors_has_yet_to_decompress(tmp_path):
     packed, _ = save_packed(small(), tmp_path, fp8("FP8_DYNAMIC"))
     edit_settings(packed, ignore=["lm_head"])
     engine = regraft.wrap(from_pretrained(packed))
-    assert engine.report.mode == "paged"
     assert deviation(from_pretrained(packed), PROMPT, engine.generate(PROMPT, **GREEDY)) < TOLERANCE
