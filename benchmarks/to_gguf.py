@@ -17,7 +17,9 @@ def main() -> None:
     converter = source / "convert_hf_to_gguf.py"
     if not converter.is_file():
         parser.error(f"{source} holds no {converter.name}; name llama.cpp's source folder")
-    if not (quantize := shutil.which("llama-quantize", path=source / "build" / "bin") or shutil.which("llama-quantize")):
+    if not (
+        quantize := shutil.which("llama-quantize", path=source / "build" / "bin") or shutil.which("llama-quantize")
+    ):
         parser.error(f"llama-quantize is neither in {source / 'build' / 'bin'} nor on the PATH; build that target")
     sys.path[:0] = [str(source), str(source / "gguf-py")]
     from conversion.jamba import JambaModel

@@ -174,7 +174,9 @@ def save_packed(model, folder, packer, seed_of=len):
     with packer as (pack, settings):
         for name, matrix in plain.items():
             module = name.removesuffix(".weight")
-            if matrix.ndim == 2 and module.endswith(("proj", "c_attn", "c_fc", "w1", "w2", "w3", "query_key_value", "mqa")):
+            if matrix.ndim == 2 and module.endswith(
+                ("proj", "c_attn", "c_fc", "w1", "w2", "w3", "query_key_value", "mqa")
+            ):
                 linear = nn.Linear(1, 1, bias=False)
                 linear.weight = nn.Parameter(matrix.T.clone() if transposed else matrix.clone(), requires_grad=False)
                 linear.out_features, linear.in_features = linear.weight.shape

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 
+import regraft
 from regraft.kernels.backend import recorder
 from regraft.kernels.sparse_operations import SparseAttention
 from regraft.runtime.executor import Executor
@@ -66,9 +67,8 @@ def test_forks_prefixes_speculation_and_preemption_change_nothing(family):
         expected = assert_matches(engine, model, prompts, new_tokens=14)
         alone = [engine.generate([prompt], max_new_tokens=14, **GREEDY)[0] for prompt in prompts]
         assert outcome(alone) == outcome(expected)
-        for sample in engine.generate(
-            prompts[:1], num_return_sequences=3, seed=1, max_new_tokens=9, logprobs=True, progress=False
-        ):
+        sampling = regraft.Sampling(num_return_sequences=3, temperature=1.0, seed=1, max_new_tokens=9, logprobs=True)
+        for sample in engine.generate(prompts[:1], sampling):
             assert deviation(model, prompts[0], sample, greedy=False) < TOLERANCE
 
 

@@ -1,6 +1,5 @@
 """A GGUF file's tokenizer, chat template and settings for generating."""
 
-
 import pytest
 from transformers import GenerationConfig
 

@@ -9,7 +9,7 @@ ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_he
 
 @pytest.mark.parametrize(
     ("model_type", "options"),
-    [("deepseek_v32", {"mlp_layer_types": ["dense"]})],
+    [("deepseek_v32", {"mlp_layer_types": ["dense"], "layer_types": None})],
 )
 def test_chosen_keys_in_recorded_steps(model_type, options):
     model = tiny_model(model_type, **ONE_LAYER | options)

@@ -18,10 +18,10 @@ from triton.backends.compiler import GPUTarget
 from regraft.cache.specs import PagedSpec
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Batch, Segment
-from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 from regraft.kernels.quantized import FORMATS, Codes, Format
 from regraft.kernels.quantized.format import E2M1
 from regraft.kernels.quantized.gguf_blocks import GGUF_TYPES
+from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 from regraft.kernels.triton import TritonBackend, checksum
 from regraft.kernels.triton import fused_operations as fused
 from regraft.kernels.triton.products import tile_for

@@ -23,7 +23,9 @@ def unstack_experts(checkpoint: str, model: Any, keys: Keys, readers: dict[str, 
     for path, module in list(model.named_modules()):
         if path in owners and (patch := MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)):
             if is_split:
-                raise UnsupportedModelError(f"{checkpoint!r} stores the experts of {path} apart, so it cannot be split.")
+                raise UnsupportedModelError(
+                    f"{checkpoint!r} stores the experts of {path} apart, so it cannot be split."
+                )
             with torch.device("meta"):
                 linears = patch["module_name"](model.config.get_text_config()).to(model.dtype)
             model.set_submodule(path, linears)

@@ -115,7 +115,8 @@ class CodeMultiplier {
       const char* one = product.panels + panel * bytes;
       const bool lone = !gate_ && panel + pairs == last;  // it is paired with itself
       const char* other = lone ? one : one + apart;
-      CodePair pair{{one + format_.codes, other + format_.codes}, factors_, blocks_, spans_per_group_, format_.is_shifted()};
+      CodePair pair{
+          {one + format_.codes, other + format_.codes}, factors_, blocks_, spans_per_group_, format_.is_shifted()};
       const i64 columns[2] = {panel * PANEL, (lone ? panel : panel + pairs) * PANEL};
       PairSums sums[CODE_ROWS];
       // One pass fetches just ahead of itself. Several share the fetching of the next pair.

@@ -71,7 +71,7 @@ NOINLINE inline float load_number(Number type, const char* part, i64 line, i64 c
 
 struct Format {
   i64 bits, group_size, groups, groups_per_super;  // the last two of one column. With no second level they are equal.
-  Number code_type, scale_type, super_type;  // codes that are not floats are `i8`
+  Number code_type, scale_type, super_type;        // codes that are not floats are `i8`
   i64 has_offsets, super_divides, coarse_inputs;
   i64 scales, zeros, offsets, super_scales, super_offsets, codes;  // where each begins in a panel, or -1
   i64 panel_bytes;

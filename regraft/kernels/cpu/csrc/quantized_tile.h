@@ -31,7 +31,8 @@ struct Ahead {
 };
 
 template <Number N, bool SHIFTED>
-NOINLINE void read_factors(Factors* factors, const Format& format, const char* const (&pair)[2], float unit, Ahead& next) {
+NOINLINE void read_factors(Factors* factors, const Format& format, const char* const (&pair)[2], float unit,
+                           Ahead& next) {
   const char* const panels[2] = {pair[0], pair[1]};
   const i64 groups = format.groups, run = format.groups_per_super, scales = format.scales;
   const i64 shifts = std::max({format.zeros, format.offsets, scales});
