@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import regraft
 from benchmarks.engines import generate
-from benchmarks.models import model_path
+from benchmarks.models import GGUF_MODELS, gguf_path, model_path
 from benchmarks.results import Cell, command_line, in_fresh_process
 from benchmarks.workloads import WARM_UP, Request, passage, requests
 
@@ -32,6 +32,15 @@ def memory(path: str) -> Figures:
     peak = _resident_gigabytes("VmHWM") - idle
     weights = sum(file.stat().st_size for file in Path(path).glob("*.safetensors")) / 1e9
     return {"weights, GB": weights, "peak over an idle import, GB": peak, "peak / weights": peak / weights}
+
+
+def codes(path: str) -> Figures:
+    """Resident memory once a GGUF file has loaded."""
+    idle = _resident_gigabytes("VmRSS")
+    with load(path):
+        held = _resident_gigabytes("VmRSS") - idle
+    size = Path(path).stat().st_size / 1e9
+    return {"file, GB": size, "over an idle import, GB": held, "held / file": held / size}
 
 
 def scale(path: str) -> Figures:
@@ -143,6 +152,7 @@ def accuracy(path: str) -> Figures:
 
 MEASURES = {
     "memory": (memory, ["moe"]),
+    "codes": (codes, list(GGUF_MODELS)),
     "scale": (scale, ["dense"]),
     "scheduling": (scheduling, ["dense"]),
     "watching": (watching, ["dense"]),
@@ -162,7 +172,7 @@ def main() -> None:
         measure, models = MEASURES[name]
         for model in models:
             if model in (args.models or models):
-                figures = in_fresh_process(measure, model_path(model))
+                figures = in_fresh_process(measure, str(gguf_path(model)) if model in GGUF_MODELS else model_path(model))
                 args.results.record(Cell("measure", model, name, "regraft"), figures=figures)
 
 

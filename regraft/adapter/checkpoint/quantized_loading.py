@@ -109,9 +109,9 @@ def _require_scales(checkpoint: str, keys: Keys, readers: dict[str, Reader], emp
     """For schemes in which codes have the name of the floats, so that only their dtype shows that scales were lost."""
     for key, read in readers.items():
         like = empty.get(keys.target(key)[0])
-        if like is not None and like.ndim > 1 and like.is_floating_point():
-            if (dtype := read().dtype).itemsize == 1 and dtype != torch.int8:
-                raise CheckpointError(f"{checkpoint!r} lacks the scales of {key}, which is {dtype}. Download it again.")
+        is_matrix = like is not None and like.ndim > 1 and like.is_floating_point()
+        if is_matrix and (dtype := read().dtype).itemsize == 1 and dtype != torch.int8:
+            raise CheckpointError(f"{checkpoint!r} lacks the scales of {key}, which is {dtype}. Download it again.")
 
 
 def _by_rows(model: Any, keys: Keys, matrix: StoredMatrix, parts: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
