@@ -172,7 +172,9 @@ def main() -> None:
         measure, models = MEASURES[name]
         for model in models:
             if model in (args.models or models):
-                figures = in_fresh_process(measure, str(gguf_path(model)) if model in GGUF_MODELS else model_path(model))
+                figures = in_fresh_process(
+                    measure, str(gguf_path(model)) if model in GGUF_MODELS else model_path(model)
+                )
                 args.results.record(Cell("measure", model, name, "regraft"), figures=figures)
 
 

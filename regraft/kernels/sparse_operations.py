@@ -29,13 +29,14 @@ class ChooseKeys(Operation):
     last: int = 0
     counts_unfinished: bool = False  # the entry that is still to be written is a candidate too, with a score of 0
     within_block: int = 1
+    tail: bool = False  # each list gets one more place, with the number of the entry that is written next
 
     def __post_init__(self) -> None:
         if self.count < max(self.first + self.last, 1):
             raise ValueError(f"an indexer has a budget of {self.count}, and must choose {self.first + self.last or 1}")
 
     def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
-        return (1 if len(inputs) > 1 else inputs[0].shape[1], self.count)
+        return (1 if len(inputs) > 1 else inputs[0].shape[1], self.count + self.tail)
 
     def output_dtype(self, *inputs: Tensor) -> torch.dtype:
         return torch.int32

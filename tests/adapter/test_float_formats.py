@@ -145,7 +145,7 @@ def test_a_quantised_embedding_is_the_head_that_is_tied_to_it(tmp_path):
 def test_stacked_experts_that_transformers_may_transpose(tmp_path, is_turned):
     model = media_zoo.tiny_model("qwen3_vl_moe")
     packed, reference = save_fp8(
-        model, tmp_path, weight_block_size=(16, 16), modules_to_not_convert=["lm_head", ".*visual"]
+        model, tmp_path, weight_block_size=(32, 32), modules_to_not_convert=["lm_head", ".*visual"]
     )
     if is_turned:  # its other matrices are square, and transformers takes those as they are
         edit_tensors(packed, lambda found: found.update({k: v.mT for k, v in found.items() if "experts.down" in k}))

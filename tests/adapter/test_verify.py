@@ -29,8 +29,8 @@ def use_default_scale(patch):
 
 def change_reach(change):
     def plant(patch):
-        def faulty(pages, scoring, mask_spec, bias):
-            return PagedAttention(pages, scoring, change(mask_spec), bias)
+        def faulty(pages, scoring, mask_spec, *rest):
+            return PagedAttention(pages, scoring, change(mask_spec), *rest)
 
         patch.setattr(paged_backend, "PagedAttention", faulty)
 

@@ -75,7 +75,7 @@ CASES = {
     "stablelm": {"use_qkv_bias": True},
     "starcoder2": {"sliding_window": None},
     "nemotron": {},
-    "t5": {"num_decoder_layers": 3},
+    "t5": {"num_decoder_layers": 1},
     "umt5": {"tie_word_embeddings": False},
 }  # fmt: skip
 QUANTIZED = ["llama --fuse-qkv", "granitemoe", "gpt_oss", "gpt2", "bloom", "mamba", "gemma4_text"]

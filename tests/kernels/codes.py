@@ -80,7 +80,7 @@ def _floats(name, groups, columns, depth):
     codes = torch.randint(16, shape, dtype=torch.uint8)
     even, odd = codes[..., 0::2], codes[..., 1::2]
     if name == "NF4":
-        table, scales = torch.rand(16) * 2 - 1, torch.rand(-(-codes.numel() // 64))
+        table, scales = torch.arange(16.0).sin(), torch.rand(-(-codes.numel() // 64))
         spread = scales.repeat_interleave(64)[: codes.numel()].view(shape)
         return floats.tabled(name, (even << 4 | odd).flatten(), table, scales, 64, shape), table[codes.int()] * spread
     scales, upper = (torch.rand(groups, columns, depth // 16) * 9).to(torch.float8_e4m3fn), torch.rand(groups, 1, 1) + 1

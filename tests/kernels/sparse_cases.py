@@ -131,6 +131,7 @@ CHOICES = {
     "tokens": Choice(),
     "many heads": Choice(heads=21, dim=70, page_size=5),
     "groups": Choice(ratio=4, settings=(("count", 3),)),
+    "groups and their tail": Choice(ratio=4, settings=(("count", 3), ("tail", True))),
     "groups longer than a page": Choice(ratio=7, page_size=5, settings=(("count", 2),)),
     "unfinished group": Choice(ratio=3, settings=(("count", 5), ("counts_unfinished", True))),
     "blocks for each head": Choice(weighted=False, settings=(("count", 3), ("block", 5), ("last", 1))),

@@ -309,6 +309,7 @@ def test_a_model_whose_own_answer_depends_on_padding_stays_paged():
 
 
 @pytest.mark.filterwarnings("ignore:regraft runs")
+@pytest.mark.never_paged
 def test_bad_media_in_fallback_mode_are_refused_with_their_index():
     engine, good = regraft.wrap(shared_model("mistral_large4")), request("mistral_large4")
     tokens = good["input_ids"]

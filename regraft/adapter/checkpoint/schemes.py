@@ -227,7 +227,7 @@ def _group_size(settings: Mapping, require: Callable) -> int:
 
 def _block(name: str, size: Any, require: Callable) -> Block:
     match size:
-        case [int(rows), int(inputs)] if min(rows, inputs) > 0 and (inputs % GROUP_UNIT == 0 or inputs == 16):
+        case [int(rows), int(inputs)] if min(rows, inputs) > 0 and inputs % GROUP_UNIT == 0:
             return rows, inputs
     return require(name, size)
 

@@ -33,11 +33,7 @@ def _best_tokens(scores: Scores, counts: Any, budget: int, **kwargs: Any) -> Sel
 def _best_groups(
     scores: Scores, counts: Any, budget: int, group_size: int, include_tail: bool = True, **kwargs: Any
 ) -> Selection:
-    chosen = scores.best(budget // group_size)
-    if include_tail:
-        unfinished = (Step.current().positions + 1) // group_size
-        chosen = torch.cat([chosen, unfinished.to(chosen.dtype)[:, None, None]], 2)
-    return Selection(chosen, group_size)
+    return Selection(scores.best(budget // group_size, include_tail), group_size)
 
 
 def _no_mask(config: Any, topk_indices: Selection, *args: Any, **kwargs: Any) -> None:

@@ -42,10 +42,10 @@ class Scores:
         left, scores = args
         return replace(scores, queries=left[0]) if scores.queries is None else scores * left
 
-    def best(self, count: int) -> Tensor:
+    def best(self, count: int, tail: bool = False) -> Tensor:
         assert self.queries is not None
         weights = sparse.equal_weights(self.queries) if self.weights is None else self.weights
-        return sparse.choose(self.keys, self.queries, weights, count=count)
+        return sparse.choose(self.keys, self.queries, weights, count=count, tail=tail)
 
 
 class IndexerCache:

@@ -15,7 +15,8 @@ from regraft.adapter import compat, switch
 from regraft.adapter.check import verify
 from regraft.adapter.check.comparison import EXACT
 from regraft.adapter.check.precision import true_float32
-from regraft.adapter.check.probe import quiet_about_kernels
+from regraft.adapter.check.probe import quiet_about_kernels, use_eager_attention
+from regraft.adapter.computed.indexers import needs_eager_name
 from regraft.adapter.handover import take_over, without_sampling
 from regraft.adapter.media import towers
 from regraft.adapter.media.layers import Place
@@ -50,6 +51,10 @@ class MediaEncoder:
         self._paged, self.layers, self._vocabulary, self._checked = paged, paged.layers, vocabulary, set[Any]()
         self._stock = stock
         self.module = model = twin(unpaged, switch.NAME)
+        for attention in model.modules():
+            for indexer in filter(needs_eager_name, attention.children()):  # the switch would refuse its indices
+                use_eager_attention(indexer)
+                use_eager_attention(attention)
         self._watcher, self.memory = LayerWatcher(model, paged.layers), towers.TowerMemory()
         self._rounded = paged.rounded or paged.dtype != torch.float32
 

@@ -62,10 +62,11 @@ class _Tally(TorchFunctionMode):
 def _watch(model: Any, run: Run, ids: Tensor, attend: Callable[..., Tensor], found: OwnAttention) -> None:
     """`attend` is given a module's name, and then what `Product.attend` is."""
     running, products = [""], LazyProducts(attend)
+    listeners = [attend]  # emptied at the end: `attend` keeps Pairs, which lead back here, and the cycle holds tensors
 
     def unwatched(*args: Any) -> Tensor:
         with torch_compat.DisableTorchFunction():
-            return attend(*args)
+            return listeners[0](*args)
 
     def before(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         running.append(name)
@@ -83,6 +84,7 @@ def _watch(model: Any, run: Run, ids: Tensor, attend: Callable[..., Tensor], fou
             found.absorbed.add(name)
 
     with contextlib.ExitStack() as hooks:
+        hooks.callback(listeners.clear)
         for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(functools.partial(before, name), with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(functools.partial(after, name)))

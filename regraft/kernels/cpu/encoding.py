@@ -215,7 +215,7 @@ def _choose_keys(
     if weights:
         _require_shape(weights, heads)
     inputs = [*queries.words, *_optional(weights), *_optional(within), within.shape[-1] if within else 0]
-    settings = [op.count, op.block, op.first, op.last, op.counts_unfinished, op.within_block]
+    settings = [op.count, op.block, op.first, op.last, op.counts_unfinished, op.within_block, op.tail]
     return instruction(Opcode.choose_keys, *_pages(op.pages, heads), *inputs, *out.words, *settings)
 
 

@@ -55,7 +55,8 @@ def choose_keys(op: ChooseKeys, queries: Tensor, weights: Tensor | None = None, 
         forced = ((numbers < op.first) | (numbers >= candidates - op.last)) & (numbers < candidates)
         best, chosen = scores.masked_fill(forced[:, None], torch.inf).sort(dim=2, descending=True, stable=True)
         chosen = chosen.masked_fill(best == -torch.inf, len(numbers))[..., : op.count].sort(2).values
-        parts.append(chosen.masked_fill(chosen == len(numbers), -1))
+        tail = (lengths // ratio)[:, None].expand(-1, chosen.shape[1], int(op.tail))
+        parts.append(torch.cat([chosen.masked_fill(chosen == len(numbers), -1), tail], 2))
     return torch.cat(parts)
 
 

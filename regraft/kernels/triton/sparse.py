@@ -103,7 +103,7 @@ def _write_range(out, begin, end):
 @triton.jit(do_not_specialize=["count", "rows", "first_row", "room"])
 def _choose(
     ranks, within, out, segments, count, rows, first_row, room, budget, first, last, within_count,
-    RATIO: tl.constexpr, BLOCK: tl.constexpr, UNFINISHED: tl.constexpr, WITHIN_BLOCK: tl.constexpr,
+    RATIO: tl.constexpr, BLOCK: tl.constexpr, UNFINISHED: tl.constexpr, WITHIN_BLOCK: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     """Finds the worst rank that is chosen, four bits at a time, and then writes those that reach it."""
     take_turn()
@@ -111,7 +111,10 @@ def _choose(
     row = first_row + token
     _, position = find_row(segments, count, row, rows)
     candidates, length = _candidates(position, within, within_count, RATIO, BLOCK, UNFINISHED, WITHIN_BLOCK)
-    ranks, out = ranks + (token * lists + tl.program_id(1)) * room, out + (row * lists + tl.program_id(1)) * budget
+    ranks += (token * lists + tl.program_id(1)) * room
+    out += (row * lists + tl.program_id(1)) * (budget + TAIL)
+    if TAIL:
+        tl.store(out + budget, (position + 1) // RATIO)
     _write_range(out, 0, tl.where(candidates <= budget, candidates, first))
     if candidates <= budget:
         return
@@ -157,7 +160,9 @@ def choose_keys(op: ChooseKeys, queries: Tensor, weights: Tensor | None = None, 
             queries.stride(0), pages.data.stride(0), tables.stride(0), *counts, heads, *budget,
             pages.page_size, *kind, *sizes, block_for(heads, 16), config["KEYS"], **early_start(out),
         )  # fmt: skip
-        _choose[tokens, out.shape[1]](ranks, within, out, step.table, *counts, *budget, *kind, **early_start(out))
+        _choose[tokens, out.shape[1]](
+            ranks, within, out, step.table, *counts, *budget, *kind, int(op.tail), **early_start(out)
+        )
     return out
 
 

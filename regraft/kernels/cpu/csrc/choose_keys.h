@@ -14,7 +14,7 @@ struct ChooseKeys {
   Rows queries, weights, within;  // the last two may be null
   i64 within_count;
   Rows out;
-  i64 count, block, first, last, counts_unfinished, within_block;
+  i64 count, block, first, last, counts_unfinished, within_block, tail;
 };
 
 template <Dtype D>
@@ -121,7 +121,8 @@ class KeyChooser {
   void choose(const TokenRun& run, const float* scores, i64 part, i64 parts) const {
     for (i64 i = part; i < run.tokens * lists_; i += parts) {
       i64 token = i / lists_, all = candidates(run.position + token);
-      float *out = op_.out[run.first_row + token] + i % lists_ * op_.count, *end = out + op_.count;
+      float *out = op_.out[run.first_row + token] + i % lists_ * (op_.count + op_.tail), *end = out + op_.count;
+      if (op_.tail) *end = written(run.position + token);
       for (i64 number = 0; number < (all <= op_.count ? all : op_.first); number++) *out++ = number;
       if (all > op_.count) {
         out = choose_between(out, scores + i * stride(), run.position + token);

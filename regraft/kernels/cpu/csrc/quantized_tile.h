@@ -89,11 +89,11 @@ NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int fi
                              PairSums* out, Ahead& next) {
   using A = typename Decoder::Arithmetic;
   constexpr bool INTEGERS = !std::is_same_v<A, Floats>;
-  constexpr int SPANS = CODE_BLOCK / SPAN, STEPS = A::STEPS / SPANS;
+  constexpr int SPANS = CODE_BLOCK / SPAN, STEPS = A::STEPS / SPANS, LANE_BYTES = INTEGERS ? 4 : 2;
   if (WIDTH == PAIR_VECTORS) first = 0;
   const InputBlock<A, SPAN>* left[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) left[r] = reinterpret_cast<const InputBlock<A, SPAN>*>(inputs[r]);
-  const char* codes[2] = {pair.codes[first / PANEL_VECTORS] + first % PANEL_VECTORS * 4 * LANES, pair.codes[1]};
+  const char* codes[2] = {pair.codes[first / PANEL_VECTORS] + first % PANEL_VECTORS * LANE_BYTES * LANES, pair.codes[1]};
   const Factors* factors = pair.factors;
   const bool shifted = pair.shifted;
   Ahead ahead = next;
