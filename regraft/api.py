@@ -16,8 +16,10 @@ from regraft.adapter.checkpoint.quantized.live import finish_loading
 from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
 from regraft.adapter.checkpoint.tokenizer import load_tokenizer, tokenizer_of, with_any_template
 from regraft.adapter.lora.modules import base_of
+from regraft.adapter.rewrite.quantizing import count_quantized
 from regraft.engine.engine import Engine
 from regraft.engine.ranks_lifecycle import choosing_shard, own_device
+from regraft.errors import warn
 from regraft.kernels import choose_backend
 from regraft.options import EngineKeywords, EngineOptions
 
@@ -55,13 +57,9 @@ def load(
         how: dict[str, Any] = {"dtype": dtype, "device": place, "config_overrides": config_overrides}
         how |= {"auto_float32": emulated, "choose_shard": choose_shard, "for_packing": backend == "cpu"}
         if isinstance(checkpoint, GgufCheckpoint):
-            from regraft.adapter.checkpoint.gguf.loading import load_gguf  # `gguf` can take a second to import
-
-            module, tokenizer = load_gguf(checkpoint, **how)
+            module, tokenizer = checkpoint.load(**how)
         else:
-            module, tokenizer = load_model(checkpoint, **how), None
-    if not isinstance(checkpoint, GgufCheckpoint):
-        tokenizer = load_tokenizer(checkpoint)
+            module, tokenizer = load_model(checkpoint, **how), load_tokenizer(checkpoint)
     adapters = getattr(module, "peft_config", {}).values()
     # An adapter that brings no tokenizer or no processor has its base's.
     base = base_and_adapter(checkpoint)[0] if adapters else checkpoint
@@ -70,7 +68,13 @@ def load(
     processor = load_processor([checkpoint, base] if adapters else [checkpoint], module, tokenizer is not None)
     # PEFT's other methods may do anything with a module, so the original stays, and the rewrite is checked against it.
     owned = all(each.peft_type == "LORA" for each in adapters)
-    return Engine(module, with_any_template(tokenizer, processor), settings, owned, processor, checkpoint)
+    stored = count_quantized(module)
+    engine = Engine(module, with_any_template(tokenizer, processor), settings, owned, processor, checkpoint)
+    if settings.quantization and owned and count_quantized(engine.model) == stored:
+        warn(
+            f"All of {os.fspath(model)!r} is quantised already, so quantization={settings.quantization!r} does nothing."
+        )
+    return engine
 
 
 def wrap(model: torch.nn.Module, tokenizer: Any = None, **options: Unpack[EngineKeywords]) -> Engine:

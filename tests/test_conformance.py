@@ -59,11 +59,11 @@ def test_no_type_is_missing_wrong_or_raising(table):
 def test_enough_types_are_paged(table):
     paged = {name for name, row in table.items() if row.mode == "paged"}
     assert paged >= {*CORE_TYPES.split(), *RECURRENT_TYPES.split()}
-    assert len(paged) >= 135
+    assert len(paged) >= 190
 
 
 def test_enough_types_are_replayed(table):
-    assert sum(row.replayed for row in table.values()) >= 100
+    assert sum(row.replayed for row in table.values()) >= 180
 
 
 def test_writing_the_table_keeps_the_page_and_escapes_reasons(tmp_path):

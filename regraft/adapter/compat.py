@@ -38,6 +38,7 @@ global_functions = Attribute("transformers.utils.generic:GeneralInterface", "_gl
 apply_gate = Attribute(_EXPERTS, "_apply_gate")
 apply_post_expert_norm = Attribute(_EXPERTS, "_apply_post_expert_norm")
 get_parameter_plan = find("transformers.distributed.parallel_utils", "_get_parameter_plan")
+short_conv = Attribute("transformers.models.qwen4_exp.modeling_qwen4_exp:Qwen4ExpTextPLELayer", "_short_conv")
 rnn_scan = Attribute("transformers.models.recurrent_gemma.modeling_recurrent_gemma:RecurrentGemmaRglru", "_rnn_scan")
 
 # Generating.

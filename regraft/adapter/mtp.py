@@ -14,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint
 from regraft.adapter.checkpoint.mtp_heads import load_heads
 from regraft.adapter.checkpoint.saved_adapter import base_and_adapter
 from regraft.adapter.media.layers import Field, Place
@@ -79,6 +80,8 @@ def _read(choice: Mtp, main: PreparedModel, quantization: str | None) -> MtpMode
             f'speculation="mtp" reads heads from the model\'s checkpoint, and this {type(model).__name__} came from '
             f"none. {_ADVICE}"
         )
+    if isinstance(choice.checkpoint, GgufCheckpoint):
+        raise CheckpointError(f"Prediction heads are not read from GGUF files, such as {model.name_or_path}. {_ADVICE}")
     try:
         checkpoint = base_and_adapter(choice.checkpoint or Checkpoint(name))[0]
         heads = load_heads(checkpoint, model, main.backend.device)

@@ -1,4 +1,4 @@
-"""The recurrences of RWKV, xLSTM and RecurrentGemma on a packed row, as convolutions and scans."""
+"""The recurrences of RWKV, xLSTM, RecurrentGemma and Qwen4's n-grams on a packed row, as convolutions and scans."""
 
 import sys
 from collections.abc import Callable, Collection
@@ -82,6 +82,16 @@ def _convolved(original: Callable) -> Callable:
     return lambda self, x: recurrent.convolve(x[0].T, self.weight[:, 0], self.bias).T[None]
 
 
+def _dilated(original: Callable) -> Callable:
+    def convolve(self: Any, x: Tensor, cache: None, **kwargs: Any) -> Tensor:
+        """x [1, tokens, channels]. The taps are spread out, with zeros between them."""
+        (dilation,), taps = self.conv1d.dilation, self.conv1d.weight.mT
+        spread = functional.pad(taps, (dilation - 1, 0)).flatten(1)[:, dilation - 1 :]
+        return functional.silu(recurrent.convolve(x[0], spread, self.conv1d.bias))[None]
+
+    return convolve
+
+
 def _is_causal_convolution(module: nn.Module) -> bool:
     if type(module) is not nn.Conv1d or not module.groups == module.in_channels == module.out_channels:
         return False
@@ -97,6 +107,8 @@ def adapt_recurrences(model: nn.Module, called: Collection[str]) -> list[str]:
             override(module, "forward", _shifted)
         elif _is_causal_convolution(module):
             override(module, "forward", _convolved)
+        elif hasattr(module, compat.short_conv.name):
+            override(module, compat.short_conv.name, _dilated)
         elif hasattr(module, compat.rnn_scan.name):
             override(module, compat.rnn_scan.name, _gated_scan)
             override(module, "forward", _with_plain_products)

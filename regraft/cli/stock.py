@@ -57,9 +57,7 @@ class Stock:
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
         if self.gguf:  # from_pretrained reads fewer architectures, and some of them wrongly
-            from regraft.adapter.checkpoint.gguf.loading import load_gguf
-
-            model, _ = load_gguf(self.gguf, dtype=dtype, device=self.device, keep_codes=False)
+            model, _ = self.gguf.load(dtype=dtype, device=self.device, keep_codes=False)
             if "attn_implementation" in options:
                 model.set_attn_implementation(options["attn_implementation"])
             return model

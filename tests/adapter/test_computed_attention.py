@@ -2,11 +2,13 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 
 import regraft
+from regraft.adapter.computed.stand_ins import Scores
 from regraft.kernels.backend import recorder
 from regraft.kernels.sparse_operations import SparseAttention
 from regraft.runtime.executor import Executor
@@ -127,9 +129,15 @@ def test_an_indexer_that_scores_in_another_way_falls_back_though_its_budget_is_l
     model = tiny_model("deepseek_v32", index_topk=2048)
     with paged(model) as engine:
         assert_matches(engine, model)
-    for layer in model.model.layers:
-        layer.self_attn.indexer.softmax_scale *= -1
+    model.model.layers[-1].self_attn.indexer.softmax_scale *= -1
     with either_mode(model) as engine:
+        assert "multiplies its scores by -" in engine.report.reason
+
+
+def test_a_wrong_choice_is_found_though_the_budget_is_large(monkeypatch):
+    best = Scores.best
+    monkeypatch.setattr(Scores, "best", lambda self, *args: best(replace(self, queries=-self.queries), *args))
+    with either_mode(tiny_model("deepseek_v32", index_topk=2048)) as engine:
         assert "when keys are far" in engine.report.reason
 
 

@@ -253,6 +253,12 @@ def test_bitsandbytes(tmp_path, model_type, settings, counts):
     check(packed, dequantized(packed), **counts)
 
 
+def test_nf4_blocks_that_cut_rows_anywhere_are_refused(tmp_path):
+    packed = save_quantized(small(intermediate_size=72), tmp_path, nf4())[0]
+    with pytest.raises(UnsupportedModelError, match=r"rows of 72 inputs.*use regraft\.wrap"):
+        load(packed)
+
+
 def test_bitsandbytes_stores_a_conv1d_as_a_linear(tmp_path):
     packed = save_quantized(small("gpt2"), tmp_path, nf4())[0]
     assert gap(packed, from_pretrained(packed).train().apply(no_dropout)) < TOLERANCE

@@ -27,6 +27,12 @@ def test_chunks_forks_and_rolled_back_guesses(model_type):
         assert deviation(model, ids(9), sample, greedy=False) < TOLERANCE
 
 
+def test_n_gram_embeddings_reach_back_to_the_last_eos():
+    model = tiny_model("qwen4_exp_text", ple_layer_ids=[1, 3], eos_token_id=2, ngram_vocab_size_base=101)
+    with paged(model, max_batch_tokens=11, speculation="ngram") as engine:
+        assert_matches(engine, model, [ids(1), [*ids(12), 2, *ids(5) * 4], ids(7)])
+
+
 def test_keys_past_the_range_of_exp():
     model = tiny_model("rwkv", num_hidden_layers=2)
     model.rwkv.blocks[0].attention.key.weight.data *= 100

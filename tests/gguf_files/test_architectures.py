@@ -73,7 +73,7 @@ CASES = {
     "bloom": {},
     "gpt2": {"n_ctx": 512},
     "stablelm": {"use_qkv_bias": True},
-    "starcoder2": {"sliding_window": None},
+    "starcoder2": {"sliding_window": 4096},
     "nemotron": {},
     "t5": {"num_decoder_layers": 1},
     "umt5": {"tie_word_embeddings": False},
@@ -120,6 +120,7 @@ def test_every_architecture_comes_back(converted, subtests):
             seen.add(GgufFile(open_checkpoint(converted(case)).paths()).metadata["general.architecture"])
     assert seen == set(ARCHITECTURES)
     assert load(converted("llama 3"))[0].config.rope_parameters == original("llama 3").config.rope_parameters
+    assert load(converted("starcoder2"))[0].config.sliding_window == 4096
     for case in QUANTIZED:
         with subtests.test(f"{case} in Q8_0"):
             floats, _ = load(converted(case, "q8_0"), keep_codes=False)

@@ -57,3 +57,18 @@ def test_the_engine_needs_no_file_and_takes_overrides(tmp_path):
         path.write_bytes(b"")
         assert engine.model.config.rope_parameters["rope_theta"] == 50
         assert deviation(expected, PROMPT, engine.generate(PROMPT, **GREEDY)) < 1e-3
+
+
+def test_options_beside_a_file(tmp_path):
+    defaults = {"general.sampling.top_k": -1, "general.sampling.temp": 0.7}
+    path = write(tmp_path / "model.gguf", tensors_of(["Q8_0"]), changes=defaults)
+    with pytest.warns(UserWarning, match="quantised already"):
+        engine = regraft.load(path, quantization="int4")
+    with engine:
+        expected = engine.generate(PROMPT, max_new_tokens=9, temperature=0, ignore_eos=True)
+        assert engine.generate(PROMPT, max_new_tokens=1).token_ids
+    with regraft.load(path, speculation=regraft.Draft(path)) as engine:
+        assert engine.generate(PROMPT, max_new_tokens=9, temperature=0, ignore_eos=True).token_ids == expected.token_ids
+        assert engine.stats.accepted_tokens
+    with pytest.raises(regraft.CheckpointError, match=r"not read from GGUF files, such as .*model\.gguf"):
+        regraft.load(path, speculation="mtp")

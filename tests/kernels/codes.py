@@ -71,9 +71,9 @@ def _floats(name, groups, columns, depth):
         sizes = torch.randn(shape) * 2.0 ** torch.randint(-10, 6, shape)
         weight = sizes.to(torch.float8_e5m2 if "e5m2" in name else torch.float8_e4m3fn)
         block, dtype = {"FP8 blocks": ((24, 64), torch.float32), "FP8 e5m2": ((1, 32), torch.float8_e8m0fnu)}.get(
-            name, (None, torch.bfloat16)
+            name, ((1, depth), torch.bfloat16)
         )
-        height, width = block or (1, depth)
+        height, width = block
         scales = (torch.rand(groups, -(-columns // height), -(-depth // width)) + 0.1).to(dtype)
         spread = scales.float().repeat_interleave(height, 1).repeat_interleave(width, 2)[:, :columns, :depth]
         return floats.fp8(weight, scales, block), weight.float() * spread

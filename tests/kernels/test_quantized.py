@@ -93,7 +93,7 @@ def test_a_gate_in_the_product(backend, form, grouped):
 def test_every_float8_has_its_value(backend, dtype):
     codes = torch.arange(256, dtype=torch.uint8)
     weight = codes.where(codes.view(dtype).float().isfinite(), 0).view(dtype).view(8, 32)
-    op = ops.Linear(backend.pack_codes(floats.fp8(weight, torch.ones(()))))
+    op = ops.Linear(backend.pack_codes(floats.fp8(weight, torch.ones(1, 1), weight.shape)))
     assert torch.equal(backend.run(op, torch.eye(32)), weight.float().T)
 
 
@@ -162,7 +162,7 @@ def test_what_does_not_fit_is_refused():
         "do not fit": lambda: floats.mxfp4(pairs, pairs),
         "do not fit .4, 96. codes": lambda: floats.fp8(eight, torch.ones(2, 2), (4, 64)),
         "for 48 inputs": lambda: floats.fp8(eight, torch.ones(1, 2), (4, 48)),
-        "NaN in its codes": lambda: floats.fp8((eight.float() / 0).to(eight.dtype), torch.ones(1)),
+        "NaN in its codes": lambda: floats.fp8((eight.float() / 0).to(eight.dtype), torch.ones(1, 1), (4, 96)),
         "in different formats": lambda: gather_rows([first, second], torch.tensor([[0, 5]])),
         "multiples of 32": lambda: second.take_inputs([range(16, 64)]),
     }.items():

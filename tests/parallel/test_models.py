@@ -47,13 +47,13 @@ def test_whole_experts_match(two, model_type):
     assert conforms(two, model_type, **TENSOR, **EXPERTS)
 
 
-def error_of(model_type, overrides, **options):
+def error_of(model_type, overrides, prompts=PROMPTS, **options):
     model = tiny_model(model_type, **{"num_hidden_layers": 2} | overrides)
     before = copy.deepcopy(model.state_dict())
     with regraft.wrap(model, **options) as engine:
-        completions = engine.generate(PROMPTS, **GREEDY)
+        completions = engine.generate(prompts, **GREEDY)
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
-    return max(deviation(model, *each) for each in zip(PROMPTS, completions, strict=True))
+    return max(deviation(model, *each) for each in zip(prompts, completions, strict=True))
 
 
 BIASES = {"attention_bias": True, "mlp_bias": True}
@@ -74,6 +74,21 @@ def test_awkward_shapes_match(two, model_type, overrides, options):
     assert two.same(error_of, model_type, overrides, **options) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("model_type", "budget"),
+    [
+        ("deepseek_v32", {"index_topk": 48}),
+        ("deepseek_v4", {"index_topk": 16}),
+        ("qwen4_text", {"indexer_budget": 48}),
+        ("minimax_m3_vl_text", {"index_topk_blocks": 12}),
+    ],
+)
+def test_keys_are_chosen_past_a_budget_that_no_check_reaches(two, model_type, budget):
+    assert (
+        two.same(error_of, model_type, budget | {"num_hidden_layers": 4}, [list(range(20, 200))], **TENSOR) < TOLERANCE
+    )
+
+
 def test_experts_slices_and_stages_combine(four):
     assert four.same(error_of, "granitemoeshared", {}, **TENSOR, **STAGES, **EXPERTS) < TOLERANCE
 
@@ -87,7 +102,7 @@ def refusal(model_type, overrides, **options):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "options", "named"),
     [
-        ("bloom", {}, TENSOR, "BloomForCausalLM cannot be split"),
+        ("reformer", {}, TENSOR, "ReformerModelWithLMHead cannot be split"),
         ("llama", {}, TENSOR | EXPERTS, "has no experts"),
         ("llama", {"num_hidden_layers": 1}, STAGES, "sizes that work are 1 to 1"),
         ("llama", {}, {"tensor_parallel": 4}, "the number of ranks is 2"),

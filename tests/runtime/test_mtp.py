@@ -104,10 +104,11 @@ def test_quantised_heads(tmp_path, monkeypatch):
         save_file(saved, folder / "model.safetensors")
 
     monkeypatch.setattr(model, "save_pretrained", save)
-    monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\."])
     packed, plain = save_packed(model, tmp_path, compressed_floats("FP8_DYNAMIC", "float-quantized"))
-    reference = AutoModelForCausalLM.from_pretrained(plain)
     stored = regraft.load(packed, speculation="mtp")
+    # transformers looks for heads only after the published number of layers.
+    monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\."])
+    reference = AutoModelForCausalLM.from_pretrained(plain)
     held = dict(heads_of(stored)[0].model.module.named_parameters())
     for name, expected in stock_heads(reference).layers.named_parameters(prefix="layers"):
         assert torch.equal(held[name].clone(), expected), name

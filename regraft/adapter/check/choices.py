@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from regraft.adapter.check import verify
 from regraft.adapter.check.comparison import EXACT, INTEGERS, MismatchError
 from regraft.adapter.check.probe import Probe
-from regraft.adapter.rewrite.twin import twin
+from regraft.adapter.rewrite.twin import own_code, twin
 from regraft.cache.storage import ProbeStorage
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
@@ -36,7 +36,8 @@ def _with_small_budgets(model: nn.Module, names: Sequence[str]) -> Any:
     model = twin(model)
     for name in set(names):
         has_budget = False
-        for fields in map(vars, model.get_submodule(name).modules()):
+        for module in model.get_submodule(name).modules():
+            fields = vars(module)
             budget = 2 * max(4, *(fields.get(size, 0) for size in _GROUP_SIZES))
             for key, most in (dict.fromkeys(_BUDGETS, budget) | _SMALL).items():
                 if isinstance(fields.get(key), int):
@@ -65,11 +66,15 @@ def _first_calls(
         yield
 
 
+def _code_and_numbers(module: nn.Module) -> tuple:
+    return own_code(module), *(value for value in vars(module).values() if type(value) is float)
+
+
 def _calls_to_check(probe: Probe) -> list[str]:
     """Up to the second of each kind, which may reuse what the first chose."""
     computed, counts, end = [seen for seen in probe.attention if seen.is_computed], collections.Counter[tuple](), 0
     for number, seen in enumerate(computed):
-        counts[kind := (seen.mask_spec, *map(type, seen.module.modules()))] += 1
+        counts[kind := (seen.mask_spec, *map(_code_and_numbers, seen.module.modules()))] += 1
         end = number + 1 if counts[kind] <= 2 else end
     return [seen.name for seen in computed[:end]]
 

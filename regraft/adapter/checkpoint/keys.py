@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
+
+ONE_FOR_EACH_HEAD = re.compile(r"\b(enorm|embed_norm|mtp_emb_norm|pre_fc_norm_embedding)\.")
+_LAYER = re.compile(r"^model\.(?:language_model\.)?layers\.(\d+)\.")
 
 
 class _Renaming:
@@ -110,3 +114,12 @@ def towers_of(model: Any) -> list[str]:
     inner = [each for each in model.modules() if isinstance(each, PreTrainedModel) and each.config is not model.config]
     has_language_model = any(id(part) in text for each in inner for part in each.modules())
     return list(search(model, "")) if has_language_model else []
+
+
+def in_head_layers(keys: Collection[str], config: Any) -> set[str]:
+    """Those of prediction heads that are stored as layers after the model's last."""
+    layers = {key: int(found[1]) for key in keys if (found := _LAYER.match(key))}
+    heads = {layer for key, layer in layers.items() if ONE_FOR_EACH_HEAD.search(key)}
+    return {
+        key for key, layer in layers.items() if layer in heads and layer >= config.get_text_config().num_hidden_layers
+    }

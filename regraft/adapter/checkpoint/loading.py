@@ -14,7 +14,15 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.activation_scales import add_scaled_activations
 from regraft.adapter.checkpoint.files import Checkpoint, override_config, read_json
-from regraft.adapter.checkpoint.keys import Keys, is_inside, listed, may_lack_pooler, poolers_of, towers_of
+from regraft.adapter.checkpoint.keys import (
+    Keys,
+    in_head_layers,
+    is_inside,
+    listed,
+    may_lack_pooler,
+    poolers_of,
+    towers_of,
+)
 from regraft.adapter.checkpoint.model_classes import (
     build_empty,
     build_if_saved,
@@ -319,7 +327,8 @@ def _report_unused(
     checkpoint: Checkpoint, model: PreTrainedModel, keys: Collection[str], is_quantized: bool, is_text_part: bool
 ) -> None:
     """In a quantised checkpoint, a tensor with no place may be a scale or a rotation that its neighbours rely on."""
-    unused = [key for key in keys if not _OLD_MASKS.search(key)]
+    heads = in_head_layers(keys, model.config)
+    unused = [key for key in keys if not _OLD_MASKS.search(key) and key not in heads]
     # Another task's head and another modality's tower are left out on purpose. A layer or a bias is not.
     if not is_quantized or is_text_part or not model.can_generate():
         modules = {name for name, _ in model.named_modules()} - {"", model.base_model_prefix}

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -13,8 +12,7 @@ from transformers.modeling_layers import MtpModel
 from transformers.utils import ContextManagers
 
 from regraft.adapter.checkpoint.files import Checkpoint
-from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint
-from regraft.adapter.checkpoint.keys import Keys, listed
+from regraft.adapter.checkpoint.keys import ONE_FOR_EACH_HEAD, Keys, in_head_layers, listed
 from regraft.adapter.checkpoint.loading import finish, stream
 from regraft.adapter.checkpoint.model_classes import on_meta
 from regraft.adapter.checkpoint.quantized_loading import load_codes
@@ -23,8 +21,6 @@ from regraft.adapter.checkpoint.tensor_files import open_tensors
 from regraft.errors import CheckpointError
 
 SHARED = ("embed_tokens", "shared_head", "rotary_emb")  # the modules that are the main model's
-_LAYER = re.compile(r"^model\.(?:language_model\.)?layers\.(\d+)\.")
-_ONE_FOR_EACH_HEAD = re.compile(r"\b(enorm|embed_norm|mtp_emb_norm|pre_fc_norm_embedding)\.")
 # MiMo's, which transformers has no conversion for.
 _OTHER_NAMES = {r"mtp_block\.final_layernorm\.": "post_norm.", r"pre_mlp_layernorm\.": "post_attention_layernorm."}
 
@@ -42,15 +38,13 @@ class _HeadKeys(Keys):
 
 def load_heads(checkpoint: Checkpoint, main: Any, device: torch.device) -> MtpModel:
     """The heads for the model `main`, in its dtype and without the `SHARED` modules. Nothing of `main` is touched."""
-    if isinstance(checkpoint, GgufCheckpoint):
-        raise CheckpointError("They are not read from GGUF files.")
     stored = checkpoint.read_config()
     scheme = take_scheme(checkpoint.name, stored)
     readers = open_tensors(checkpoint.weight_files(stored))
     scheme = scheme or scheme_beside(checkpoint, readers)
     empty = on_meta(type(main), copy.deepcopy(main.config), main.dtype)
     readers = {key: readers[key] for key in _keys_of_heads(empty, readers)}
-    if not (found := sum(bool(_ONE_FOR_EACH_HEAD.search(key)) for key in readers)):
+    if not (found := sum(bool(ONE_FOR_EACH_HEAD.search(key)) for key in readers)):
         raise CheckpointError("It has none in a layout that transformers knows; save_pretrained leaves them out.")
 
     def misfits(choice: tuple[MtpModel, Keys]) -> tuple[int, int]:
@@ -76,10 +70,10 @@ def _is_shared(key: str) -> bool:
 
 def _keys_of_heads(main: Any, keys: Collection[str]) -> list[str]:
     """Those that the model's class names, and the layers after its last, which it names only for published sizes."""
-    layers, named = main.config.get_text_config().num_hidden_layers, set()
+    named = in_head_layers(keys, main.config)
     with contextlib.suppress(ValueError):  # it names none
-        named = set(filter(MtpModel.get_mtp_weights_regex(main).search, keys))
-    return [key for key in keys if key in named or ((layer := _LAYER.match(key)) and int(layer[1]) >= layers)]
+        named |= set(filter(MtpModel.get_mtp_weights_regex(main).search, keys))
+    return [key for key in keys if key in named]
 
 
 def _candidates(main: Any, found: int) -> Iterator[tuple[MtpModel, Keys]]:

@@ -48,6 +48,8 @@ def load_codes(
             raise CheckpointError(
                 f"{checkpoint!r} lacks {matrix.key_of(error.args[0])}. Download or save it again."
             ) from None
+        except NotImplementedError as error:
+            raise unreadable(checkpoint, f"{matrix.module} has {error}") from None
         except (ValueError, IndexError, ZeroDivisionError, TypeError) as error:
             raise CheckpointError(f"Cannot read {matrix.module} of {checkpoint!r}. {describe(error)}") from error
         marks = 2 * first + torch.arange(2 * codes.groups * codes.columns, device=device).view(codes.groups, -1, 2)

@@ -1,7 +1,7 @@
 """What an indexer's code gets in the place of a cache, its keys and their scores. None of them has a row per token.
 
-They only note the queries and each head's weight, so that one kernel can score the keys and choose. A factor that is
-the same for all keys changes no choice, and is dropped. The self-check shows any code that means something else.
+They only note the queries and each head's weight, so that one kernel can score the keys and choose. A positive factor
+for all keys changes no choice, and is dropped. The self-check shows any code that means something else.
 """
 
 from dataclasses import dataclass, replace
@@ -28,10 +28,17 @@ class Scores:
     def _unchanged(self, *args: Any, **kwargs: Any) -> Self:
         return self
 
-    float = transpose = unsqueeze = squeeze = relu = sum = __truediv__ = _unchanged
+    float = transpose = unsqueeze = squeeze = relu = sum = _unchanged
 
     def __mul__(self, factor: Any) -> Self:
-        return replace(self, weights=factor[0].flatten(1)) if isinstance(factor, Tensor) else self
+        if isinstance(factor, Tensor):
+            return replace(self, weights=factor[0].flatten(1))
+        if not factor > 0:
+            raise UnsupportedModelError(f"an indexer multiplies its scores by {factor}")
+        return self
+
+    def __truediv__(self, divisor: Any) -> Self:
+        return self * (1 / divisor)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> "Scores":

@@ -17,15 +17,12 @@ MXFP4 = Format(4, 32, torch.float8_e8m0fnu, table=E2M1, title="MXFP4")
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e8m0fnu)
 
 
-def fp8(weight: Tensor, scales: Tensor, block: Sequence[int] | None = None) -> Codes:
-    """`weight * scales`, with a scale for each `block` of [columns, inputs], or else for each matrix or each column."""
+def fp8(weight: Tensor, scales: Tensor, block: Sequence[int]) -> Codes:
+    """`weight * scales`, with a scale for each `block` of [columns, inputs]."""
     if weight.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2) or weight.ndim not in (2, 3):
         raise ValueError(f"its codes are {weight.dtype} {list(weight.shape)}")
-    groups, columns, depth = (1, *weight.shape)[-3:]
-    if block is None and scales.numel() in (1, groups, groups * columns):
-        scales = scales.reshape(groups if scales.numel() > 1 else 1, -1, 1).expand(groups, columns, 1)
-        block = 1, depth
-    elif block is None or scales.shape != (*weight.shape[:-2], -(-columns // block[0]), -(-depth // block[1])):
+    columns, depth = weight.shape[-2:]
+    if scales.shape != (*weight.shape[:-2], -(-columns // block[0]), -(-depth // block[1])):
         raise ValueError(f"its scales {list(scales.shape)} do not fit {list(weight.shape)} codes")
     size = depth + -depth % GROUP_UNIT if block[1] >= depth else block[1]
     scales = scales[..., torch.arange(columns, device=scales.device) // block[0], :]
@@ -53,7 +50,9 @@ def nvfp4(pairs: Tensor, scales: Tensor, global_scale: Tensor, divides: bool) ->
 def tabled(name: str, pairs: Tensor, table: Tensor, scales: Tensor, block: int, shape: Sequence[int]) -> Codes:
     """bitsandbytes' layout: flat bytes with the first code in the high half, and flat scales that may span rows."""
     count, size = math.prod(shape), math.gcd(block, shape[-1])
-    if table.shape != (16,) or size % 2 or pairs.numel() != count // 2 or scales.numel() != -(-count // block):
+    if size % 16:
+        raise NotImplementedError(f"{name} in rows of {shape[-1]} inputs, which is not a multiple of 16")
+    if table.shape != (16,) or pairs.numel() != count // 2 or scales.numel() != -(-count // block):
         raise ValueError(f"its {pairs.numel()} bytes, {scales.numel()} scales or its table do not fit {list(shape)}")
     scales = scales.flatten().repeat_interleave(block // size)[: count // size].view(*shape[:-1], -1)
     format = Format(4, size, scales.dtype, table=tuple(table.float().tolist()), title=name)

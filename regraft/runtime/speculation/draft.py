@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint, open_checkpoint
 from regraft.adapter.checkpoint.loading import load_model
 from regraft.adapter.lora.modules import base_of
 from regraft.adapter.paged_model import PagedModel
@@ -32,10 +32,14 @@ def _prepare(choice: Draft, main: PreparedModel) -> tuple[Any, PreparedModel]:
 
     if not isinstance(choice.model, str | os.PathLike):
         return adapt(base_of(choice.model), owned=False)
+    return choice.once(main.backend.device, lambda: adapt(_load(choice.model, main), owned=True))
+
+
+def _load(source: str | os.PathLike, main: PreparedModel) -> Any:
     place: dict[str, Any] = {"dtype": main.dtype, "device": main.backend.device}
-    return choice.once(
-        place["device"], lambda: adapt(load_model(Checkpoint(choice.model), text_only=True, **place), owned=True)
-    )
+    if isinstance(checkpoint := open_checkpoint(source), GgufCheckpoint):
+        return checkpoint.load(**place)[0]
+    return load_model(checkpoint, text_only=True, **place)
 
 
 class DraftProposer(Proposer):

@@ -217,7 +217,7 @@ def _stablelm(s: Settings) -> Fields:
 
 
 def _starcoder2(s: Settings) -> Fields:
-    window = {"sliding_window": s.get("attention.sliding_window") or None}
+    window = {"sliding_window": s.get("attention.sliding_window", 4096) or None}  # no file has the published models'
     return _decoder(s, "starcoder2") | window | {"use_bias": s.has("attn_output.bias")}
 
 
@@ -327,4 +327,6 @@ def read_config(file: GgufFile) -> PreTrainedConfig:
     for name, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         token = file.metadata.get(f"tokenizer.ggml.{key}_token_id")
         fields[f"{name}_token_id"] = token if token is not None and 0 <= token < table.shape[0] else None
+        if name == "eos" and token is not None and token >= table.shape[0]:
+            raise ValueError(f"its EOS token {token} is outside its vocabulary")
     return CONFIG_MAPPING[fields.pop("model_type")](**fields)

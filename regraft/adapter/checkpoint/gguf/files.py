@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.errors import CheckpointError
@@ -26,6 +27,12 @@ class GgufCheckpoint(Checkpoint):
 
     def paths(self) -> list[Path]:
         return [self.require(name) for name in self._names]
+
+    def load(self, **options: Any) -> tuple[Any, Any]:
+        """The model and its tokenizer; see `load_gguf`."""
+        from regraft.adapter.checkpoint.gguf.loading import load_gguf  # only here, as `gguf` is slow to import
+
+        return load_gguf(self, **options)
 
 
 def open_checkpoint(

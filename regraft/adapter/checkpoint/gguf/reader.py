@@ -72,7 +72,9 @@ class GgufFile:
 
 
 def _unsupported(path: Path, what: str) -> UnsupportedModelError:
-    return UnsupportedModelError(f"{path} has {what}, which regraft cannot use. Choose another file of this model.")
+    return UnsupportedModelError(
+        f"{path} has {what}, which regraft cannot use. Load another file, or the checkpoint that it was converted from."
+    )
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The settings of a GGUF file's architecture, with a record of which have been used."""
 
+import math
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ class Settings:
         prefix = f"{self.architecture}."
         self._values = {key[len(prefix) :]: value for key, value in file.metadata.items() if key.startswith(prefix)}
         self._unread = set(self._values)
+        for key, value in self._values.items():
+            if (isinstance(value, float) and not math.isfinite(value)) or (key == "rope.freq_base" and not value > 0):
+                raise CheckpointError(f"{file.path} has {prefix}{key} = {value}. Download or convert it again.")
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._values:

@@ -171,6 +171,8 @@ class Tensors:
         for part in codes.parts.values():
             if part.dtype == torch.float16:
                 self._finite(name, part)
+            elif part.dtype == torch.float8_e8m0fnu:
+                self._finite(name, part.view(torch.uint8).max().view(part.dtype).float())
         return codes
 
     def _finite(self, name: str, values: Tensor) -> Tensor:

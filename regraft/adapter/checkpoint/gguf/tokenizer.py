@@ -12,6 +12,7 @@ from regraft.errors import warn
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of token
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # `tokenizer.ggml.pre` names the way in which text is split. transformers takes any that it does not know for GPT-2's.
+# llama.cpp also splits the digits of smollm, starcoder and refact; transformers does not, even from their checkpoints.
 _SPLIT_AS_GPT2 = "gpt-2 phi-2 gigachat a.x-4.0 mellum mpt olmo refact smollm starcoder granite-docling trillion".split()
 _SPLITS = mapping.GGUF_PRE_TOKENIZER_SPLITS | {
     "stablelm2": mapping.GGUF_PRE_TOKENIZER_SPLITS["qwen2"],
@@ -78,7 +79,7 @@ def _byte_level(file: GgufFile, fields: dict[str, Any]) -> Tokenizer:
     tokens, pre = fields["tokens"], fields.get("pre") or "default"
     vocabulary = {token: index for index, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(vocabulary, mapping.get_merges(fields), ignore_merges=pre in _LIKE_LLAMA3))
-    steps = [pre_tokenizers.ByteLevel(fields.get("add_space_prefix", False), use_regex=pre not in _SPLITS)]
+    steps: list[Any] = [pre_tokenizers.ByteLevel(fields.get("add_space_prefix", False), use_regex=pre not in _SPLITS)]
     if pre in _SPLITS:
         steps.insert(0, pre_tokenizers.Split(Regex(_SPLITS[pre]), "isolated"))
     elif pre == "falcon":
@@ -115,7 +116,7 @@ def _sentencepiece(file: GgufFile, fields: dict[str, Any]) -> Tokenizer:
     kinds = enumerate(fields.get("token_type", ()))
     added = {bare.id_to_token(token): kind for token, kind in kinds if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
     if fields["model"] == "t5":  # its blanks, to which transformers has given their names back
-        added |= dict.fromkeys(filter(bare.token_to_id, (f"<extra_id_{blank}>" for blank in range(100))), _CONTROL)
+        added |= {name: _CONTROL for blank in range(100) if bare.token_to_id(name := f"<extra_id_{blank}>")}
     # Phi-3's tags swallow the whitespace after them.
     strips = set(added) - {"<unk>", "<s>", "<|endoftext|>"} if architecture == "phi3" else ()
     bare.add_tokens([
@@ -142,6 +143,8 @@ def read_generation_config(file: GgufFile, config: PreTrainedConfig) -> Generati
     ends = [token for token in dict.fromkeys(ends) if token is not None and 0 <= token < config.vocab_size]
     # A file has no `do_sample`. llama.cpp samples, and so does a checkpoint that states these.
     chosen = {name: sampling.pop(key) for key, name in _SAMPLING.items() if key in sampling}
+    if chosen.get("top_k", 0) < 0:  # llama.cpp's other way to say "off"
+        chosen["top_k"] = 0
     chosen = chosen | {"do_sample": True} if chosen and chosen.get("temperature", 1) > 0 else {}
     chosen["repetition_penalty"] = sampling.pop("penalty_repeat", None)
     if sampling:

@@ -19,7 +19,7 @@ def unstack_experts(checkpoint: str, model: Any, keys: Keys, readers: dict[str, 
     """Gives each expert linears of its own, as transformers does for quantised models such as Llama 4."""
     owners = {keys.target(key)[0].partition(".0.gate_proj.")[0] for key in readers if ".0.gate_proj." in key}
     owners |= {f"{keys.prefix}.{name}" for name in owners} | {name.removeprefix(f"{keys.prefix}.") for name in owners}
-    added = {}
+    added: dict[str, torch.Size] = {}
     for path, module in list(model.named_modules()):
         if path in owners and (patch := MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)):
             if is_split:
