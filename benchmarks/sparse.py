@@ -1,4 +1,4 @@
-"""Sparse attention on the paged cache against fallback mode, on a tiny DeepSeek V3.2 with random weights."""
+"""Sparse attention against fallback mode and transformers, on a tiny DeepSeek V3.2 with random weights."""
 
 import argparse
 import copy
@@ -8,6 +8,7 @@ import timeit
 import warnings
 from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -35,13 +36,16 @@ SIZES = {
 }
 
 
-def engines() -> dict[str, regraft.Engine]:
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v32", vocab_size=VOCABULARY, **SIZES))
+def stock(model: Any, batch: list[Request]) -> None:
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    model.generate(torch.tensor([each.prompt for each in batch]), do_sample=False, pad_token_id=0, **lengths)
+
+
+def engines(model: Any) -> dict[str, regraft.Engine]:
     hooked = copy.deepcopy(model)
     hooked.model.layers[0].self_attn.indexer.register_forward_hook(lambda *_: None)  # only its own code can call this
     with warnings.catch_warnings(action="ignore"):
-        both = [regraft.wrap(each.eval(), prefix_cache=False, frozen=True) for each in (model, hooked)]
+        both = [regraft.wrap(each, prefix_cache=False, frozen=True) for each in (model, hooked)]
     by_mode = {engine.report.mode: engine for engine in both}
     if len(by_mode) < 2:
         raise RuntimeError(f"both engines are in {both[0].report.mode} mode")
@@ -51,15 +55,19 @@ def engines() -> dict[str, regraft.Engine]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", nargs="+", type=int, default=[128, 512], help="tokens; default: %(default)s")
-    lengths, sides, rng = parser.parse_args().prompts, engines(), random.Random(0)
+    lengths, rng = parser.parse_args().prompts, random.Random(0)
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("deepseek_v32", vocab_size=VOCABULARY, **SIZES)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    sides = {mode: partial(generate, engine) for mode, engine in engines(model).items()}
+    sides["transformers"] = partial(stock, model)
     for length in lengths:
         seconds = {mode: [] for mode in sides}
         for _ in range(1 + RUNS):
             batch = [Request(rng.choices(range(VOCABULARY), k=length), NEW_TOKENS) for _ in range(REQUESTS)]
-            for mode, engine in sides.items():
-                seconds[mode].append(timeit.timeit(partial(generate, engine, batch), number=1))
+            for mode, run in sides.items():
+                seconds[mode].append(timeit.timeit(partial(run, batch), number=1))
         figures = {mode: median(times[1:]) for mode, times in seconds.items()}
-        figures["speed-up"] = figures["fallback"] / figures["paged"]
         print(json.dumps({"prompt": length} | {key: round(value, 3) for key, value in figures.items()}), flush=True)
 
 

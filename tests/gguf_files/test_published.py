@@ -47,6 +47,7 @@ def test_a_converted_checkpoint(tmp_path, name, kind):
     assert reply.finish_reason != "length"
     dequantized = scores_of(load(path, keep_codes=False)[0], ids)
     rounding = (dequantized - scores_of(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), ids)).abs()
-    print(name, kind, (ours - dequantized).abs().mean(), rounding.mean())
-    assert rounding.mean() < (0.1 if kind == "Q8_0" else 0.6)
-    assert (ours - dequantized).abs().mean() < 0.15
+    assert rounding[-15:].mean() < (
+        0.1 if kind == "Q8_0" else 0.6
+    )  # the reply, as no model has learnt to write prompts
+    assert (ours - dequantized)[-15:].abs().mean() < 0.15

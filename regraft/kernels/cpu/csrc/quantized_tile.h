@@ -93,7 +93,8 @@ NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int fi
   if (WIDTH == PAIR_VECTORS) first = 0;
   const InputBlock<A, SPAN>* left[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) left[r] = reinterpret_cast<const InputBlock<A, SPAN>*>(inputs[r]);
-  const char* codes[2] = {pair.codes[first / PANEL_VECTORS] + first % PANEL_VECTORS * LANE_BYTES * LANES, pair.codes[1]};
+  const char* codes[2] = {pair.codes[first / PANEL_VECTORS] + first % PANEL_VECTORS * LANE_BYTES * LANES,
+                          pair.codes[1]};
   const Factors* factors = pair.factors;
   const bool shifted = pair.shifted;
   Ahead ahead = next;
