@@ -68,9 +68,9 @@ def load(
     processor = load_processor([checkpoint, base] if adapters else [checkpoint], module, tokenizer is not None)
     # PEFT's other methods may do anything with a module, so the original stays, and the rewrite is checked against it.
     owned = all(each.peft_type == "LORA" for each in adapters)
-    stored = count_quantized(module)
+    stored = count_quantized(module) if settings.quantization and owned else None
     engine = Engine(module, with_any_template(tokenizer, processor), settings, owned, processor, checkpoint)
-    if settings.quantization and owned and count_quantized(engine.model) == stored:
+    if stored and count_quantized(engine.model) == stored:
         warn(
             f"All of {os.fspath(model)!r} is quantised already, so quantization={settings.quantization!r} does nothing."
         )

@@ -5,8 +5,7 @@ bound to the functions here. A mixer that uses its cache in any other way runs w
 """
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from types import FunctionType
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from regraft.adapter import recurrences
+from regraft.adapter.media.layers import by_name
+from regraft.adapter.rewrite.rebinding import with_globals
 from regraft.adapter.rewrite.twin import names_used, override, own_code
 from regraft.layers import recurrent
 from regraft.layers.own_mixer import OwnMixer
@@ -91,22 +92,13 @@ def runs_on_kernels(module: nn.Module) -> bool:
     return bool(names & SCANS.keys() or (names & FUNCTIONS.keys() and not names & _STATE_METHODS))
 
 
-def with_globals(forward: Callable, functions: Mapping[str, Callable]) -> Callable:
-    code = inspect.unwrap(forward)
-    rebound = FunctionType(code.__code__, {**code.__globals__, **functions}, None, code.__defaults__, code.__closure__)
-    rebound.__kwdefaults__ = code.__kwdefaults__
-    return rebound
-
-
 def _on_kernels(original: Callable) -> Callable:
     return with_globals(original, FUNCTIONS)
 
 
 def _by_request(original: Callable) -> Callable:
-    names = list(inspect.signature(inspect.unwrap(original)).parameters)[1:]
-
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.own_mixer(original.__get__(self), dict(zip(names, args, strict=False)) | kwargs)
+        return self.own_mixer(original.__get__(self), by_name(self, args, kwargs))
 
     return forward
 

@@ -18,6 +18,7 @@ from transformers.masking_utils import causal_mask_function, eager_mask
 
 from regraft.adapter import compat, mixers
 from regraft.adapter.computed import indexers, relative
+from regraft.adapter.rewrite.rebinding import with_globals
 from regraft.adapter.rewrite.twin import override, own_code, twin, widen
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
@@ -268,7 +269,7 @@ def _watch_functions(original: Callable) -> Callable:
         return call
 
     names = inspect.unwrap(original).__globals__
-    return mixers.with_globals(original, {name: watched(name, names[name]) for name in mixers.FUNCTIONS.keys() & names})
+    return with_globals(original, {name: watched(name, names[name]) for name in mixers.FUNCTIONS.keys() & names})
 
 
 AttentionInterface.register(NAME, _attention)

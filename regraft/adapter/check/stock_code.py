@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regraft.adapter import compat, mixers
+from regraft.adapter import compat
 from regraft.adapter.check.comparison import EXACT, ROUNDED, require_close
 from regraft.adapter.check.faithfulness import unpaged_outputs
 from regraft.adapter.rewrite.peft_layers import settle_peft_layers
+from regraft.adapter.rewrite.rebinding import with_globals
 from regraft.adapter.rewrite.twin import override, own_code, twin
 from regraft.torch_compat import tree_leaves, tree_map_only
 
@@ -89,7 +90,7 @@ def _unpatched(name: str) -> ModuleType:
 
 
 def _with_stock_functions(original: Callable) -> Callable:
-    return mixers.with_globals(original, _replaced_functions(inspect.unwrap(original)))
+    return with_globals(original, _replaced_functions(inspect.unwrap(original)))
 
 
 def _has_kernels(module: nn.Module) -> bool:

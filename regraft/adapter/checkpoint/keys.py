@@ -35,13 +35,13 @@ class _Renaming:
 class Keys:
     """The conversions of one model, which is not kept. `shapes` are those of its state dict.
 
-    Without `converts`, the keys are the model's own names already.
+    `transforms` take the place of those that transformers has for the model.
     """
 
-    def __init__(self, model: Any, converts: bool = True) -> None:
+    def __init__(self, model: Any, transforms: list | None = None) -> None:
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict(keep_vars=True).items()}
         self.prefix: str = model.base_model_prefix
-        self.transforms = get_model_conversion_mapping(model) if converts else []
+        self.transforms = get_model_conversion_mapping(model) if transforms is None else transforms
         self._renamings = [each for each in self.transforms if isinstance(each, core.WeightRenaming)]
         self._converters = [each for each in self.transforms if isinstance(each, core.WeightConverter)]
         self.converter_of = {pattern: each for each in self._converters for pattern in each.source_patterns}

@@ -107,9 +107,7 @@ def load_model(
     elif is_text_part or not has_towers:
         setattr(model, _WITHOUT_TOWERS, f"{checkpoint.name!r} was saved without its towers for pictures or sound")
     if shard:
-        shard.shrink(model, device)
-        shard.note_checkpoint(files)
-        model.loaded_shard = shard
+        shard.finish_loading(model, device, files)
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint, config_overrides or {})
     return model.eval()

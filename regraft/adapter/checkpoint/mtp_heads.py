@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from transformers.core_model_loading import WeightConverter, WeightRenaming
+from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_layers import MtpModel
 from transformers.utils import ContextManagers
 
@@ -23,17 +23,6 @@ from regraft.errors import CheckpointError
 SHARED = ("embed_tokens", "shared_head", "rotary_emb")  # the modules that are the main model's
 # MiMo's, which transformers has no conversion for.
 _OTHER_NAMES = {r"mtp_block\.final_layernorm\.": "post_norm.", r"pre_mlp_layernorm\.": "post_attention_layernorm."}
-
-
-class _HeadKeys(Keys):
-    """The heads' own conversions come first, and then those of the main model's layers."""
-
-    def __init__(self, heads: MtpModel, main: Any) -> None:
-        super().__init__(heads, converts=False)
-        self.transforms = heads.get_weight_conversions(main) + [WeightRenaming(*each) for each in _OTHER_NAMES.items()]
-        self._renamings = [each for each in self.transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in self.transforms if isinstance(each, WeightConverter)]
-        self.converter_of = {pattern: each for each in self._converters for pattern in each.source_patterns}
 
 
 def load_heads(checkpoint: Checkpoint, main: Any, device: torch.device) -> MtpModel:
@@ -92,4 +81,5 @@ def _candidates(main: Any, found: int) -> Iterator[tuple[MtpModel, Keys]]:
         for name in SHARED:
             setattr(heads, name, None)
         heads.config.dtype = main.dtype
-        yield heads, _HeadKeys(heads, main)
+        others = [WeightRenaming(*each) for each in _OTHER_NAMES.items()]
+        yield heads, Keys(heads, heads.get_weight_conversions(main) + others)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from regraft.adapter.computed.stand_ins import Compressed, CompressorCache, IndexerCache, PastTokens, Scores
-from regraft.adapter.mixers import with_globals
+from regraft.adapter.media.layers import by_name
+from regraft.adapter.rewrite.rebinding import with_globals
 from regraft.adapter.rewrite.twin import names_used, override, own_code
 from regraft.attention_backends import sparse
 from regraft.attention_backends.sparse import Selection
@@ -40,10 +41,6 @@ def _no_mask(config: Any, topk_indices: Selection, *args: Any, **kwargs: Any) ->
     Step.current().selection = topk_indices
 
 
-def _arguments(original: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(list(inspect.signature(original).parameters)[1:], args, strict=False)) | kwargs
-
-
 def _on_cache(original: Callable) -> Callable:
     functions: dict[str, Callable] = {
         "prepare_indexer_keys": lambda keys, *args, **kwargs: keys,
@@ -56,7 +53,7 @@ def _on_cache(original: Callable) -> Callable:
     code = with_globals(original, functions)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        given = _arguments(code, args, kwargs) | {"attention_mask": PastTokens()}
+        given = by_name(self, args, kwargs) | {"attention_mask": PastTokens()}
         return code(self, **given | {"cache": given.get("cache") or IndexerCache()})
 
     return forward
@@ -67,7 +64,7 @@ def _compressor(original: Callable) -> Callable:
     code = _on_cache(original)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        given = _arguments(original, args, kwargs)
+        given = by_name(self, args, kwargs)
         try:
             code(self, **given | {"cache": CompressorCache()})
         except Compressed as stored:
@@ -81,7 +78,7 @@ def _compressor(original: Callable) -> Callable:
 
 def _with_empty_masks(original: Callable) -> Callable:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        given = _arguments(original, args, kwargs)
+        given = by_name(self, args, kwargs)
         empty = given["hidden_states"].new_zeros(1, 1, given["hidden_states"].shape[1], 0)
         return original(self, **given | {"attention_mask": dict.fromkeys(given["attention_mask"], empty)})
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regraft.adapter.mixers import with_globals
+from regraft.adapter.rewrite.rebinding import with_globals
 from regraft.adapter.rewrite.twin import names_used, override, own_code
 from regraft.attention_backends.sparse import recent_rows
 

@@ -9,7 +9,7 @@ import functools
 import inspect
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -182,14 +182,22 @@ class Rebinder:
         return cell if self(value) is value else CellType(self(value))
 
 
+def _in_scope(code: Any, scope: dict[str, Any]) -> Any:
+    function = FunctionType(code.__code__, scope, None, code.__defaults__, code.__closure__)
+    function.__kwdefaults__ = code.__kwdefaults__
+    return function
+
+
+def with_globals(decorated: Callable, replaced: Mapping[str, Any]) -> Callable:
+    """A function's own code, without its decorators, in which these globals have other values."""
+    code = inspect.unwrap(decorated)
+    return _in_scope(code, {**code.__globals__, **replaced})
+
+
 def with_names(decorated: Callable, replaced: dict[str, Any]) -> Callable:
-    """A function, with its decorators, in whose own code these globals have other values."""
+    """As `with_globals`, but inside its decorators."""
     code: Any = inspect.unwrap(decorated)
-    inner: Any = FunctionType(
-        code.__code__, _Globals(code.__globals__, replaced), None, code.__defaults__, code.__closure__
-    )
-    inner.__kwdefaults__ = code.__kwdefaults__
-    return Rebinder([(code, inner)])(decorated)
+    return Rebinder([(code, _in_scope(code, _Globals(code.__globals__, replaced)))])(decorated)
 
 
 def carry_over(module: nn.Module, replacement: nn.Module) -> nn.Module:

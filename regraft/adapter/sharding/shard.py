@@ -49,8 +49,10 @@ class Shard:
         self._borrowed = {name for tie in ties.items() if any(map(self.holds, tie)) for name in tie}
         self.names, self.checkpoint = Names(model), CheckpointFiles([])
 
-    def note_checkpoint(self, paths: Sequence[Path]) -> None:
-        self.checkpoint = CheckpointFiles(paths)
+    def finish_loading(self, model: Any, device: torch.device, paths: Sequence[Path]) -> None:
+        """Shrinks a model that has been filled from these files, and leaves itself on that."""
+        self.shrink(model, device)
+        self.checkpoint, model.loaded_shard = CheckpointFiles(paths), self
 
     def holds(self, name: str) -> bool:
         return self.stage is None or self.stage.holds(name)

@@ -59,14 +59,12 @@ def load_gguf(
         _require_match(file, model, tensors)
         shard = choose_shard(model) if choose_shard else None
         readers: Any = {name: functools.partial(tensors.read, name) for name in tensors.sources}
-        info = stream(checkpoint, model, Keys(model, False), readers, device, shard, for_packing and not shard)
+        info = stream(checkpoint, model, Keys(model, []), readers, device, shard, for_packing and not shard)
         finish(checkpoint, model, info, device)
     compat.weight_conversions.set(model, None)  # so that save_pretrained writes the usual names
     setattr(model, DEQUANTIZED, dict(collections.Counter(tensors.dequantized.values())))
     if shard:
-        shard.shrink(model, device)
-        shard.note_checkpoint(paths)
-        model.loaded_shard = shard
+        shard.finish_loading(model, device, paths)
     return model.eval(), tokenizer
 
 
