@@ -1,6 +1,5 @@
 """How large the cache may grow."""
 
-import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import torch
 
 from regraft.cache.manager import Capacity
 from regraft.cache.storage import Layout
+from regraft.kernels.control_groups import groups_of, read
 
 SHARE_OF_FREE_MEMORY = 0.6  # the rest is for activations and the user's own work
 IDLE_TOKENS = 1 << 15  # prefixes that no request uses may make the cache grow to this
@@ -36,29 +36,17 @@ _VERSION_2 = _Accounts(
 def container_headroom(root: Path = Path("/")) -> int | None:
     """The bytes left under the tightest limit of this process's control group and its ancestors."""
     headrooms: list[int] = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, group = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
-        for each in (group, *group.parents):
-            headrooms += _headrooms(mount / each, _VERSION_1 if controllers else _VERSION_2)
+    for group, is_version_1 in groups_of("memory", root):
+        headrooms += _headrooms(group, _VERSION_1 if is_version_1 else _VERSION_2)
     return min(headrooms, default=None)
 
 
 def _headrooms(group: Path, accounts: _Accounts) -> list[int]:
     """Under each limit that is a number. There are none if it is "max", or if this container cannot see the group."""
-    limits = [int(text) for name in accounts.limits if (text := _read(group / name)).isdigit()]
-    stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-    used = int(_read(group / accounts.usage) or 0) - sum(int(stat.get(name, 0)) for name in accounts.reclaimable)
+    limits = [int(text) for name in accounts.limits if (text := read(group / name)).isdigit()]
+    stat = dict(line.split() for line in read(group / "memory.stat").splitlines())
+    used = int(read(group / accounts.usage) or 0) - sum(int(stat.get(name, 0)) for name in accounts.reclaimable)
     return [max(limit - max(used, 0), 0) for limit in limits]
-
-
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes()).strip()
-    except OSError:
-        return ""
 
 
 def process_headroom() -> int | None:

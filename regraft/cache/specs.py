@@ -7,7 +7,7 @@ from torch import Tensor
 
 from regraft.kernels.backend import Backend
 from regraft.kernels.batch import Batch
-from regraft.kernels.operations import MaskSpec, Pages, RowLayout
+from regraft.kernels.operations import MaskSpec, Pages, RowLayout, row_elements
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class PagedSpec:
     def page_elements(self, page_size: int, backend: Backend) -> int:
         if self.rows is None:
             return backend.page_elements(page_size, self.heads, self.key_dim, self.value_dim)
-        return -(-page_size // self.rows.ratio) * self.heads * (self.key_dim + self.value_dim * self.stores_values)
+        width = self.key_dim + self.value_dim * self.stores_values
+        return -(-page_size // self.rows.ratio) * self.heads * row_elements(width, self.dtype)
 
     def pages(self, data: Tensor, page_size: int, batch: Batch, group: int) -> Pages:
         return Pages(data, page_size, self.heads, self.key_dim, self.value_dim, batch, group, self.rows)

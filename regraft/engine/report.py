@@ -46,6 +46,7 @@ class Report:
         replay_reason: Why they do not.
         batch_invariant: Whether a request's results are bit-identical whatever else is running.
         kernels: The kernels in use.
+        threads: How many threads they run on, or None on a GPU.
         replaced: How many modules of each kind run on them.
         left: The classes that keep their own code although their kind is usually replaced, each with the reason.
         dequantized: How many tensors of each quantised type are held as floats, for want of a kernel.
@@ -58,6 +59,7 @@ class Report:
     replay_reason: str | None
     batch_invariant: bool
     kernels: str
+    threads: int | None = None
     replaced: dict[str, int]
     left: dict[str, str]
     dequantized: dict[str, int] = field(default_factory=dict)
@@ -68,6 +70,7 @@ class Report:
         return [
             ("mode", f"{self.mode}: {self.reason}" if self.reason else self.mode),
             ("kernels", self.kernels),
+            *([("threads", str(self.threads))] if self.threads else []),
             ("replayed", "yes" if self.replayed else f"no: {self.replay_reason}"),
             ("batch invariant", "yes" if self.batch_invariant else "no"),
             ("replaced", ", ".join(f"{count} {name}" for name, count in self.replaced.items()) or "nothing"),
@@ -102,6 +105,7 @@ def report_on(stepper: AnyStepper) -> Report:
         replay_reason=why_not,
         batch_invariant=invariant,
         kernels=prepared.backend.description + (f"; decode steps: {decode_steps}" if decode_steps else ""),
+        threads=prepared.backend.threads if prepared.backend.device.type == "cpu" else None,
         replaced=replaced,
         left=dict(rewrite.left) if rewrite else {},
         dequantized=dict(vars(model.module).get(DEQUANTIZED, {})),

@@ -16,6 +16,11 @@ BACKENDS = ("auto", "cpu", "triton", "torch")
 def choose_backend(name: str, device: torch.device) -> Backend:
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {name!r}")
+    if device.type == "mps":
+        raise ValueError(
+            "regraft cannot run on mps, which has no float64 and none of its kernels. "
+            'Use device="cpu", or move the model there: the native kernels use all of a Mac\'s cores.'
+        )
     if name == "cpu" and device.type != "cpu":
         raise ValueError(f"backend='cpu' cannot run a model that is on {device}; use backend='auto'")
     if name == "triton" or (name == "auto" and device.type == "cuda"):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from regraft.kernels.operations import Callback, Operation, Scoring, Weight
-from regraft.kernels.quantized import Codes, Format, QuantizedWeight, quantize
+from regraft.kernels.quantized import Codes, Feedback, Format, QuantizedWeight, quantize
 
 # While a step is recorded, this gets each call, with the function that would have run it.
 recorder: ContextVar[Callable[..., Tensor] | None] = ContextVar("recorder", default=None)
@@ -30,6 +30,11 @@ class Backend(ABC):
         record = recorder.get()
         return execute(*inputs) if record is None else record(operation, execute, inputs)
 
+    @property
+    def threads(self) -> int:
+        """On which the kernels run, on a CPU."""
+        return torch.get_num_threads()
+
     def rounds_inputs(self, dtype: torch.dtype) -> bool:
         """Whether a product with a weight of this dtype first rounds float32 inputs to it."""
         return False
@@ -49,7 +54,7 @@ class Backend(ABC):
         return self.pack(torch.cat([piece.flatten(0, -2).clone() for piece in pieces]).view(like.shape))
 
     def quantize(self, matrices: Tensor, format: Format) -> QuantizedWeight:
-        """As `pack`, to one of `FORMATS`."""
+        """As `pack`, to one of `ROUNDED`."""
         return quantize(matrices, format)
 
     def pack_codes(self, codes: Codes) -> QuantizedWeight:
@@ -59,9 +64,11 @@ class Backend(ABC):
         """Writes new matrices over weights from `pack` or `quantize`. One that only views them is left as it is."""
         for weight, matrices in weights:
             new = self.quantize(matrices, weight.format) if isinstance(weight, QuantizedWeight) else self.pack(matrices)
-            for name, tensor in vars(new).items():
-                if isinstance(tensor, Tensor) and tensor.data_ptr() != vars(weight)[name].data_ptr():
-                    vars(weight)[name].copy_(tensor)
+            _overwrite(weight, new)
+
+    def requantize(self, weight: QuantizedWeight, matrices: Tensor, feedback: Feedback | None) -> None:
+        """Rounds the matrices of a weight from `quantize` again, in place."""
+        _overwrite(weight, quantize(matrices, weight.format, feedback))
 
     def unpack(self, weight: Weight) -> Tensor:
         """[groups, columns, depth]"""
@@ -88,6 +95,12 @@ class Backend(ABC):
 
         The mask is 4-D, and boolean or additive. With `causal`, query i sees keys 0 to i.
         """
+
+
+def _overwrite(weight: Weight, new: Weight) -> None:
+    for name, tensor in vars(new).items():
+        if isinstance(tensor, Tensor) and tensor.data_ptr() != vars(weight)[name].data_ptr():
+            vars(weight)[name].copy_(tensor)
 
 
 def dense_operands(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> list[Tensor]:

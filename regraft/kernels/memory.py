@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import mmap
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -54,14 +55,22 @@ class Slabs:
 
     SIZE = 64 << 20
 
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[int, int], object] | None = None) -> None:
+        """`place` is given the address and size of each reservation, before any of it is written."""
+        self._place = place
         self._rest = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def empty(self, elements: int, dtype: torch.dtype) -> Tensor:
         size = elements * dtype.itemsize
         if size > self.SIZE // 4:
-            return Reservation(size).bytes.view(dtype)
+            return self._reserve(size).view(dtype)
         if size > len(self._rest):
-            self._rest = Reservation(self.SIZE).bytes
+            self._rest = self._reserve(self.SIZE)
         taken, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
         return taken.view(dtype)
+
+    def _reserve(self, size: int) -> Tensor:
+        memory = Reservation(size).bytes
+        if self._place:
+            self._place(memory.data_ptr(), size)
+        return memory

@@ -57,7 +57,10 @@ class RowLayout:
 
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """The keys and values of one attention call. An indexer's keys have a `value_dim` of 0."""
+    """The keys and values of one attention call. An indexer's keys have a `value_dim` of 0.
+
+    Pages of int8 have rows, each of its codes and then a bfloat16 scale for each `ROW_GROUP` of them.
+    """
 
     data: Tensor  # [pages, PagedSpec.page_elements(...)]
     page_size: int
@@ -81,6 +84,14 @@ class Pages:
     def width(self) -> int:
         """Of a row."""
         return self.key_dim + (self.value_dim if self.value_start else 0)
+
+    @property
+    def is_coded(self) -> bool:
+        return self.data.dtype == torch.int8
+
+
+def row_elements(width: int, dtype: torch.dtype) -> int:
+    return width + width % 2 + 2 * -(-width // ROW_GROUP) if dtype == torch.int8 else width
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +176,7 @@ class GroupedLinear(Operation):
         return (inputs[1].shape[1], self.weight.columns)
 
 
+ROW_GROUP = 32
 GATE_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 

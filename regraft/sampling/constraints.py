@@ -8,7 +8,10 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from array import array
 import numpy as np
+from regraft.kernels.cpu.draws import DrawRow
+from regraft.sampling.edits import Edit
 import torch
 
 from regraft.errors import RequestError, describe
@@ -134,12 +137,16 @@ def _require_tokens(vocabulary: Vocabulary, name: str, value: Any) -> None:
             raise RequestError(f"choices has {reprlib.repr(choice)}, which no tokens of the tokenizer decode to.")
 
 
-def _allowed(matcher: Any, width: int) -> np.ndarray:
-    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+def _allowed_bits(matcher: Any) -> bytes:
+    bits = matcher.compute_bitmask()
     # llguidance calls back to tokenise forced text, and turns whatever is raised there into an error of its own.
     if matcher.is_error() and re.match(r"panic:.*<class 'KeyboardInterrupt'>", matcher.get_error()):
         raise KeyboardInterrupt
-    return np.unpackbits(bits, count=width, bitorder="little").view(np.bool_)
+    return bits
+
+
+def _unpacked(bits: bytes, width: int) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=width, bitorder="little").view(np.bool_)
 
 
 def _cause(matcher: Any) -> str:
@@ -160,7 +167,7 @@ class _Start:
 
     def __init__(self, matcher: Any, width: int) -> None:
         self.matcher, trial = matcher, matcher.deep_copy()
-        self.allowed = _allowed(trial, width)  # a grammar that nothing can match fails only here
+        self.allowed = _unpacked(_allowed_bits(trial), width)  # a grammar that nothing can match fails only here
         self.allowed &= not trial.is_error()
         self.cause = _cause(trial)
 
@@ -195,24 +202,27 @@ class Constraint:
         return self.regex is not None and marker.strip() in self.regex.replace("\\", "")
 
 
-class _Mask:
+class _Mask(Edit):
     def __init__(self, constraint: Constraint, target: Target) -> None:
         self._constraint, self._context, self._continues_text = constraint, len(target.context), target.continues_text
         self._state: tuple[Any, int] | None = None  # the matcher, and how many ids it has seen
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        bare, spaced = self._constraint.bare, self._constraint.spaced
-        if input_ids.shape[1] > self._context:
-            allowed = self._next(input_ids[0], scores.shape[1])
-        else:
-            allowed = bare.allowed if spaced is None else bare.allowed | spaced.allowed
+        allowed = _unpacked(self._next(input_ids[0]), scores.shape[1])
         return scores.masked_fill_(torch.from_numpy(~allowed).to(scores.device), -torch.inf)
 
-    def _next(self, ids: torch.Tensor, width: int) -> np.ndarray:
+    def describe(self, row: DrawRow, ids: array) -> None:
+        row.allowed = array("B", self._next(ids))
+
+    def _next(self, ids: torch.Tensor | array) -> bytes:
+        """A bit for each token that may follow."""
+        if len(ids) == self._context:
+            bare, spaced = self._constraint.bare, self._constraint.spaced
+            return np.packbits(bare.allowed | (spaced or bare).allowed, bitorder="little").tobytes()
         # Detached while it changes, so that after an interrupt it is built again.
         (matcher, seen), self._state = self._state or (self._matcher(int(ids[self._context])), self._context), None
         matcher.consume_tokens(ids[seen:].tolist())
-        allowed = _allowed(matcher, width)
+        allowed = _allowed_bits(matcher)
         if matcher.is_error():
             raise RuntimeError(
                 f"The output cannot go on under its constraint: {_cause(matcher)}. Change the constraint."

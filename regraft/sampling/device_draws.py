@@ -1,4 +1,4 @@
-"""Draws tokens for a whole batch on an accelerator, without waiting for it.
+"""Draws tokens for a whole batch in PyTorch, without waiting for an accelerator.
 
 Probabilities are summed as integers. Such sums are exact in any order, so a row's result does not depend on the batch.
 """
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from regraft.kernels.transfers import to_device
-from regraft.sampling.host_draws import inverse_temperature
 from regraft.sampling.resolution import ResolvedSampling
 
 _ONE = 2.0**40  # the best token's mass; a vocabulary of 2**22 tokens still sums within int64
@@ -55,7 +54,7 @@ def draw(
     vocab_size = scores.shape[1]
     top_ks = [each.top_k if each.top_k < vocab_size else 0 for each in settings]
     table = [
-        (inverse_temperature(each), top_k, each.top_p, each.min_p, uniform)
+        (each.inverse_temperature, top_k, each.top_p, each.min_p, uniform)
         for each, top_k, uniform in zip(settings, top_ks, uniforms, strict=True)
     ]
     scale, top_k, top_p, min_p, uniform = to_device(table, scores.device, torch.float64).split(1, 1)

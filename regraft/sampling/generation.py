@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import hashlib
 import secrets
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +12,14 @@ import numpy as np
 import torch
 
 from regraft.errors import RequestError
+from regraft.sampling.edits import Edit, as_edits
 from regraft.sampling.parameters import Processor
 from regraft.sampling.processors import Target
 from regraft.sampling.resolution import ResolvedSampling
 from regraft.text.detokenizer import Decoder, TextStream, before_stop
 from regraft.text.results import Completion, FinishReason, Piece
+
+_CPU = torch.device("cpu")
 
 
 class Choice(NamedTuple):
@@ -83,7 +87,8 @@ class Generation:
         self._sent: tuple[int, int] | None = (0, 0)  # tokens and characters given out; None after the last piece
         # Made on first use, and dropped at the end.
         self._processors: list[Processor] | None = None
-        self._context_array: np.ndarray | None = None
+        self._edits: list[Edit] | None = None
+        self._ids: array | None = None
         self._stream: TextStream | None = None
 
     def follow_generate(self, room: int, eos: frozenset[int]) -> None:
@@ -101,15 +106,25 @@ class Generation:
         if self._processors is None:
             make, where = self.settings.make_processors, (self._continues_prompt, self._row, self._source)
             target = Target(self.index, self.sample, self._context, self.limit, device, *where)
-            self._processors = make(target) if make else []
+            chain = make(target) if make else []
+            self._edits, self._processors = as_edits(chain), chain
         return self._processors
 
+    def edits(self) -> list[Edit] | None:
+        """Its processors on a CPU, if the native sampler can apply them all."""
+        self.processors(_CPU)
+        return self._edits
+
+    def ids(self) -> array:
+        """The row that processors and criteria see, as int32. It grows with the output."""
+        if self._ids is None:
+            self._ids = array("i", self._context)
+        self._ids.extend(self.token_ids[len(self._ids) - len(self._context) :])
+        return self._ids
+
     def input_ids(self, device: torch.device, *appended: int) -> torch.Tensor:
-        """The row that processors and criteria see, as a new tensor [1, length]."""
-        if self._context_array is None:
-            self._context_array = np.array(self._context, dtype=np.int64)
-        new = np.array([*self.token_ids, *appended], dtype=np.int64)
-        return torch.from_numpy(np.concatenate([self._context_array, new])[None]).to(device)
+        """The same as a new tensor [1, length]."""
+        return torch.from_numpy(np.array(self.ids() + array("i", appended), np.int64)[None]).to(device)
 
     def which_end(self, outputs: Sequence[Sequence[int]]) -> list[bool]:
         """For outputs of one length that could take the place of this one's, which is empty."""
@@ -132,7 +147,7 @@ class Generation:
     def with_output(self, choices: Sequence[Choice]) -> "Generation":
         """A copy of this empty one that has taken these tokens."""
         other = copy.copy(self)
-        other.token_ids, other._logprobs, other._stream = [], [], None  # noqa: SLF001
+        other.token_ids, other._logprobs, other._stream, other._ids = [], [], None, None  # noqa: SLF001
         for choice in choices:
             other.accept(choice)
         return other
@@ -160,7 +175,7 @@ class Generation:
         try:
             self.finish_reason = self._reason_to_finish(choice)
             if self.finish_reason is not None:
-                self._processors = self._context_array = self._stream = None
+                self._processors = self._edits = self._ids = self._stream = None
             if self.settings.observer is not None and choice.observed is not None:
                 self.settings.observer(self, choice.token, *choice.observed)
         except Exception:

@@ -21,6 +21,7 @@ Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 MAX_SAMPLES = 1 << 14  # of one prompt. Each is an object that is made before any work starts
 MAX_BEAMS = 256  # a step's candidates grow with its square
 _MOST_PENALTY = 16
+_MOST_BIAS = 1e30  # so that a logit stays finite in float32
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -35,6 +36,9 @@ class Sampling:
         top_k: Off unless it is set here or in the checkpoint; 0 turns it off.
         num_beams: More than 1 is a beam search, which returns its best `num_return_sequences` outputs.
         logits_processor: Callables `(input_ids[1, length], scores[1, vocabulary]) -> scores`.
+        presence_penalty: Taken off the logit of each token that the output has so far.
+        frequency_penalty: The same, once for each time that the output has it.
+        logit_bias: Added to the logits of these token ids, before any penalty. `-inf` rules a token out.
         ignore_eos: Go on after an EOS token.
         seed: Makes sampling repeatable. torch's global generator is never used.
         logprobs: Return each new token's log-probabilities: the model's own, and the one it was sampled with.
@@ -62,6 +66,9 @@ class Sampling:
     early_stopping: bool | Literal["never"] | None = None
     logits_processor: Processor | Sequence[Processor] | None = None
     skip_special_tokens: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[Any, float] | Sequence[tuple[int, float]] | None = None
     ignore_eos: bool | None = None
     seed: int | None = None
     logprobs: bool | None = None
@@ -127,11 +134,27 @@ def _choices(value: Any) -> tuple[str, ...] | None:
     return None if isinstance(value, str) else _one_or_many(value, _stop_string) or None
 
 
+def _token_bias(pair: Any) -> tuple[int, float] | None:
+    """JSON has the ids as text."""
+    match pair:
+        case [token, bias]:
+            token = _integer(int(token) if isinstance(token, str) and token.isdecimal() else token, least=0)
+            bias = -math.inf if _number(bias, -math.inf, -_MOST_BIAS) else _number(bias, -_MOST_BIAS, _MOST_BIAS)
+            return None if token is None or bias is None else (token, bias)
+    return None
+
+
+def _biases(value: Any) -> tuple[tuple[int, float], ...] | None:
+    pairs = _one_or_many(value.items() if isinstance(value, Mapping) else value, _token_bias)
+    return None if pairs is None or len(dict(pairs)) < len(pairs) else tuple(sorted(pairs))
+
+
 _Rule = tuple[Callable[[Any], Any], str]
 _FLAG: _Rule = (_flag, "True or False")
 _COUNT: _Rule = (partial(_integer, least=0), "an integer, 0 or more")
 _POSITIVE_COUNT: _Rule = (partial(_integer, least=1), "an integer, 1 or more")
 _FRACTION: _Rule = (partial(_number, most=1.0), "a number from 0 to 1")
+_SHIFT: _Rule = (partial(_number, least=-_MOST_BIAS, most=_MOST_BIAS), "a finite number (0 is off)")
 _RULES: dict[str, _Rule] = {
     "max_new_tokens": _POSITIVE_COUNT,
     "min_new_tokens": _COUNT,
@@ -150,6 +173,9 @@ _RULES: dict[str, _Rule] = {
     "early_stopping": (lambda value: value if value == "never" else _flag(value), 'True, False or "never"'),
     "logits_processor": (partial(_one_or_many, read=_processor), "a callable (input_ids, scores) or a list of them"),
     "skip_special_tokens": _FLAG,
+    "presence_penalty": _SHIFT,
+    "frequency_penalty": _SHIFT,
+    "logit_bias": (_biases, "a mapping from distinct token ids to numbers, each finite or -inf"),
     "ignore_eos": _FLAG,
     "seed": (_integer, "an integer"),
     "logprobs": (_flag, "True or False (top_logprobs takes a count)"),

@@ -14,6 +14,7 @@ import torch
 from transformers.generation import logits_process as hf
 
 from regraft.adapter import compat
+from regraft.sampling.edits import Bias, RuledOut, UsePenalties
 from regraft.sampling.parameters import Processor
 
 
@@ -38,6 +39,8 @@ FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 # Each table maps a field to the value at which it does nothing.
 _FROM_SAMPLING = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "logits_processor": ()}
+# transformers has none of these, so they do nothing in a checkpoint.
+ONLY_FROM_CALLER = {"logit_bias": (), "presence_penalty": 0, "frequency_penalty": 0}
 _FROM_CHECKPOINT = {
     "sequence_bias": [],
     "encoder_repetition_penalty": 1,
@@ -78,19 +81,6 @@ def _active(fields: Mapping[str, Any], neutral: Mapping[str, Any]) -> dict[str, 
     return {name: value for name, value in given.items() if value != neutral[name] and not is_off(name, value)}
 
 
-@dataclass(frozen=True, eq=False)
-class _RuledOut:
-    """Rules out some tokens while a row has one of these `lengths`."""
-
-    tokens: torch.Tensor  # on the host
-    lengths: range
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if input_ids.shape[1] not in self.lengths:
-            return scores
-        return scores.index_fill(1, self.tokens[self.tokens < scores.shape[1]].to(scores.device), -math.inf)
-
-
 # These search the whole vocabulary for their tokens at every step, which takes as long as a small model's layers.
 _RULING_OUT: dict[type, Callable[[Any], tuple[Any, range]]] = {
     hf.MinLengthLogitsProcessor: lambda x: (x.eos_token_id, range(x.min_length)),
@@ -107,7 +97,7 @@ def _quicker(processor: Any) -> Processor:
     if type(processor) not in _RULING_OUT:
         return processor
     tokens, lengths = _RULING_OUT[type(processor)](processor)
-    return _RuledOut(tokens[tokens >= 0].long().cpu(), lengths)
+    return RuledOut(tokens.long().flatten().tolist(), lengths)
 
 
 @dataclass(frozen=True)
@@ -122,7 +112,7 @@ class ProcessorChain:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any], eos: Sequence[int], do_sample: bool, vocab_size: int) -> ProcessorChain:
-        options = _active(fields, _FROM_SAMPLING) | _active(fields, _FROM_CHECKPOINT)
+        options = _active(fields, _FROM_SAMPLING | ONLY_FROM_CALLER) | _active(fields, _FROM_CHECKPOINT)
         if fields.get("min_new_tokens") is not None:
             options.pop("min_length", None)
         rare = _active(fields, _RARE_WARPERS) if do_sample else {}
@@ -166,21 +156,24 @@ class ProcessorChain:
 
     def _before_callers(self, target: Target) -> dict[str, Callable[[Any], Processor | None]]:
         length, device, eos = len(target.context), target.device, list(self.eos)
-        ends = torch.tensor(eos, dtype=torch.long, device="cpu")
         begin = length + (length <= 1 and "forced_bos_token_id" in self.options)
+        for_uses = UsePenalties(self.options.get("presence_penalty", 0), self.options.get("frequency_penalty", 0), length)
 
         def on_prompt(kind: Any) -> Callable[[Any], Processor | None]:
             return lambda value: kind(value, torch.tensor([target.source], device=device)) if target.source else None
 
         return {
             "sequence_bias": hf.SequenceBiasLogitsProcessor,
+            "logit_bias": Bias,
             "encoder_repetition_penalty": on_prompt(hf.EncoderRepetitionPenaltyLogitsProcessor),
             "repetition_penalty": hf.RepetitionPenaltyLogitsProcessor,
+            "presence_penalty": lambda _: for_uses,
+            "frequency_penalty": lambda _: None if "presence_penalty" in self.options else for_uses,
             "no_repeat_ngram_size": hf.NoRepeatNGramLogitsProcessor,
             "encoder_no_repeat_ngram_size": on_prompt(hf.EncoderNoRepeatNGramLogitsProcessor),
             "bad_words_ids": lambda words: hf.NoBadWordsLogitsProcessor(words, eos or None),
-            "min_length": lambda least: _RuledOut(ends, range(least)),
-            "min_new_tokens": lambda least: _RuledOut(ends, range(length + least)),
+            "min_length": lambda least: RuledOut(eos, range(least)),
+            "min_new_tokens": lambda least: RuledOut(eos, range(length + least)),
             "forced_bos_token_id": hf.ForcedBOSTokenLogitsProcessor,
             "forced_eos_token_id": lambda ids: hf.ForcedEOSTokenLogitsProcessor(length + target.limit, ids, device),
             "remove_invalid_values": lambda _: hf.InfNanRemoveLogitsProcessor(),

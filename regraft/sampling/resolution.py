@@ -75,6 +75,11 @@ class ResolvedSampling:
         """Whether nothing reads the logits but the choice of a token."""
         return not (self.logprobs or self.make_processors or self.stopping_criteria or self.observer)
 
+    @functools.cached_property
+    def inverse_temperature(self) -> float:
+        """Kept finite and positive in float32, since neither 0 * inf nor -inf * 0 is a number."""
+        return min(max(1 / self.temperature, 1e-30), 1e30)
+
     def refusal(self, prompt_length: int) -> str | None:
         """Why a prompt of this length cannot be continued, if it cannot."""
         if self.max_length is None or prompt_length < self.max_length:
@@ -141,7 +146,8 @@ class SamplingDefaults:
                 raise RequestError(f"Structured output ends with an EOS token when it is complete. Leave {clash} out.")
             options |= dict.fromkeys(name for name in constraints.OVERRULED if name not in given)
             eos = self._grammars.ends(eos)
-        recipe = processors.ProcessorChain.of({**config, **options}, eos, do_sample, self._vocab_size)
+        fields = {**config, **dict.fromkeys(processors.ONLY_FROM_CALLER), **options}
+        recipe = processors.ProcessorChain.of(fields, eos, do_sample, self._vocab_size)
         own_filters = processors.FILTERS if do_sample and not recipe.includes_filters else ()
         try:
             recipe.try_out()
@@ -170,10 +176,12 @@ class SamplingDefaults:
         )
 
     def _refuse_impossible(self, options: Mapping[str, Any], given: Mapping[str, Any], do_sample: bool) -> None:
-        if outside := [token for token in given.get("eos_token_id", ()) if token >= self._vocab_size]:
-            raise RequestError(
-                f"eos_token_id {outside[0]} is outside the vocabulary. Use ids from 0 to {self._vocab_size - 1}."
-            )
+        named = {"eos_token_id": given.get("eos_token_id", ()), "logit_bias": dict(given.get("logit_bias", ()))}
+        for name, tokens in named.items():
+            if outside := [token for token in tokens if token >= self._vocab_size]:
+                raise RequestError(
+                    f"{name} {outside[0]} is outside the vocabulary. Use ids from 0 to {self._vocab_size - 1}."
+                )
         if options.get("stop_strings") and not self._has_tokenizer:
             raise RequestError("stop_strings needs a tokenizer. Give one to regraft.wrap, or stop on eos_token_id.")
         if options.get("num_return_sequences", 1) > 1 and not do_sample and options.get("num_beams", 1) == 1:

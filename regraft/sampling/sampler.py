@@ -1,16 +1,18 @@
 """Chooses each request's next token from a step's logits."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.kernels.cpu import CpuBackend, levels
+from regraft.kernels.cpu.draws import DrawRow
 from regraft.kernels.transfers import download, to_device
-from regraft.sampling import device_draws, host_draws
+from regraft.sampling import device_draws
 from regraft.sampling.generation import Choice, Generation
 from regraft.sampling.processors import repairs_logits
 
@@ -39,53 +41,80 @@ def choose(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | E
 
 def start(logits: Tensor, generations: Sequence[Generation], on_device: bool) -> Pending:
     """Begins `choose`. Once it returns, the next step may be launched, and may overwrite the logits."""
-    if not on_device:
-        return Pending.of(_choose_on_host(logits, generations))
     if not generations:
         return Pending()
+    if not on_device and (native := _native()):
+        return Pending.of(_choose_natively(native, logits, generations))
     only_tokens = all(map(operator.attrgetter("settings.needs_only_tokens"), generations))
-    return (_tokens_on_device if only_tokens else _choose_on_device)(logits.detach(), generations)
+    pending = (_tokens_on_device if only_tokens else _choose_on_device)(logits.detach(), generations)
+    return pending if on_device else Pending.of(pending.wait())
 
 
-def _choose_on_host(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
-    rows = (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True)
-    results: list[Choice | Exception] = []
-    with np.errstate(all="ignore"):
-        for row, generation in zip(rows, generations, strict=True):
-            try:
-                results.append(_choose_row(row, generation))
-            except Exception as error:
-                results.append(error)
-    return results
+@functools.cache
+def _native() -> CpuBackend | None:
+    return CpuBackend(levels.chosen()) if levels.available() else None
 
 
-def _choose_row(raw: np.ndarray, generation: Generation) -> Choice:
-    settings, values = generation.settings, raw
-    token = int(raw.argmax())  # the first NaN, if there is one
-    raw_peak = peak = float(raw[token])
-    if settings.needs_only_tokens and math.isfinite(peak):
-        return Choice(host_draws.draw(raw, peak, settings, generation.uniform())[0] if settings.do_sample else token)
-    logits = torch.from_numpy(raw)
-    _check_logits(raw_peak, generation, logits.device)
-    scores = processed(logits, generation)
-    if scores is not logits:
-        values = scores.numpy()
-        token = int(values.argmax())
-        peak = float(values[token])
-        _check_scores(peak)
-    sampled_logprob = 0.0
-    if settings.do_sample and peak < math.inf:
-        token, sampled_logprob = host_draws.draw(values, peak, settings, generation.uniform())
+def _as_floats(logits: Tensor) -> Tensor:
+    is_ready = logits.dtype == torch.float32 and logits.stride(1) == 1 and not logits.requires_grad
+    return logits if is_ready else logits.detach().float().contiguous()
 
-    logprob = top = None
-    if settings.logprobs:
-        total = host_draws.log_total(raw, raw_peak)
-        logprob = float(raw[token]) - total
-        if settings.top_logprobs:
-            likeliest = host_draws.likeliest(raw, settings.top_logprobs) if math.isfinite(raw_peak) else []
-            top = {other: float(raw[other]) - total for other in likeliest}
-    choice = Choice(token, logprob, top, sampled_logprob)
-    return _for_stock(choice, generation, logits, scores) if settings.stopping_criteria or settings.observer else choice
+
+def _choose_natively(native: CpuBackend, logits: Tensor, generations: Sequence[Generation]) -> list[Choice | Exception]:
+    raw, rows, failures = _as_floats(logits), list[DrawRow](), dict[int, Exception]()
+    for number, generation in enumerate(generations):
+        try:
+            rows.append(_draw_row(raw, number, generation))
+        except Exception as error:
+            rows.append(DrawRow())
+            failures[number] = error
+    return [
+        _finish(generation, numbers, failures.get(number), raw, number, row.scores)
+        for number, (generation, row, numbers) in enumerate(zip(generations, rows, native.draw(raw, rows), strict=True))
+    ]
+
+
+def _draw_row(raw: Tensor, number: int, generation: Generation) -> DrawRow:
+    settings = generation.settings
+    row = DrawRow(wants_logprobs=settings.logprobs, top_count=min(settings.top_logprobs, raw.shape[1]))
+    if settings.do_sample:
+        row.uniform, row.inverse_temperature = generation.uniform(), settings.inverse_temperature
+        row.top_k, row.top_p, row.min_p = min(settings.top_k, 1 << 62), settings.top_p, settings.min_p
+    if settings.make_processors is None:
+        return row
+    if settings.observer or (edits := generation.edits()) is None:
+        row.scores = processed(raw[number], generation).contiguous()
+        return row
+    ids = generation.ids()
+    for edit in edits:
+        edit.describe(row, ids)
+    return row
+
+
+def _finish(
+    generation: Generation, numbers: list[float], failure: Exception | None, raw: Tensor, row: int, scores: Tensor | None
+) -> Choice | Exception:
+    """From a row of `_summaries`. `scores` is that row after its processors, if it has been computed."""
+    token, raw_peak, peak, logprob, sampled, *top = numbers
+    settings = generation.settings
+    try:
+        # Some logits at -inf are fine: that is how a model rules tokens out.
+        if not math.isfinite(raw_peak) and not repairs_logits(generation.processors(raw.device)):
+            return not_finite()
+        if failure is not None:
+            return failure
+        if not peak > -math.inf:  # +inf is fine: that is how a processor forces a token
+            return nan_from_processor() if math.isnan(peak) else nothing_left()
+        choice = Choice(int(token))
+        if settings.logprobs:
+            count = min(settings.top_logprobs, len(top) // 2) if math.isfinite(raw_peak) else 0
+            likeliest = dict(zip(map(int, top[:count]), top[len(top) // 2 :], strict=False))
+            choice = Choice(int(token), logprob, likeliest if settings.top_logprobs else None, sampled)
+        if settings.stopping_criteria or settings.observer:
+            return _for_stock(choice, generation, raw[row], raw[row] if scores is None else scores)
+        return choice
+    except Exception as error:
+        return error
 
 
 def _choose_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pending:
@@ -105,20 +134,7 @@ def _choose_on_device(logits: Tensor, generations: Sequence[Generation]) -> Pend
     arrival = download(summaries)
 
     def finish(row: int, numbers: list[float]) -> Choice | Exception:
-        token, raw_peak, peak, logprob, sampled, *top = numbers
-        generation, settings = generations[row], generations[row].settings
-        try:
-            _check_logits(raw_peak, generation, raw.device)
-            if row in failures:
-                raise failures[row]
-            _check_scores(peak)
-            likeliest = dict(zip(map(int, top[: min(settings.top_logprobs, top_count)]), top[top_count:], strict=False))
-            choice = (
-                Choice(int(token), logprob, likeliest or None, sampled) if settings.logprobs else Choice(int(token))
-            )
-            return _for_stock(choice, generation, raw[row], scores[row])
-        except Exception as error:
-            return error
+        return _finish(generations[row], numbers, failures.get(row), raw, row, scores[row])
 
     return Pending(
         lambda: [finish(row, numbers) for row, numbers in enumerate(arrival().tolist())],
@@ -216,37 +232,19 @@ def nothing_left() -> FloatingPointError:
     return FloatingPointError("The logits processors ruled out every token. Loosen them so that one is left.")
 
 
-def _check_logits(peak: float, generation: Generation, device: torch.device) -> None:
-    """Some logits at -inf are fine: that is how a model rules tokens out."""
-    if not math.isfinite(peak) and not repairs_logits(generation.processors(device)):
-        raise not_finite()
-
-
-def _check_scores(peak: float) -> None:
-    """A score of +inf is fine: that is how a processor forces a token."""
-    if math.isnan(peak):
-        raise nan_from_processor()
-    if peak == -math.inf:
-        raise nothing_left()
-
-
 def token_scores(logits: Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
     """For each row of `logits` [rows, vocabulary], its target's log-probability and whether greedy would pick it.
 
     Raises FloatingPointError if a row is not finite.
     """
-    if not logits.is_cpu:
+    if not (targets and logits.is_cpu and (native := _native())):
         return token_scores_on_device(logits, targets)
-    logprobs, is_greedy = [], []
-    with np.errstate(all="ignore"):
-        for row, target in zip(logits.detach().unbind(), targets, strict=True):
-            values = row.float().numpy()
-            best = int(values.argmax())
-            if not math.isfinite(peak := float(values[best])):
-                raise not_finite()
-            logprobs.append(float(values[target]) - host_draws.log_total(values, peak))
-            is_greedy.append(best == target)
-    return logprobs, is_greedy
+    if not 0 <= min(targets) <= max(targets) < logits.shape[1]:
+        raise IndexError(f"The model has logits for {logits.shape[1]} tokens, and none for {max(targets)}.")
+    table = native.draw(_as_floats(logits), [DrawRow(target=target, wants_logprobs=True) for target in targets])
+    if not all(math.isfinite(peak) for _, peak, *_ in table):
+        raise not_finite()
+    return [row[3] for row in table], [row[0] == target for row, target in zip(table, targets, strict=True)]
 
 
 def token_scores_on_device(logits: Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:

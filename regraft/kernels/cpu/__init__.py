@@ -1,5 +1,6 @@
 """The native CPU backend. Weights and cached keys keep their dtype; activations cross the boundary as float32."""
 
+import functools
 from array import array
 from collections.abc import Iterable, Sequence
 
@@ -8,11 +9,12 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend, dense_operands
-from regraft.kernels.cpu import encoding, levels
+from regraft.kernels.cpu import cores, encoding, levels
+from regraft.kernels.cpu.draws import DrawRow, draw_instruction
 from regraft.kernels.cpu.encoding import Opcode, Rows
 from regraft.kernels.cpu.panels import DTYPE_CODES, PANEL, CodePanels
 from regraft.kernels.memory import Slabs
-from regraft.kernels.quantized import Codes, Format, QuantizedWeight
+from regraft.kernels.quantized import Codes, Feedback, Format, QuantizedWeight
 from regraft.kernels.reference.checksum import stretch_table
 
 _CHECKSUM_TASK = 1 << 18  # bytes
@@ -36,15 +38,30 @@ class CpuBackend(Backend):
     def __init__(self, level: str) -> None:
         module = levels.module(level)
         assert module is not None
-        self.description = f"native {level}"
-        self._run = module.run
-        self._slabs = Slabs()
+        self.description, self._level = f"native {level}", level
+        self.run_words = module.run  # see `run` in binding.cpp
+        self._cores = cores.usable()
+        # Any thread may read any weight, so all nodes' channels should serve each matrix.
+        nodes = sum(1 << node for node in cores.memory_nodes() if node < 64)
+        self._slabs = Slabs(functools.partial(module.interleave, nodes=nodes) if nodes.bit_count() > 1 else None)
 
-    def run_program(self, words: array, tokens: int = 0, logit_rows: int = 0, segments: int = 0) -> None:
-        self._run(*words.buffer_info(), tokens, logit_rows, segments, torch.get_num_threads())
+    @property
+    def threads(self) -> int:
+        return cores.forced() or min(torch.get_num_threads(), self._cores)
+
+    def run_program(self, words: array, segments: int = 0) -> None:
+        self.run_words(*words.buffer_info(), 0, 0, 0, segments, self.threads, 0)
+
+    def draw(self, logits: Tensor, rows: Sequence[DrawRow]) -> list[list[float]]:
+        """For float32 logits [rows, vocabulary], the numbers that `_summaries` in sampler.py describes."""
+        top_count = max(row.top_count for row in rows)
+        out = array("d", bytes(8 * len(rows) * (width := 5 + 2 * top_count)))
+        words = draw_instruction(logits, rows, out, top_count)
+        self.run_words(*words.buffer_info(), 0, 0, 0, 0, self.threads if len(rows) > 1 else 1, 0)
+        return [out[first : first + width].tolist() for first in range(0, len(out), width)]
 
     def rounds_inputs(self, dtype: torch.dtype) -> bool:
-        return dtype == torch.bfloat16 and self.description.endswith(("avx512", "amx"))
+        return dtype == torch.bfloat16 and self._level in levels.WITH_BF16_PRODUCTS
 
     def execute(self, operation: ops.Operation, *inputs: Tensor) -> Tensor:
         staged = [tensor.float().contiguous() for tensor in inputs]
@@ -81,6 +98,9 @@ class CpuBackend(Backend):
             if weight.packed:
                 words.extend(encoding.pack(matrices, weight.data, weight))
         self.run_program(words)
+
+    def requantize(self, weight: QuantizedWeight, matrices: Tensor, feedback: Feedback | None) -> None:
+        self.run_program(array("q", encoding.pack(matrices, weight.data, weight, feedback)))
 
     def pack_codes(self, codes: Codes) -> QuantizedWeight:
         return CodePanels.of(codes, self._slabs)

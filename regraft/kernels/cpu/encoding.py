@@ -15,12 +15,13 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu.panels import DTYPE_CODES, PANEL, CodePanels
-from regraft.kernels.quantized import QuantizedWeight
+from regraft.kernels.quantized import Feedback, QuantizedWeight
 from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 
 Words = list[int]
 
 TOKENS, LOGIT_ROWS = -1, -2  # row counts that are given when the program runs
+NO_WAIT = 256  # added to the opcode of an instruction that the next one need not wait for
 
 
 class Opcode(IntEnum):
@@ -46,6 +47,7 @@ class Opcode(IntEnum):
     choose_keys = 19
     sparse_attention = 20
     read_recent = 21
+    draw = 22
 
 
 class Rows(NamedTuple):
@@ -78,7 +80,16 @@ def with_weight(weight: ops.Weight | None, opcode: Opcode, *words: int) -> Words
     return instruction(Opcode[f"quantized_{opcode.name}"], *weight.format_words(), *words)
 
 
-def pack(matrices: Tensor, memory: Tensor, weight: ops.Weight | None = None) -> Words:
+def _feedback(weight: QuantizedWeight, feedback: Feedback | None) -> Words:
+    if feedback is None:
+        return [weight.format.group_size, 1, 0, 0, 0]
+    groups, blocks, block = feedback.order.shape
+    if groups not in (1, weight.groups) or blocks != -(-weight.depth // block) or block % weight.format.group_size:
+        raise ValueError(f"feedback for {list(feedback.order.shape)} inputs does not fit its weight")
+    return [block, groups, feedback.order.data_ptr(), floats(feedback.shares), floats(feedback.importance)]
+
+
+def pack(matrices: Tensor, memory: Tensor, weight: ops.Weight | None = None, feedback: Feedback | None = None) -> Words:
     """Lays [columns, depth] or [groups, columns, depth] out in `memory`, in the format of any `weight`."""
     shape, strides = (1, *matrices.shape)[-3:], (0, *matrices.stride())[-3:]
     if weight is not None:  # the kernel trusts these
@@ -86,7 +97,8 @@ def pack(matrices: Tensor, memory: Tensor, weight: ops.Weight | None = None) -> 
         if not fits or shape != (weight.groups, weight.columns, weight.depth):
             raise ValueError(f"{matrices.dtype} {list(shape)} does not fit the weight that it is to replace")
     source = DTYPE_CODES[matrices.dtype], matrices.data_ptr(), *shape, *strides
-    return with_weight(weight, Opcode.pack, *source, memory.data_ptr())
+    rounding = _feedback(weight, feedback) if isinstance(weight, QuantizedWeight) else []
+    return with_weight(weight, Opcode.pack, *rounding, *source, memory.data_ptr())
 
 
 def floats(tensor: Tensor | None) -> int:
@@ -114,9 +126,10 @@ def _matrix(op: ops.Linear | ops.GroupedLinear, out: Rows) -> Words:
 
 def _pages(pages: ops.Pages, query_heads: int) -> Words:
     data, table = pages.data, pages.batch.page_tables[pages.group]
-    layout = [data.data_ptr(), data.stride(0) * data.itemsize, DTYPE_CODES[data.dtype], pages.page_size]
+    dtype, coded = (torch.bfloat16, ops.row_elements(pages.width, data.dtype)) if pages.is_coded else (data.dtype, 0)
+    layout = [data.data_ptr(), data.stride(0) * data.itemsize, DTYPE_CODES[dtype], pages.page_size]
     tables = [table.data_ptr(), table.stride(0), pages.batch.segment_table.data_ptr()]
-    rows = [pages.width if pages.rows else 0, pages.value_start, pages.ratio]
+    rows = [pages.width if pages.rows else 0, pages.value_start, pages.ratio, coded]
     return [*layout, *tables, query_heads, pages.heads, pages.key_dim, pages.value_dim, *rows]
 
 

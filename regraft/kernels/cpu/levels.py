@@ -7,6 +7,7 @@ import os
 from types import ModuleType
 
 SETTING = "REGRAFT_CPU_LEVEL"
+WITH_BF16_PRODUCTS = ("amx", "avx512", "i8mm")
 _OMP_PAUSE_SOFT = 1
 NOT_BUILT = "Its native kernels were not built: install a C++ compiler and Python's headers, then reinstall regraft."
 
@@ -34,11 +35,10 @@ def available() -> list[str]:
     portable = module("portable")
     if portable is None:
         return []
-    runnable = [("avx512", portable.has_avx512()), ("avx512f", portable.has_avx512f())]
-    if portable.is_intel():  # its cores multiply pairs of bfloat16 at half the rate of float32
-        runnable.reverse()
-    runnable = [("amx", portable.has_amx()), *runnable, ("avx2", portable.has_avx2()), ("portable", True)]
-    return [level for level, can_run in runnable if can_run and module(level)]
+    # Intel's cores multiply pairs of bfloat16 at half the rate of float32.
+    wide = ["avx512f", "avx512"] if portable.is_intel() else ["avx512", "avx512f"]
+    order = ["amx", *wide, "avxvnni", "avx2", "i8mm", "dotprod", "portable"]
+    return [level for level in order if portable.can_run(level) and module(level)]
 
 
 def chosen() -> str:

@@ -10,6 +10,8 @@ from regraft.kernels.cpu.encoding import Opcode, Words, instruction
 
 OVERRUN = 16  # loads and stores come in runs of up to this many floats
 IN_SCRATCH = -1  # as a stride: the address counts from the thread's scratch memory
+WRITTEN_HERE = 1  # added to the stride of a value that a row program writes
+IS_COPIED = 2  # the word of the instruction that has every thread compute the only token for itself
 
 RowCode = IntEnum(
     "RowCode",
@@ -35,7 +37,7 @@ class RowStep(NamedTuple):
 
 def row_program(rows: int, scratch_floats: int, steps: Sequence[RowStep]) -> Words:
     """The words point into each operand's `places`, which the caller keeps alive."""
-    words = [rows, scratch_floats, len(steps)]
+    words = [False, rows, scratch_floats, len(steps)]
     for step in steps:
         words += RowCode[step.code], step.blocks, step.length, step.extra, *step.out
         for operand in step.operands:

@@ -28,7 +28,7 @@ class Format:
     super_size: int = 0  # a multiple of the block and of the group
     super_dtype: torch.dtype = torch.float16
     super_divides: bool = False
-    coarse_inputs: bool = False  # whether 8-bit codes, too, may meet inputs that are rounded to 8 bits
+    coarse_inputs: bool = False  # whether inputs may be rounded to 8 bits for 8-bit codes too, and in blocks of 64
     title: str = ""
 
     def __post_init__(self) -> None:
@@ -70,4 +70,5 @@ def table_on(table: tuple[float, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(table, dtype=torch.float32, device=device)
 
 
-FORMATS = {"int8": Format(8, 64), "int4": Format(4, 32, has_zeros=True)}  # those that floats can be rounded to
+# Those that floats can be rounded to, by their bits.
+ROUNDED = {bits: Format(bits, 64, coarse_inputs=True) for bits in (4, 5, 6, 8)}

@@ -1,5 +1,7 @@
 """Rounds floats to integer codes."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,24 +10,77 @@ from regraft.kernels.operations import Weight
 from regraft.kernels.quantized.codes import Codes
 from regraft.kernels.quantized.format import Format
 
-# The steps into which a 4-bit group's range may be cut, and their shifts: the most useful on bell-shaped values.
-_GRIDS = ((15, 0), (15.67, 0), (15.33, 0.2), (15.33, -0.2), (15.33, 0.4), (15.33, -0.4), (14.33, 0.4), (14.33, -0.4))
+# How far past the last code a group's extreme value may be put: the most useful on bell-shaped values.
+_STRETCHES = (1, 0.88, 0.92, 0.96, 1.04, 1.08, 1.13, 1.2)
+_DAMPING = 0.01
 
 
-def quantize(matrices: Tensor, format: Format) -> Codes:
-    """[columns, depth] or [groups, columns, depth], with any strides, to one of `FORMATS`."""
+class Feedback(NamedTuple):
+    """How the weights of each block of inputs make up for each other's rounding errors, as in GPTQ and LDLQ.
+
+    They are rounded in `order`, and each first gets its `shares` of the errors of those before it. All tensors are
+    contiguous and start with [1 or groups, blocks]. The last block may reach past the last input.
+    """
+
+    order: Tensor  # int32 [..., block]
+    shares: Tensor  # float32 [..., block, block], by turn: a row for the weight that gets them
+    importance: Tensor  # float32 [..., block], by input: what an error costs once the later weights have made up for it
+
+    @classmethod
+    def of(cls, moments: Tensor, samples: Tensor) -> "Feedback":
+        """From the sums of the inputs' products [groups, blocks, block, block], each group's over so many samples."""
+        size = moments.shape[-1]
+        squares = moments.diagonal(dim1=-2, dim2=-1)
+        # Few samples show correlations that are not there.
+        doubt = (size / samples.clamp(min=1) / 2)[:, None, None]
+        damping = doubt * squares + (_DAMPING + doubt / 4) * squares.median(-1, keepdim=True).values + 1e-20
+        damping += 1e-5 * squares.amax(-1, keepdim=True)
+        rising = squares.argsort(dim=-1, stable=True)
+        damped = (moments + damping.diag_embed()).gather(-1, rising[..., None, :].expand_as(moments))
+        root, failed = torch.linalg.cholesky_ex(damped.gather(-2, rising[..., None].expand_as(moments)))
+        is_sound = (failed == 0) & root.diagonal(dim1=-2, dim2=-1).isfinite().all(-1)
+        root = root.where(is_sound[..., None, None], torch.eye(size, device=root.device))
+        pivots = root.diagonal(dim1=-2, dim2=-1)
+        importance = torch.empty_like(squares).scatter_(-1, rising, (pivots / pivots.amax(-1, keepdim=True)) ** 2)
+        shares = (root / pivots[..., None, :]).mT.flip(-1, -2)
+        return cls(rising.flip(-1).int().contiguous(), shares.contiguous(), importance.contiguous())
+
+
+def quantize(matrices: Tensor, format: Format, feedback: Feedback | None = None) -> Codes:
+    """[columns, depth] or [groups, columns, depth], with any strides, to one of `ROUNDED`."""
     source = Weight.plain(matrices).data
-    _, columns, depth = source.shape
+    (_, columns, depth), size = source.shape, format.group_size
+    block = size if feedback is None else feedback.order.shape[-1]
 
     def read(rows: slice) -> dict[str, Tensor]:
-        index = torch.arange(rows.start, rows.stop, device=source.device)
-        values = functional.pad(source[index // columns, index % columns].float(), (0, -depth % format.group_size))
-        values = values.reshape(len(index), -1, format.group_size)
-        scale, zero = (_fit_4_bits if format.bits == 4 else _fit_8_bits)(values)
-        codes = _nearest_code(values * _reciprocal_or_zero(scale) + zero, format.bits) - format.lowest
-        return {"data": codes.to(torch.uint8).flatten(1)[:, :depth], "scales": scale[..., 0], "zeros": zero[..., 0]}
+        pieces = []
+        for group in range(rows.start // columns, -(-rows.stop // columns)):
+            values = source[group, max(rows.start - group * columns, 0) : rows.stop - group * columns].float()
+            own = feedback and Feedback(*(part[group % len(part)] for part in feedback))
+            pieces.append(_round(functional.pad(values, (0, -depth % block)), format, own))
+        codes, scales = map(torch.cat, zip(*pieces, strict=True))
+        return {"data": (codes[:, :depth] - format.lowest).to(torch.uint8), "scales": scales[:, : -(-depth // size)]}
 
     return Codes.build(format, source.shape, read, source.device)
+
+
+def _round(values: Tensor, format: Format, feedback: Feedback | None) -> tuple[Tensor, Tensor]:
+    """values [columns, whole blocks] -> their codes, and the scales [columns, groups]"""
+    grouped = values.unflatten(1, (-1, format.group_size))
+    scales = _fit(grouped, format.bits, feedback.importance.view(-1, format.group_size) if feedback else 1.0)
+    if feedback is None:
+        return _nearest_code(grouped * _reciprocal_or_zero(scales), format.bits).flatten(1), scales[..., 0]
+    blocks, block = feedback.order.shape
+    order = (feedback.order + block * torch.arange(blocks, device=values.device)[:, None]).flatten()
+    # [blocks, block, columns], by turn
+    wanted, steps = (x.flatten(1).T[order].view(blocks, block, -1) for x in (grouped, scales.expand_as(grouped)))
+    codes, errors, inverses = torch.empty_like(wanted), torch.zeros_like(wanted), _reciprocal_or_zero(steps)
+    for turn in range(block):
+        own = slice(turn, turn + 1)
+        value = wanted[:, own].baddbmm(feedback.shares[:, own, :turn], errors[:, :turn])
+        codes[:, own] = code = _nearest_code(value * inverses[:, own], format.bits)
+        errors[:, own] = wanted[:, own] - code * steps[:, own]
+    return codes.flatten(0, 1)[order.argsort()].T, scales[..., 0]
 
 
 def _nearest_code(steps: Tensor, bits: int) -> Tensor:
@@ -36,25 +91,16 @@ def _reciprocal_or_zero(x: Tensor) -> Tensor:
     return x.reciprocal().where(x.abs() > 2.0**-100, 0)
 
 
-def _fit_8_bits(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale's sign puts the extreme value among the negative codes, of which there is one more."""
-    extreme = values.gather(-1, values.abs().argmax(-1, keepdim=True))
-    return (extreme / -128).bfloat16().float(), torch.zeros_like(extreme)
+def _fit(values: Tensor, bits: int, importance: Tensor | float) -> Tensor:
+    """The scale's sign puts the extreme value among the negative codes, of which there is one more.
 
-
-def _fit_4_bits(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each grid gives a set of codes, and least squares its best scale and zero. The set that explains most wins."""
-    low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).clamp(min=0)
-    mean, inverse = values.mean(-1, keepdim=True), _reciprocal_or_zero(high - low)
-    unit, centre = (values - mean) * inverse, (mean - (low + high) / 2) * inverse
-    best, best_gain, best_mean = torch.full_like(mean, 1 / 15), torch.zeros_like(mean), centre * 15 - 0.5
-    for steps, shift in _GRIDS:
-        codes = _nearest_code(unit * steps + (centre * steps + (shift - 0.5)), 4)
-        along, mean_code = (codes * unit).sum(-1, keepdim=True), codes.mean(-1, keepdim=True)
-        spread = (codes - mean_code).square().sum(-1, keepdim=True)
-        slope = along / spread
-        better = (spread > 0.5) & (slope * along > best_gain)
-        best, best_gain = slope.where(better, best), (slope * along).where(better, best_gain)
-        best_mean = mean_code.where(better, best_mean)
-    scale = (best * (high - low)).bfloat16().float()
-    return scale, (best_mean - mean * _reciprocal_or_zero(scale)).bfloat16().float()
+    Each stretch gives a set of codes, and least squares its best scale. The set that explains most wins.
+    """
+    plain = values.gather(-1, values.abs().argmax(-1, keepdim=True)) / -(1 << bits - 1)
+    steps, best, best_gain = values * _reciprocal_or_zero(plain), torch.ones_like(plain), torch.zeros_like(plain)
+    for stretch in _STRETCHES if bits < 8 else ():
+        codes = _nearest_code(steps * stretch, bits)
+        along, squares = ((codes * importance * each).sum(-1, keepdim=True) for each in (steps, codes))
+        better = (gain := along * along / squares) > best_gain
+        best, best_gain = (along / squares).where(better, best), gain.where(better, best_gain)
+    return (best * plain).bfloat16().float()

@@ -14,14 +14,27 @@ QUERY_BLOCK = 256  # keeps the scores of a long prompt linear in its length
 def _locate(pages: ops.Pages, segment: int, entries: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     writers = (entries.cpu() + 1) * pages.ratio - 1
     numbers = pages.batch.page_tables[pages.group, segment, writers // pages.page_size].long()
-    slots = pages.data.unflatten(1, (-1, pages.heads, pages.width))
+    slots = pages.data.unflatten(1, (-1, pages.heads, ops.row_elements(pages.width, pages.data.dtype)))
     return slots, (numbers, writers % pages.page_size // pages.ratio)
 
 
 def read_entries(pages: ops.Pages, segment: int, entries: Tensor) -> Tensor:
     """float32 [*entries.shape, heads, width]"""
     slots, where = _locate(pages, segment, entries)
-    return slots[where].float()
+    return _decoded(slots[where], pages.width) if pages.is_coded else slots[where].float()
+
+
+def _coded(rows: Tensor) -> Tensor:
+    width = rows.shape[-1]
+    groups = functional.pad(rows.float(), (0, -width % ops.ROW_GROUP)).unflatten(-1, (-1, ops.ROW_GROUP))
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).bfloat16()
+    codes = (groups * scales.float().reciprocal().where(scales > 2.0**-100, 0)).clamp(-127, 127).round()
+    return torch.cat([codes.flatten(-2)[..., : width + width % 2].to(torch.int8), scales[..., 0].view(torch.int8)], -1)
+
+
+def _decoded(rows: Tensor, width: int) -> Tensor:
+    scales = rows[..., width + width % 2 :].contiguous().view(torch.bfloat16).float()
+    return rows[..., :width] * scales.repeat_interleave(ops.ROW_GROUP, -1)[..., :width]
 
 
 def keys_and_values(pages: ops.Pages, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,7 +42,8 @@ def keys_and_values(pages: ops.Pages, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def cache_write(op: ops.CacheWrite, keys: Tensor, *values: Tensor) -> Tensor:
-    both, ratio = torch.cat([keys, *values], -1).to(op.pages.data.dtype), op.pages.ratio
+    both, ratio = torch.cat([keys, *values], -1), op.pages.ratio
+    both = _coded(both) if op.pages.is_coded else both.to(op.pages.data.dtype)
     for index, segment in enumerate(op.pages.batch.segments):
         entries = torch.arange(segment.position // ratio, (segment.position + segment.length) // ratio, device="cpu")
         slots, where = _locate(op.pages, index, entries)

@@ -31,6 +31,11 @@ def fuse(graph: Graph) -> list[Bundle]:
     return bundles
 
 
+def may_skip_wait(bundle: Bundle) -> bool:
+    """Whether in a step of one token, a thread may go on to the next bundle before the others have finished this."""
+    return not isinstance(bundle[0], KernelNode) or isinstance(bundle[0].operation, ops.CacheWrite)
+
+
 def _continues(graph: Graph, last: Node, node: RowNode) -> bool:
     return isinstance(last, RowNode) and graph.values[last.out].rows == graph.values[node.out].rows
 

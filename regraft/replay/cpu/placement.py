@@ -4,7 +4,7 @@ import collections
 from typing import NamedTuple
 
 from regraft.kernels.cpu.row_program import OVERRUN
-from regraft.replay.cpu.fusion import Bundle
+from regraft.replay.cpu.fusion import Bundle, may_skip_wait
 from regraft.replay.cpu.graph import Graph, RowNode
 
 
@@ -47,7 +47,7 @@ class Placement:
         arena, ending = _Arena(), collections.defaultdict(list)
         inputs = {value: graph.values[value] for value in graph.inputs}
         self.places = {value: Place(arena.take(max_rows[x.rows] * x.width), x.width) for value, x in inputs.items()}
-        self.scratch_floats = 0
+        self.scratch_floats, ended = 0, list[int]()
         for index, bundle in enumerate(bundles):
             scratch, last_node = _Arena(), {value: node for node in bundle for value in node.reads}
             for node in bundle:
@@ -62,6 +62,9 @@ class Placement:
                     if self.places[read].stride is None and last_node[read] is node:
                         scratch.give_back(self.places[read].offset)
             self.scratch_floats = max(self.scratch_floats, scratch.size)
-            for offset in ending.pop(index, ()):
-                arena.give_back(offset)
+            ended += ending.pop(index, ())
+            if not may_skip_wait(bundle):  # or a slow thread may still read what a fast one would write over
+                for offset in ended:
+                    arena.give_back(offset)
+                ended.clear()
         self.arena_floats = arena.size

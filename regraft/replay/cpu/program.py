@@ -14,12 +14,13 @@ from torch.nn import functional
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu import CpuBackend, encoding
 from regraft.kernels.cpu.encoding import LOGIT_ROWS, TOKENS, Rows, Words
-from regraft.kernels.cpu.row_program import IN_SCRATCH, OVERRUN, Operand, RowStep, row_program
+from regraft.kernels.cpu.row_program import IN_SCRATCH, OVERRUN, WRITTEN_HERE, Operand, RowStep, row_program
 from regraft.kernels.derived import Derived
 from regraft.kernels.memory import Reservation
 from regraft.replay.cpu.constants import ConstantPool
 from regraft.replay.cpu.fusion import Bundle, fuse
 from regraft.replay.cpu.graph import OFFSET, VALUE_SHIFT, Cells, Graph, KernelNode, RowNode
+from regraft.replay.cpu.instructions import Instructions
 from regraft.replay.cpu.lowering import lower
 from regraft.replay.cpu.placement import Placement
 from regraft.replay.interface import Replay
@@ -63,17 +64,18 @@ class CpuReplay(Replay):
         drop_unused(tape)
         tape.verify()
         graph = lower(tape, example, pool := ConstantPool(), backend)
-        self._run_program, bundles = backend.run_program, fuse(graph)
-        encoder = _Encoder(graph, bundles, pool, {TOKENS: max(largest[0], 8), LOGIT_ROWS: max(largest[1], 8)})
-        self._parts: list[array | _Callback] = []
-        for bundle in bundles:
+        self._backend, bundles = backend, fuse(graph)
+        max_rows = {TOKENS: max(largest[0], 8), LOGIT_ROWS: max(largest[1], 8)}
+        encoder = _Encoder(graph, bundles, pool, max_rows)
+        self._parts: list[Instructions | _Callback] = []
+        for before, bundle in zip([None, *bundles], bundles, strict=False):
             part = encoder.encode(bundle)
             if isinstance(part, _Callback):
                 self._parts.append(part)
-            elif self._parts and isinstance(last := self._parts[-1], array):
-                last.extend(part)
-            else:
-                self._parts.append(array("q", part))
+                continue
+            if not (self._parts and isinstance(last := self._parts[-1], Instructions)):
+                self._parts.append(last := Instructions(backend, min(max_rows.values())))
+            last.append(part, encoder.copies(bundle), _reads_what_is_written(before, bundle))
         tape.derived += encoder.derived
         tape.forget_constants()
         shapes = (tuple(example[name].shape[1:]) for name in tape.inputs)
@@ -91,12 +93,22 @@ class CpuReplay(Replay):
         for name, buffer in self._inputs.items():
             buffer[: len(inputs[name])] = inputs[name]
         tokens, logit_rows = len(inputs["ids"]), len(inputs["logit_rows"])
+        threads = self._backend.threads  # the same for all parts, which share the threads' copies
         for part in self._parts:
-            if isinstance(part, array):
-                self._run_program(part, tokens, logit_rows, segments)
+            if isinstance(part, Instructions):
+                part.run(tokens, logit_rows, segments, threads)
             elif count := tokens if part.rows == TOKENS else logit_rows:
                 part.run(count)
         return self._first_rows(logit_rows)
+
+    def stages(self) -> list[int]:
+        """Repeats the last step, which had one token. Gives the threads that had work between each two barriers."""
+        stages: list[int] = []
+        for part in self._parts:
+            if isinstance(part, Instructions):
+                census = array("q", bytes(32 * len(self.bundles)))
+                stages += census[: part.run(1, 1, 1, self._backend.threads, census)]
+        return stages
 
     def listing(self, model: nn.Module) -> list[str]:
         printer = Printer(model)
@@ -105,6 +117,11 @@ class CpuReplay(Replay):
 
     def release(self) -> None:
         self._memory.discard()
+
+
+def _reads_what_is_written(before: Bundle | None, bundle: Bundle) -> bool:
+    write, read = (vars(each[0]).get("operation") if each else None for each in (before, bundle))
+    return isinstance(write, ops.CacheWrite) and isinstance(read, ops.PagedAttention) and read.pages is write.pages
 
 
 class _Encoder:
@@ -121,6 +138,8 @@ class _Encoder:
         base = self._arena.data_ptr()
         for value, (offset, stride) in self._places.items():
             self._starts[value] = (4 * offset, IN_SCRATCH) if stride is None else (base + 4 * offset, 4 * stride)
+        written = [node.out for bundle in bundles for node in bundle if isinstance(node, RowNode)]
+        self._starts[written, 1] |= WRITTEN_HERE
 
     def tensor(self, row: Cells, shape: tuple[int, ...]) -> Tensor:
         value = int(row[0]) >> VALUE_SHIFT
@@ -149,6 +168,12 @@ class _Encoder:
         if len(bundle) > 1:
             return encoding.linears(operations, outs, *inputs)
         return encoding.encode(first.operation, outs[0], *inputs)
+
+    def copies(self, bundle: Bundle) -> dict[int, int]:
+        """The address and stride, in bytes, of each of a kernel's inputs that a row program has written."""
+        cells = [int(row[0]) for row in bundle[0].operands] if isinstance(bundle[0], KernelNode) else []
+        inputs = (self._rows(cell, ()) for cell in cells if self._starts[cell >> VALUE_SHIFT, 1] & WRITTEN_HERE)
+        return {rows.address: 4 * rows.stride for rows in inputs}
 
     def _rows(self, cell: int, shape: tuple[int, ...]) -> Rows:
         address, stride = self._starts[cell >> VALUE_SHIFT].tolist()

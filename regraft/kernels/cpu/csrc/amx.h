@@ -68,6 +68,12 @@ INLINE void amx_add_product() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(LEFT_SIDE), "i"(RIGHT_SIDE));
 }
 
+// Signed bytes on the left, and unsigned ones on the right.
+template <int SUMS, int LEFT_SIDE, int RIGHT_SIDE>
+INLINE void amx_add_byte_product() {
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUMS), "i"(LEFT_SIDE), "i"(RIGHT_SIDE));
+}
+
 // Copies `count` values and fills up to `size` with zeros.
 inline void copy_padded(u16* target, const u16* source, i64 count, i64 size) {
   std::fill(std::copy_n(source, count, target), target + size, 0);

@@ -67,10 +67,17 @@ struct AttentionPlan {
   std::vector<Decoder> decoders;
   std::vector<Visit> visits;
   std::vector<Meet> meets;  // visits of the same pages
-  // Task i is key head i % key_heads of meet i / key_heads, so that a thread goes through pages from end to end.
+  // A unit is the query heads of one key head, or some of them if threads would be idle otherwise.
+  // Task i is unit i % units of meet i / units, so that a thread goes through pages from end to end.
+  i64 units;
   std::vector<i64> share_starts;  // in tasks, and then their number
   float* parts;                   // [span of a decoder][query_heads] results
   Scratch part_memory;
+  // For a lone request with few tasks, whoever computes a unit's last span merges them all. Else null.
+  struct alignas(64) Count {
+    i64 spans;
+  }* finished;  // [units]
+  Scratch count_memory;
 };
 
 template <Dtype D>
@@ -83,7 +90,7 @@ class PagedAttender {
         worker_(worker),
         spans_(heads_, op.scoring,
                AdjustScores{pages_.page_size, op.token_bias.data ? -1 : op.bias != nullptr, op.reach, op.slopes},
-               pages_.row_width),
+               pages_.coded_bytes ? pages_.coded_bytes / 2 : pages_.row_width),
         stager_(pages_) {}
 
   void run() {
@@ -93,18 +100,19 @@ class PagedAttender {
       if (task < runs) return attend_run(plan.runs[task / heads_.key_heads], task % heads_.key_heads);
       attend_meets(plan, plan.share_starts[task - runs], plan.share_starts[task - runs + 1]);
     });
-    if (plan.decoders.empty()) return;
+    if (plan.decoders.empty() || plan.finished) return;
     worker_.wait_for_all();
     i64 merges = plan.decoders.size() * heads_.query_heads;
     i64 end = merges * (worker_.index + 1) / worker_.threads;
     for (i64 i = merges * worker_.index / worker_.threads, count; i < end; i += count) {
+      worker_.note_work();
       count = std::min(end - i, heads_.query_heads - i % heads_.query_heads);
       merge_parts(plan, plan.decoders[i / heads_.query_heads], i % heads_.query_heads, count);
     }
   }
 
  private:
-  static constexpr i64 LEAST_SHARE_TASKS = 4;
+  static constexpr i64 LEAST_SHARE_TASKS = 4, FEW_TASKS = 8;  // for each thread
   static constexpr i64 READ_COST = 16;  // of a slot from memory, in queries that meet it
   static constexpr i64 RUN_QUERIES = ON_AMX<D> ? 192 : 96, MEET_QUERIES = 48, MOST_PART_FLOATS = 4 << 20;
 
@@ -187,10 +195,20 @@ class PagedAttender {
       return std::pair(a.visits == 1, a.first_visit) < std::pair(b.visits == 1, b.first_visit);
     });
     i64 shared = std::count_if(plan.meets.begin(), plan.meets.end(), [](const auto& meet) { return meet.visits > 1; });
+    choose_units(plan);
     plan.share_starts.assign(1, 0);
     add_shares(plan, 0, shared), add_shares(plan, shared, plan.meets.size());
     plan.parts = plan.part_memory.get<float>(parts * part_size);
     return &plan;
+  }
+
+  void choose_units(AttentionPlan& plan) const {
+    i64 meets = plan.meets.size(), split = 1, group = heads_.group();
+    while (split < group && (group % split || meets * heads_.key_heads * split < worker_.threads)) split++;
+    plan.units = heads_.key_heads * split;
+    bool is_small = worker_.segments == 1 && meets * plan.units <= FEW_TASKS * worker_.threads;
+    plan.finished = is_small ? plan.count_memory.get<AttentionPlan::Count>(plan.units) : nullptr;
+    if (is_small) std::fill_n(plan.finished, plan.units, AttentionPlan::Count{0});
   }
 
   // Cuts the tasks of some meets into shares. In each round the threads get half of what remains, and in the last all:
@@ -200,11 +218,15 @@ class PagedAttender {
       const AttentionPlan::Visit& visit = plan.visits[meet.first_visit];
       const AttentionPlan::Decoder& decoder = plan.decoders[visit.decoder];
       i64 slots = std::min(decoder.end, (visit.span + 1) * SPAN) - std::max(decoder.begin, visit.span * SPAN);
-      return (slots + BLOCK) * (meet.visits * heads_.group() + READ_COST);
+      return (slots + BLOCK) * (meet.visits * heads_.query_heads / plan.units + READ_COST);
     };
-    i64 heads = heads_.key_heads, total = 0, passed = 0, share = 1;
+    i64 heads = plan.units, total = 0, passed = 0, share = 1;
     i64 threads = worker_.threads, rounds = 1;
     while (((last_meet - first_meet) * heads / threads >> rounds) >= LEAST_SHARE_TASKS) rounds++;
+    if (i64 tasks = (last_meet - first_meet) * heads; tasks <= threads) {
+      for (i64 task = 1; task <= tasks; task++) plan.share_starts.push_back(first_meet * heads + task);
+      return;
+    }
     auto cost_through = [&](i64 share) {
       i64 round = std::min(share / threads, rounds - 1), rest = total >> round;
       return total - rest + (round + 1 < rounds ? rest - rest / 2 : rest) * (share - round * threads) / threads;
@@ -254,7 +276,7 @@ class PagedAttender {
       const char* rows[BLOCK] = {};
       i64 slot = span.first_slot + b * BLOCK, in_page = pages_.page_size - slot % (pages_.page_blocks() * BLOCK);
       for (i64 i = 0; i < std::min({BLOCK, in_page, end - slot}); i++) {
-        rows[i] = reinterpret_cast<const char*>(span.blocks[b]) + i * heads_.key_heads * pages_.row_bytes();
+        rows[i] = reinterpret_cast<const char*>(span.blocks[b]) + i * pages_.entry_bytes();
       }
       staged.blocks[b] = stager_.block(b, rows);
     }
@@ -276,6 +298,7 @@ class PagedAttender {
       }
     }
     spans_.stage(list.queries.data(), count);
+    await_write(pages_, key_head, worker_);
     float* out = op_.out[segment.first_row + run.first_token] + key_head * group * heads_.value_dim;
     for (i64 token = 0; token < run.tokens; token++)
       fetch_ahead(out + token * op_.out.stride, group * heads_.value_dim);
@@ -297,29 +320,29 @@ class PagedAttender {
   }
 
   void attend_meets(const AttentionPlan& plan, i64 first, i64 last) {
-    i64 key_heads = heads_.key_heads, group = heads_.group();
+    i64 units = plan.units, group = heads_.query_heads / units, split = units / heads_.key_heads;
     auto span_of_task = [&](i64 task) {
-      const AttentionPlan::Visit& visit = plan.visits[plan.meets[task / key_heads].first_visit];
+      const AttentionPlan::Visit& visit = plan.visits[plan.meets[task / units].first_visit];
       const AttentionPlan::Decoder& decoder = plan.decoders[visit.decoder];
-      return span_of(decoder.segment, task % key_heads, visit.span, decoder.begin, decoder.end);
+      return span_of(decoder.segment, task % units / split, visit.span, decoder.begin, decoder.end);
     };
     Span<D> next = span_of_task(first);
     auto fetch_queries = [&](i64 task) {
-      const AttentionPlan::Meet& meet = plan.meets[task / key_heads];
+      const AttentionPlan::Meet& meet = plan.meets[task / units];
       for (i64 v = meet.first_visit; v < meet.first_visit + meet.visits; v++) {
         const float* row = op_.queries[pages_.segments[plan.decoders[plan.visits[v].decoder].segment].first_row];
-        fetch_ahead(row + task % key_heads * group * heads_.key_dim, group * heads_.key_dim);
+        fetch_ahead(row + task % units * group * heads_.key_dim, group * heads_.key_dim);
       }
     };
     fetch_queries(first);
     for (i64 task = first; task < last; task++) {
-      const AttentionPlan::Meet& meet = plan.meets[task / key_heads];
+      const AttentionPlan::Meet& meet = plan.meets[task / units];
       QueryList& list = QueryList::of_this_thread();
       for (i64 v = meet.first_visit; v < meet.first_visit + meet.visits; v++) {
         const AttentionPlan::Decoder& decoder = plan.decoders[plan.visits[v].decoder];
         const Segment& segment = pages_.segments[decoder.segment];
         const float* row = op_.queries[segment.first_row];
-        for (i64 head = task % key_heads * group; head < (task % key_heads + 1) * group; head++) {
+        for (i64 head = task % units * group; head < (task % units + 1) * group; head++) {
           list.add(row + head * heads_.key_dim, decoder.begin, decoder.end,
                    part(plan, decoder, plan.visits[v].span, head), bias_of(segment.first_row, head), segment.position,
                    head);
@@ -328,7 +351,14 @@ class PagedAttender {
       Span<D> span = std::exchange(next, task + 1 < last ? span_of_task(task + 1) : Span<D>{});
       spans_.stage(list.queries.data(), list.queries.size());
       if (task + 1 < last) fetch_queries(task + 1);
-      attend(list, span, list.queries.front().end, next, false);
+      i64 end = list.queries.front().end;
+      if (end <= span.first_slot + SPAN) await_write(pages_, task % units / split, worker_);
+      attend(list, span, end, next, false);
+      if (!plan.finished) continue;
+      i64* spans = &plan.finished[task % units].spans;
+      if (__atomic_add_fetch(spans, 1, __ATOMIC_ACQ_REL) < plan.decoders[0].spans()) continue;
+      *spans = 0;  // for the next layer
+      merge_parts(plan, plan.decoders[0], task % units * group, group);
     }
   }
 

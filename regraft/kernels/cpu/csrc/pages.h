@@ -2,6 +2,7 @@
 #pragma once
 
 #include "blocks.h"
+#include "coded_rows.h"
 #include "team.h"
 
 namespace regraft {
@@ -28,12 +29,15 @@ struct Pages {
   const Segment* segments;
   Heads heads;
   i64 row_width, value_start, ratio;
+  i64 coded_bytes;  // of a row in int8, or 0. Those are [key_heads][entries], and `dtype` is what they are widened to
 
-  i64 row_bytes() const { return row_width * (dtype == Dtype::f32 ? 4 : 2); }
+  i64 row_bytes() const { return coded_bytes ? coded_bytes : row_width * (dtype == Dtype::f32 ? 4 : 2); }
+  i64 entry_bytes() const { return coded_bytes ? coded_bytes : heads.key_heads * row_bytes(); }
   char* entry(i64 segment, i64 head, i64 index) const {
     u32 writer = (index + 1) * ratio - 1, page = writer / u32(page_size), within = writer - page * page_size;
     if (ratio > 1) within /= u32(ratio);
-    return data + table[segment * table_stride + page] * stride + (within * heads.key_heads + head) * row_bytes();
+    i64 head_bytes = coded_bytes ? page_size * coded_bytes : row_bytes();
+    return data + table[segment * table_stride + page] * stride + within * entry_bytes() + head * head_bytes;
   }
 
   i64 page_blocks() const { return ceil_div(page_size, BLOCK); }
@@ -81,6 +85,12 @@ void write_rows(const CacheWrite& op, const Worker& worker) {
   const Heads& heads = pages.heads;
   share_tokens(pages.segments, worker, [&](i64 segment, i64 row, i64 position) {
     for (i64 head = 0; head < heads.key_heads && (position + 1) % pages.ratio == 0; head++) {
+      if (pages.coded_bytes) {
+        const float* value = op.values.data ? op.values[row] + head * heads.value_dim : nullptr;
+        write_coded_row(pages.entry(segment, head, position), op.keys[row] + head * heads.key_dim, value, heads.key_dim,
+                        pages.row_width);
+        continue;
+      }
       auto* entry = reinterpret_cast<Stored<D>*>(pages.entry(segment, head, position / pages.ratio));
       narrow_row<D>(entry, op.keys[row] + head * heads.key_dim, heads.key_dim);
       if (op.values.data)
@@ -118,6 +128,13 @@ inline void run(const CacheWrite& op, const Worker& worker) {
       }
     }
   });
+  worker.announce();
+}
+
+// In a step of one token, attention waits only for the thread that writes the head that it needs.
+inline void await_write(const Pages& pages, i64 head, const Worker& worker) {
+  if (worker.tokens != 1) return;
+  worker.await_announcement(pages.row_width ? worker.owner_of(0, 1) : worker.owner_of(head, pages.heads.key_heads));
 }
 
 inline void run(const ReadRecent& op, const Worker& worker) {

@@ -6,7 +6,9 @@
 
 namespace regraft {
 
-constexpr i64 LEAST_SHARE = 1 << 19;  // in panel costs times depth, which are about cycles
+// The shortest run, in panel costs times depth, which are about cycles. Among more than a few cores, some are often
+// slower than others, and evening them out is worth more than long runs.
+inline i64 least_run(i64 threads) { return threads <= 4 ? 1 << 19 : 1 << 13; }
 
 // One block of rows against one weight.
 struct Product {
@@ -38,7 +40,7 @@ void deal_panels(const std::vector<Product>& products, i64 depth, const Worker& 
   i64 total = 0;
   for (const Product& product : products) total += product.panel_count() * product.panel_cost();
   i64 runs = 1, threads = worker.threads;
-  while ((total * depth / threads >> runs) >= LEAST_SHARE) runs++;
+  while ((total * depth / threads >> runs) >= least_run(threads)) runs++;
   worker.share_leftovers(runs, [&](i64 owner, i64 run) {
     i64 part_end = total * (owner + 1) / threads, part = part_end - total * owner / threads;
     i64 begin = part_end - (part >> run), end = part_end - (run + 1 < runs ? part >> (run + 1) : 0), passed = 0;
@@ -56,6 +58,7 @@ void deal_panels(const std::vector<Product>& products, i64 depth, const Worker& 
       passed += product.panel_count() * product.panel_cost();
       const char* next = passed < end ? products[i + 1].panels : nullptr;
       if (first >= last) continue;
+      worker.note_work();
       multiply(product, first, last, next);
       add_bias(product, first, last);
     }

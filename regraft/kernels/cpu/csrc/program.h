@@ -7,9 +7,11 @@ namespace regraft {
 
 struct Counts {
   int64_t tokens, logit_rows, segments;
+  int64_t* census;  // or null; see `Worker`
 };
 
-// Runs instructions of the form [opcode, length in words, arguments...].
-void run_program(const int64_t* words, int64_t length, Counts counts, int threads);
+// Runs instructions of the form [opcode, length in words, arguments...]. Each thread's words start `apart`
+// after those of the one before. Returns how often the threads have waited for each other.
+int64_t run_program(const int64_t* words, int64_t length, int64_t apart, Counts counts, int threads);
 
 }  // namespace regraft

@@ -1,9 +1,11 @@
 // Linears, grouped experts and lookups on quantised weights.
 #pragma once
 
+#include <optional>
+
+#include "amx_codes.h"
 #include "linear.h"
 #include "quantized_rounding.h"
-#include "quantized_tile.h"
 
 namespace regraft {
 
@@ -19,13 +21,14 @@ constexpr i64 FEW_ROWS = 2;  // each thread rounds so many for itself, which is 
 
 // The kernels for one decoder and span. The code around them is then compiled only once.
 struct CodeKernels {
-  i64 span, block_bytes;
+  i64 span, block_length, block_bytes;
   Lanes lanes;
   float factor_unit;  // integers have their unit in the inputs' scales
   uvec decoder[2];
   void (*round)(float* blocks, const float* x, i64 depth, const i32* order, Lanes);
   void (*tile)(const void* decoder, i64 rows, const CodePair&, const float* const* inputs, PairSums*, Ahead&);
   decltype(&read_factors<Number::f32, false>) read;
+  const char* (*as_bytes)(const char* codes, i64 spans, char* room) = nullptr;  // if matrix registers can take them
 
   explicit CodeKernels(const Format& format) {
     with_decoder(format, [&](auto chosen, auto length, Lanes units) { take<length()>(chosen, units); });
@@ -39,8 +42,12 @@ struct CodeKernels {
   void take(Decoder chosen, Lanes units) {
     using A = typename Decoder::Arithmetic;
     using Block = InputBlock<A, SPAN>;
-    span = SPAN, block_bytes = sizeof(Block), lanes = units, factor_unit = std::is_same_v<A, Floats> ? units.unit : 1;
+    span = SPAN, block_length = Block::LENGTH;
+    block_bytes = sizeof(Block), lanes = units, factor_unit = std::is_same_v<A, Floats> ? units.unit : 1;
     new (decoder) Decoder(chosen);
+    if constexpr (HAS_AMX && SPAN == WIDE_SPAN) {
+      as_bytes = [](const char* codes, i64 spans, char* room) { return AmxCodes::as_bytes(Decoder{}, codes, spans, room); };
+    }
     round = [](float* blocks, auto... rest) { round_row(reinterpret_cast<Block*>(blocks), rest...); };
     tile = [](const void* self, i64 rows, const CodePair& pair, const float* const* inputs, PairSums* out,
               Ahead& ahead) {
@@ -58,7 +65,7 @@ class CodeMultiplier {
         kernels_(format),
         gate_(format.gate.weight_columns ? &format.gate : nullptr),
         depth_(depth),
-        blocks_(ceil_div(depth, CODE_BLOCK)),
+        blocks_(ceil_div(depth, kernels_.block_length)),
         spans_per_group_(format.group_size / kernels_.span) {
     static thread_local Scratch factors;
     factors_ = factors.get<Factors>(format.groups);
@@ -107,8 +114,12 @@ class CodeMultiplier {
     const i64 bytes = format_.panel_bytes, pairs = gate_ ? last - first : ceil_div(last - first, 2);
     const i64 apart = gate_ ? gate_->offset : pairs * bytes;
     const RowTiles tiles(product.rows, CODE_ROWS);
-    const i64 passes = tiles.count * PAIR_VECTORS / tile_width(product.rows),
-              ahead_step = ceil_div(bytes - FACTOR_FETCH * format_.groups, blocks_ * passes);
+    std::optional<AmxCodes> amx;
+    if constexpr (HAS_AMX) {
+      if (kernels_.as_bytes && product.rows >= AmxCodes::FEWEST_ROWS) amx.emplace(product.inputs, product.rows, blocks_);
+    }
+    const i64 passes = amx ? ceil_div(product.rows, AMX_ROWS) : tiles.count * PAIR_VECTORS / tile_width(product.rows);
+    const i64 ahead_step = ceil_div(bytes - FACTOR_FETCH * format_.groups, blocks_ * passes);
     const char* start = product.panels + first * bytes;
     Ahead{{start, start + apart}, 0}.fetch(CODE_LEAD_BYTES);
     for (i64 panel = first; panel < first + pairs; panel++) {
@@ -118,13 +129,20 @@ class CodeMultiplier {
       CodePair pair{
           {one + format_.codes, other + format_.codes}, factors_, blocks_, spans_per_group_, format_.is_shifted()};
       const i64 columns[2] = {panel * PANEL, (lone ? panel : panel + pairs) * PANEL};
-      PairSums sums[CODE_ROWS];
+      PairSums sums[HAS_AMX ? AMX_ROWS : CODE_ROWS];
       // One pass fetches just ahead of itself. Several share the fetching of the next pair.
       const char* next = panel + 1 < first + pairs ? one + bytes : next_weight ? next_weight : one;
       if (passes == 1) next = one + CODE_LEAD_BYTES;
       Ahead ahead{{next, next + apart}, ahead_step};
       kernels_.read(factors_, format_, {one, other}, kernels_.factor_unit, ahead);
-      for (i64 tile = 0; tile < tiles.count; tile++) {
+      if constexpr (HAS_AMX) {
+        for (int p = 0; amx && p < 2; p++) pair.codes[p] = kernels_.as_bytes(pair.codes[p], blocks_, amx->room(p));
+        for (i64 row = 0; amx && row < product.rows; row += AMX_ROWS) {
+          amx->multiply(pair, row, std::min(AMX_ROWS, product.rows - row), sums, ahead);
+          write(sums, product.outputs + row, std::min(AMX_ROWS, product.rows - row), columns, product.columns);
+        }
+      }
+      for (i64 tile = 0; !amx && tile < tiles.count; tile++) {
         kernels_.tile(kernels_.decoder, tiles.rows(tile), pair, product.inputs + tiles.first(tile), sums, ahead);
         write(sums, product.outputs + tiles.first(tile), tiles.rows(tile), columns, product.columns);
       }

@@ -144,15 +144,26 @@ INLINE void with_decoder(const Format& format, Body body) {
       Lanes lanes{centre, float(format.table_unit)};
       format.group_size % CODE_BLOCK ? body(table, half, lanes) : body(table, whole, lanes);
     };
-    return reach <= (VNNI ? 127 : 16) ? with(ByteTable(format), reach) : with(ShortTable(format), 0);
+    return reach <= (BYTE_DOTS ? 127 : 16) ? with(ByteTable(format), reach) : with(ShortTable(format), 0);
   }
   Lanes integers{1 << (format.bits - 1), 1};
+  if (format.coarse_inputs && format.group_size % WIDE_SPAN == 0 && !format.is_shifted()) {
+    constexpr Constant<WIDE_SPAN> wide;
+    if (format.bits == 4) return body(Integers<4>{}, wide, integers);
+    if constexpr (BYTE_DOTS) {
+      if (format.bits == 5) return body(Integers<5>{}, wide, integers);
+      if (format.bits == 6) return body(Integers<6>{}, wide, integers);
+      if (format.bits == 8) return body(Integers<8>{}, wide, integers);
+    } else if (format.bits == 8) {
+      return body(WidenedBytes{}, wide, integers);
+    }
+  }
   if (format.bits == 2) return body(Integers<2>{}, half, integers);
   if (format.bits == 3) return body(Integers<3>{}, half, integers);
   if (format.bits == 4) return body(Integers<4>{}, whole, integers);
   if (format.bits == 5) return body(Integers<5>{}, whole, integers);
   if (format.bits == 6) return body(Integers<6>{}, half, integers);
-  if constexpr (VNNI) {
+  if constexpr (BYTE_DOTS) {
     if (format.coarse_inputs) return body(Integers<8>{}, whole, integers);
   }
   body(WidenedBytes{}, whole, integers);

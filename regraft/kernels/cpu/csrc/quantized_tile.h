@@ -8,7 +8,7 @@
 namespace regraft {
 
 constexpr int PAIR_VECTORS = 2 * PANEL_VECTORS;
-constexpr int CODE_ROWS = LANES == 16 ? 6 : 4;  // of a tile
+constexpr int CODE_ROWS = SUM_REGISTERS == 24 ? 6 : 4;  // of a tile
 
 constexpr i64 FACTOR_FETCH = 64;  // bytes that are fetched while the factors of one group are read
 
@@ -83,13 +83,60 @@ INLINE void keep_in_register([[maybe_unused]] ivec& v) {
 
 using PairSums = vec[PAIR_VECTORS];
 
+// Adds the products of some steps of block `b` of each row. `lanes(step, vector)` gives the codes.
+template <typename A, int STEPS, int ROWS, int WIDTH, typename Block, typename Decode>
+INLINE void add_steps(ivec (&sums)[ROWS][WIDTH], const Block* (&left)[ROWS], i64 b, int first, Decode lanes) {
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  if constexpr (std::is_same_v<A, Bytes> && ROWS > 1) {  // two columns meet two rows, over two steps
+    int32x4_t squares[(ROWS + 1) / 2][WIDTH][2] = {};
+    UNROLL for (int step = first; step < first + STEPS; step += 2) {
+      uint8x16_t columns[WIDTH][2];
+      UNROLL for (int v = 0; v < WIDTH; v++) {
+        int32x4_t one = (int32x4_t)lanes(step, v), next = (int32x4_t)lanes(step + 1, v);
+        columns[v][0] = (uint8x16_t)vzip1q_s32(one, next), columns[v][1] = (uint8x16_t)vzip2q_s32(one, next);
+      }
+      UNROLL for (int r = 0; r < ROWS; r += 2) {
+        const i32 *upper = left[r][b].words + step, *lower = left[std::min(r + 1, ROWS - 1)][b].words + step;
+        int8x16_t x = (int8x16_t)vcombine_s32(vld1_s32(upper), vld1_s32(lower));
+        UNROLL for (int i = 0; i < 2 * WIDTH; i++) {
+          squares[r / 2][i / 2][i % 2] = vusmmlaq_s32(squares[r / 2][i / 2][i % 2], columns[i / 2][i % 2], x);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      UNROLL for (int v = 0; v < WIDTH; v++) {
+        int32x4_t low = squares[r / 2][v][0], high = squares[r / 2][v][1];
+        sums[r][v] += (ivec)(r % 2 ? vuzp2q_s32(low, high) : vuzp1q_s32(low, high));
+      }
+    }
+    return;
+  }
+#endif
+  _Pragma("GCC unroll 32") for (int step = first; step < first + STEPS; step++) {
+    ivec codes[WIDTH];
+    UNROLL for (int v = 0; v < WIDTH; v++) {
+      codes[v] = lanes(step, v);
+      if (ROWS > 1) keep_in_register(codes[v]);
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      ivec x = ivec{} + left[r][b].words[step];
+      UNROLL for (int v = 0; v < WIDTH; v++) {
+        ivec sum = A::add_products(sums[r][v], codes[v], x);
+        keep_in_register(sum);
+        sums[r][v] = sum;
+      }
+    }
+  }
+}
+
 // WIDTH of the pair's vectors, from `first` on.
 template <int SPAN, int ROWS, int WIDTH, typename Decoder>
 NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int first, const float* const* inputs,
                              PairSums* out, Ahead& next) {
   using A = typename Decoder::Arithmetic;
   constexpr bool INTEGERS = !std::is_same_v<A, Floats>;
-  constexpr int SPANS = CODE_BLOCK / SPAN, STEPS = A::STEPS / SPANS, LANE_BYTES = INTEGERS ? 4 : 2;
+  constexpr int LENGTH = InputBlock<A, SPAN>::LENGTH, SPANS = LENGTH / SPAN, STEPS = A::STEPS * SPAN / CODE_BLOCK;
+  constexpr int LANE_BYTES = INTEGERS ? 4 : 2, BLOCK_BYTES = Decoder::LINES * WORD_LINE;
   if (WIDTH == PAIR_VECTORS) first = 0;
   const InputBlock<A, SPAN>* left[ROWS];
   UNROLL for (int r = 0; r < ROWS; r++) left[r] = reinterpret_cast<const InputBlock<A, SPAN>*>(inputs[r]);
@@ -109,21 +156,10 @@ NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int fi
           UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] += left[r][b].starts[span];
         }
       }
-      _Pragma("GCC unroll 32") for (int step = span * STEPS; step < (span + 1) * STEPS; step++) {
-        ivec lanes[WIDTH];
-        UNROLL for (int v = 0; v < WIDTH; v++) {
-          lanes[v] = decoder.lanes(codes[v / PANEL_VECTORS], step, v % PANEL_VECTORS);
-          if (ROWS > 1) keep_in_register(lanes[v]);
-        }
-        UNROLL for (int r = 0; r < ROWS; r++) {
-          ivec x = ivec{} + left[r][b].words[step];
-          UNROLL for (int v = 0; v < WIDTH; v++) {
-            ivec sum = A::add_products(sums[r][v], lanes[v], x);
-            keep_in_register(sum);
-            sums[r][v] = sum;
-          }
-        }
-      }
+      add_steps<A, STEPS>(sums, left, b, span * STEPS, [&](int step, int v) __attribute__((always_inline)) {
+        const char* block = codes[v / PANEL_VECTORS] + step / A::STEPS * BLOCK_BYTES;
+        return decoder.lanes(block, step % A::STEPS, v % PANEL_VECTORS);
+      });
       UNROLL for (int r = 0; r < ROWS; r++) {
         UNROLL for (int v = 0; v < WIDTH; v++) {
           vec scale = factors->scales[first + v];
@@ -132,7 +168,7 @@ NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int fi
         }
       }
       if constexpr (INTEGERS) {
-        if (!shifted) continue;
+        if (SPAN == WIDE_SPAN || !shifted) continue;
         UNROLL for (int r = 0; r < ROWS; r++) {
           UNROLL for (int v = 0; v < WIDTH; v++) {
             totals[r][v] = fma(factors->offsets[first + v], splat(left[r][b].sums[span]), totals[r][v]);
@@ -140,7 +176,7 @@ NOINLINE void multiply_codes(const Decoder decoder, const CodePair& pair, int fi
         }
       }
     }
-    codes[0] += Decoder::LINES * WORD_LINE, codes[1] += Decoder::LINES * WORD_LINE;
+    codes[0] += LENGTH / CODE_BLOCK * BLOCK_BYTES, codes[1] += LENGTH / CODE_BLOCK * BLOCK_BYTES;
   }
   UNROLL for (int r = 0; r < ROWS; r++) { UNROLL for (int v = 0; v < WIDTH; v++) out[r][first + v] = totals[r][v]; }
   next = ahead;

@@ -54,6 +54,7 @@ enum class RowCode : i64 {
 };
 
 // A value of the current token: at address + token * stride bytes, or for a negative stride in the thread's scratch.
+// 1 is added to the stride of what a row program has written.
 struct Place {
   i64 address, stride;
 };
@@ -75,14 +76,15 @@ struct RowStep {
 
 // `step_count` steps follow in the program.
 struct RowProgram {
+  i64 is_copied;  // each thread computes the only token, and has what it writes in the row of its own index
   i64 rows, scratch_floats, step_count;
   const RowStep* steps() const { return reinterpret_cast<const RowStep*>(this + 1); }
 };
 
 class RowRunner {
  public:
-  RowRunner(float* scratch, i64 token, bool has_next)
-      : scratch_(reinterpret_cast<i64>(scratch)), token_(token), has_next_(has_next) {}
+  RowRunner(float* scratch, i64 token, i64 own_row, bool has_next)
+      : scratch_(reinterpret_cast<i64>(scratch)), rows_{token, own_row}, has_next_(has_next) {}
 
   // Weights have pushed a program's tables and constants out of the cache since it last ran. Asking for the start of
   // each at once spares waiting for them one after another.
@@ -199,7 +201,7 @@ class RowRunner {
 
  private:
   INLINE float* at(const Place& place) const {
-    return reinterpret_cast<float*>(place.address + (place.stride < 0 ? scratch_ : token_ * place.stride));
+    return reinterpret_cast<float*>(place.address + (place.stride < 0 ? scratch_ : rows_[place.stride & 1] * (place.stride & ~1)));
   }
   INLINE const float* operand(const RowStep& s, int which, i64 block) const {
     return at(s.operands[which].places[block]);
@@ -328,7 +330,7 @@ class RowRunner {
     }
   }
 
-  i64 scratch_, token_;
+  i64 scratch_, rows_[2];
   bool has_next_;
 };
 
@@ -337,9 +339,12 @@ inline void run(const RowProgram& op, const Worker& worker) {
   float* scratch = memory.get<float>(op.scratch_floats);
   i64 rows = worker.count(op.rows);
   i64 first = rows * worker.index / worker.threads, last = rows * (worker.index + 1) / worker.threads;
-  if (first < last) RowRunner(scratch, first, false).fetch(op);
+  i64 shift = op.is_copied ? worker.index : 0;
+  if (op.is_copied) first = 0, last = rows;
+  if (first < last) RowRunner(scratch, first, first + shift, false).fetch(op);
+  if (first < last && !op.is_copied) worker.note_work();
   for (i64 token = first; token < last; token++) {
-    RowRunner runner(scratch, token, token + 1 < last);
+    RowRunner runner(scratch, token, token + shift, token + 1 < last);
     for (i64 i = 0; i < op.step_count; i++) runner.run(op.steps()[i]);
   }
 }

@@ -27,7 +27,7 @@ using u16 = uint16_t;
 using u32 = uint32_t;
 
 constexpr int LANES = REGRAFT_LANES;
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 constexpr bool BF16_PRODUCTS = true;  // pairs of bfloat16 are multiplied without widening
 #else
 constexpr bool BF16_PRODUCTS = false;
@@ -127,6 +127,19 @@ INLINE ivec lane_numbers() {
   return load<ivec>(numbers);
 }
 
+// A bit for each lane of a comparison's result.
+INLINE u32 lane_bits(ivec mask) {
+#if defined(__AVX512DQ__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+
+INLINE bool any(ivec mask) { return lane_bits(mask) != 0; }
+
 // Combines the two halves of `v` until one lane is left. GCC would turn a loop over lanes into scalar operations.
 template <typename V, typename Combine>
 INLINE float fold_lanes(V v, Combine combine) {
@@ -170,6 +183,8 @@ INLINE vec second_of_pair(uvec pairs) { return (vec)(pairs & 0xffff0000u); }
 INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
 #if defined(__AVX512BF16__)
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  return (vec)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32((uint32x4_t)a), vreinterpretq_bf16_u32((uint32x4_t)b));
 #else
   return fma(first_of_pair(a), first_of_pair(b), fma(second_of_pair(a), second_of_pair(b), sum));
 #endif
@@ -190,6 +205,8 @@ INLINE vec from_f16(hvec halves) {
   return _mm512_cvtph_ps((__m256i)halves);
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(__aarch64__)
+  return (vec)vcvt_f32_f16(vreinterpret_f16_u16((uint16x4_t)halves));
 #else
   uvec bits = __builtin_convertvector(halves, uvec), magnitude = (bits & 0x7fffu) << 13;
   vec value = select(magnitude >= 0x0f800000u, (vec)(magnitude | 0x7f800000u), (vec)magnitude * 0x1p112f);

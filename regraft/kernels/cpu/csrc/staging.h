@@ -53,6 +53,9 @@ class Stager {
         if (!given[i] || pages_.dtype == D) continue;
         widen_row<Dtype::f16>(zeros_ + (i + 1) * pages_.row_width, given[i], pages_.row_width);
         rows[i] = zeros_ + (i + 1) * pages_.row_width;
+      } else if (given[i] && pages_.coded_bytes) {
+        widen_coded_row(zeros_ + (i + 1) * pages_.row_width, given[i], pages_.row_width);
+        rows[i] = zeros_ + (i + 1) * pages_.row_width;
       }
     }
     Stored<D>* block = blocks_ + index * heads_.block_size();

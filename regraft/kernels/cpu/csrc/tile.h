@@ -85,11 +85,13 @@ template <Dtype D, int ROWS, int WIDTH, int PANELS>
 INLINE void add_two_steps(vec (&sums)[ROWS][WIDTH], const Left<D>* left, i64 stride, const Stored<D>* (&right)[PANELS],
                           i64 offset) {
   if constexpr (LEFT<D> == Dtype::bf16) {
-    uvec columns[PANELS];
-    UNROLL for (int p = 0; p < PANELS; p++) columns[p] = load<uvec>(right[p] + offset);
+    uvec columns[WIDTH];
+    UNROLL for (int v = 0; v < WIDTH; v++) {
+      columns[v] = load<uvec>(right[v / PANEL_VECTORS] + offset + v % PANEL_VECTORS * 2 * LANES);
+    }
     UNROLL for (int r = 0; r < ROWS; r++) {
       uvec x = uvec{} + load<u32>(left + r * stride);
-      UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] = add_pair_products(sums[r][p], x, columns[p]);
+      UNROLL for (int v = 0; v < WIDTH; v++) sums[r][v] = add_pair_products(sums[r][v], x, columns[v]);
     }
   } else {
     UNROLL for (int which = 0; which < 2; which++) {
