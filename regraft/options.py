@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
-Quantization = Literal["int8", "int4"]
-_FORMATS = get_args(Quantization)
+Quantization = Literal["int8", "int4", "fp8"]
+CacheDtype = Literal["int8", "fp8"]
+_CHOICES = {"quantization": get_args(Quantization), "cache_dtype": get_args(CacheDtype)}
 _T = TypeVar("_T")
 
 _COUNTS = "page_size cache_tokens max_batch_tokens max_requests max_length tensor_parallel pipeline_parallel".split()
@@ -66,6 +67,7 @@ class EngineKeywords(TypedDict, total=False):
     prefix_cache: bool | None
     frozen: bool | None
     quantization: Quantization | None
+    cache_dtype: CacheDtype | None
     speculation: Literal["ngram", "mtp"] | Draft | Medusa | None
     tensor_parallel: int | None
     pipeline_parallel: int | None
@@ -87,6 +89,7 @@ class EngineOptions:
     prefix_cache: bool = True
     frozen: bool = False
     quantization: str | None = None
+    cache_dtype: str | None = None
     speculation: str | Draft | Medusa | None = None
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
@@ -128,8 +131,8 @@ class EngineOptions:
                     raise ValueError(f"{name} can be at most {_LARGEST[name]}, not {value}; lower it")
             elif isinstance(getattr(cls, name), bool) and not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, not {value!r}")
-            elif name == "quantization" and value not in _FORMATS:
-                raise ValueError(f"quantization must be {' or '.join(map(repr, _FORMATS))}, not {value!r}")
+            elif name in _CHOICES and value not in _CHOICES[name]:
+                raise ValueError(f"{name} must be {' or '.join(map(repr, _CHOICES[name]))}, not {value!r}")
             elif name == "speculation" and value not in ("ngram", "mtp") and not isinstance(value, Draft | Medusa):
                 raise ValueError(
                     f"speculation must be 'ngram', 'mtp', regraft.Draft(...) or regraft.Medusa(...), not {value!r}"

@@ -32,7 +32,7 @@ def reporting_twin(module: nn.Module, report: Callable[[Tensor], None], only_las
 
     def after(module: nn.Module, args: tuple, output: Any) -> None:
         states = output.hidden_states[-1:] if only_last else output.hidden_states
-        Step.current().backend.run(EffectCallback("hidden states", keep), side_by_side(states))
+        Step.current().backend.run(EffectCallback("hidden states", keep, place="after"), side_by_side(states))
 
     model = twin(module)
     model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | keywords), with_kwargs=True)

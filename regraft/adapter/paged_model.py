@@ -167,14 +167,15 @@ class PagedModel:
             around_layers(self.module, self.layers, with_additions)
         elif probe.attention and not any("position_ids" in parameter_names(each) for each in (model, body_of(model))):
             self._adapt_positions(list_of_layers(model, probe.attention[0].name), ids)
-        self.has_position_table |= bool(own and any(each.rule.by_key is not None for each in own.routes.values()))
+        self._has_biased_keys = bool(own and any(each.rule.by_key is not None for each in own.routes.values()))
+        self.has_position_table |= self._has_biased_keys
         # Such code slices tables by its count of rows, in other ways past their ends. A recording drops those slices.
         self.most_traced = lengths.trained_length(model) - 1 if own else lengths.UNLIMITED
-        self.rope_scaling = lengths.adapt_rotary(self.module)
+        self.derived = [each for call in calls if call.latent for each in call.latent.derived]
+        self.rope_scaling = lengths.adapt_rotary(self.module, self.derived)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
             wrap_outside(head, _on_logit_rows)
         self.wide_module = widen(twin(self.module), backend)
-        self.derived = [each for call in calls if call.latent for each in call.latent.derived]
         self.derived += widened_copies(self.module, self.wide_module)
 
         errors = list(verify.check_attention(probe.attention, calls, backend, self.rounded))
@@ -192,6 +193,17 @@ class PagedModel:
         self.error = max(errors)
         self.specs = CacheSpecs([dataclasses.replace(spec, dtype=dtype) for spec in specs.paged], specs.states)
         self._calls = [dataclasses.replace(call, dtype=dtype) for call in calls]
+
+    def narrow_cache(self, name: str) -> None:
+        """From now on keys and values are cached in 8 bits, but not those among which an indexer chooses."""
+        dtype = self.backend.cache_dtype(name)
+        if self._has_biased_keys or all(call.chooses for call in self._calls):
+            raise UnsupportedModelError("This model caches no keys that can be rounded. Leave cache_dtype out.")
+        self._calls = [x if x.chooses else dataclasses.replace(x, narrow_dtype=dtype) for x in self._calls]
+        forward = functools.partial(self.forward, head=self.has_head, module=self.wide_module)
+        storage = ProbeStorage(self.backend, 3, verify.TOKENS)
+        self._run_packed(forward, torch.zeros(verify.TOKENS, dtype=torch.long, device=self.backend.device), storage)
+        self.specs, self.rounded = storage.specs, True
 
     def most_keys(self, max_length: int) -> int:
         """That one request has in a layer: those of its tokens, or of its source."""
@@ -296,8 +308,8 @@ class PagedModel:
 
     @property
     def positions_depend_on_tokens(self) -> bool:
-        """Whether a step's positions or rotary frequencies need more than the count of cached tokens."""
-        return bool(self._offset or self.rope_scaling.original)
+        """Whether a step's positions need more than the count of cached tokens."""
+        return bool(self._offset)
 
     def positions(self, tokens: list[int], start: int, end: int) -> Sequence[int]:
         """A model that counts from its padding row gives that row to pad tokens, and does not count them."""
@@ -328,7 +340,10 @@ class PagedModel:
 
     @contextlib.contextmanager
     def _in_float32(self) -> Iterator[Callable[..., Tensor]]:
-        calls, self._calls = self._calls, [dataclasses.replace(call, dtype=torch.float32) for call in self._calls]
+        calls, self._calls = (
+            self._calls,
+            [dataclasses.replace(call, dtype=torch.float32, narrow_dtype=None) for call in self._calls],
+        )
         try:
             yield functools.partial(self.forward, head=self.has_head, module=self.wide_module)
         finally:

@@ -35,12 +35,14 @@ class AttentionCall:
     latent: Latent | None = None
     rows: RowLayout | None = None
     chooses: bool = False  # whether the step has a `Selection` for it
+    narrow_dtype: torch.dtype | None = None  # of its pages, in the place of `dtype`
 
     def store(self, step: Step, keys: Tensor, values: Tensor) -> Pages:
         """keys and values: [tokens, heads, dim]"""
         if self.shares_with is not None:
             return step.attention_pages[self.shares_with]
-        spec = PagedSpec(keys.shape[1], keys.shape[2], values.shape[2], self.dtype, self.mask_spec, self.rows)
+        dtype, rows = self.narrow_dtype or self.dtype, self.rows or (RowLayout() if self.narrow_dtype else None)
+        spec = PagedSpec(keys.shape[1], keys.shape[2], values.shape[2], dtype, self.mask_spec, rows)
         pages = step.next_pages(spec)
         if self.mask_spec.cross == step.writes_sources:
             step.backend.run(CacheWrite(pages), keys, *[values] * spec.stores_values)

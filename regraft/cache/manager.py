@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from regraft.cache.pool import Pool
 from regraft.cache.prefix import Branches, extend_keys
 from regraft.cache.sources import CachedSource, SourcePages
+from regraft.cache.spill import Spill
 from regraft.kernels.operations import MaskSpec
 
 GIVEN_BACK = -1
@@ -23,6 +24,7 @@ class Capacity:
     idle_pages: int
     slots: int  # 0 if the model has no recurrent state; otherwise two for each running request, or more
     idle_slots: int
+    spilled_pages: int = 0  # of each group, on the host
 
     def pages_for(self, length: int, mask_spec: MaskSpec) -> int:
         """The fewest pages with which a request can get to `length` tokens."""
@@ -76,7 +78,9 @@ class CacheManager:
         """Forget all content and all sequences. Those that were open must be made anew, not released."""
         capacity = self.capacity
         own = (mask_spec for mask_spec in capacity.groups if not mask_spec.cross)
-        self._pools = [(Pool(capacity.pages, capacity.idle_pages), mask_spec) for mask_spec in own]
+        spilled = capacity.spilled_pages
+        self._pools = [(Pool(capacity.pages, capacity.idle_pages, Spill(spilled) if spilled else None), x) for x in own]
+        self.spills = [pool.spill for pool, _ in self._pools if pool.spill]  # by group
         self.sources = SourcePages(Pool(capacity.pages, capacity.idle_pages), self.page_size)
         self._slots = Pool(capacity.slots, capacity.idle_slots)
         self._branches = Branches()
@@ -114,14 +118,16 @@ class CacheManager:
         if sequence.source and not self.sources.admit(sequence.source):
             return False
         pages = self._cached_pages(sequence)
+        firsts = [mask_spec.first_visible(pages * self.page_size) // self.page_size for _, mask_spec in self._pools]
+        if not all(pool.has_room_for(sequence.keys[x:pages]) for x, (pool, _) in zip(firsts, self._pools, strict=True)):
+            pages, firsts = 0, [0] * len(firsts)
         sequence.computed = pages * self.page_size
-        for pool, mask_spec in self._pools:
-            first = mask_spec.first_visible(sequence.computed) // self.page_size
-            held = [pool.share(self._find(pool, key)) for key in sequence.keys[first:pages]]
+        for first, (pool, _) in zip(firsts, self._pools, strict=True):
+            held = pool.share_content(sequence.keys[first:pages])
             sequence.tables.append(array("i", [GIVEN_BACK] * first + held))
             sequence.first_held.append(first)
         if pages and self.capacity.slots:
-            sequence.slot = self._slots.share(self._find(self._slots, sequence.keys[pages - 1]))
+            (sequence.slot,) = self._slots.share_content(sequence.keys[pages - 1 : pages])
         sequences = sequence, *others
         tokens = sum([len(each.tokens) for each in sequences])
         at_most = tokens // self.page_size + len(sequences)  # far quicker to count
@@ -227,20 +233,14 @@ class CacheManager:
         """The last token is always computed, for its logits."""
         return (len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable) // self.page_size
 
-    @staticmethod
-    def _find(pool: Pool, key: bytes) -> int:
-        number = pool.find(key)
-        assert number is not None
-        return number
-
     def _cached_pages(self, sequence: CachedSequence) -> int:
         if sequence.salt is None or not (self._pools or self.capacity.slots):
             return 0
         best, last_missing = 0, [-1] * len(self._pools)
         for page, key in enumerate(self._keys(sequence, self._reusable_pages(sequence))):
-            usable = not self.capacity.slots or self._slots.find(key) is not None
+            usable = not self.capacity.slots or self._slots.has(key)
             for group, (pool, mask_spec) in enumerate(self._pools):
-                if pool.find(key) is None:
+                if not pool.has(key):
                     if not (mask_spec.window or mask_spec.chunk):
                         return best
                     last_missing[group] = page

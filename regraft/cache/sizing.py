@@ -12,6 +12,8 @@ from regraft.cache.storage import Layout
 from regraft.kernels.control_groups import groups_of, read
 
 SHARE_OF_FREE_MEMORY = 0.6  # the rest is for activations and the user's own work
+SHARE_OF_A_FREE_GPU = 0.9  # after `load`, once the largest step has its memory
+SHARE_FOR_SPILLS = 0.125  # of the host's free memory
 IDLE_TOKENS = 1 << 15  # prefixes that no request uses may make the cache grow to this
 IDLE_SLOTS = 32
 
@@ -78,10 +80,11 @@ def plan_capacity(
     default_requests: int,
     max_length: int,
     free: int | None = None,
+    share: float = SHARE_OF_FREE_MEMORY,
 ) -> tuple[Capacity, int]:
     """The pools' sizes, and how many requests may run at once."""
     free = free_memory(layout.backend.device) if free is None else free
-    budget, slot_bytes, page_size = int(free * SHARE_OF_FREE_MEMORY), layout.slot.stride, layout.page_size
+    budget, slot_bytes, page_size = int(free * share), layout.slot.stride, layout.page_size
     requests, slots, idle_slots = max_requests or default_requests, 0, 0
     if slot_bytes:
         affordable = budget // (2 if layout.pages else 1) // slot_bytes
@@ -97,8 +100,13 @@ def plan_capacity(
         idle_pages = IDLE_TOKENS // page_size
         useful = requests * -(-max_length // page_size) + idle_pages
         pages = max(min(budget // max(layout.page_bytes, 1), useful), 1)
-        idle_pages = min(idle_pages, pages // 4)
+        idle_pages = pages if share > SHARE_OF_FREE_MEMORY else min(idle_pages, pages // 4)
     return Capacity(page_size, layout.specs.groups, pages, idle_pages, slots, idle_slots), requests
+
+
+def spilled_pages(layout: Layout) -> int:
+    """How many pages of each group the host may keep for a GPU."""
+    return int(free_memory(torch.device("cpu")) * SHARE_FOR_SPILLS) // max(layout.page_bytes, 1)
 
 
 def _require_room(option: str, needed: int, free: int) -> None:

@@ -1,20 +1,23 @@
 """The memory behind pages and state slots."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from regraft.cache.manager import CacheManager
 from regraft.cache.specs import CacheSpecs, PagedSpec, StateSpec
+from regraft.cache.spill import HostPages
 from regraft.kernels.backend import Backend
 from regraft.kernels.batch import Batch
+from regraft.kernels.device_memory import DeviceReservation, can_reserve
 from regraft.kernels.memory import Reservation
 from regraft.kernels.operations import Pages, States
 
 SCRATCH_TOKENS = 8  # room past the pools, where a step can be recorded without touching a request
+GROWS_FROM = 256 << 20  # bytes. A GPU gives a smaller pool its memory at once.
 
 
 class Memory(Protocol):
@@ -65,18 +68,20 @@ class Layout:
 
 
 class Storage:
-    """Every page and slot that the pools can hand out. On a CPU, memory is taken as they come into use."""
+    """Every page and slot that the pools can hand out. Memory is taken as they come into use."""
 
     def __init__(self, layout: Layout, pages: int, slots: int, max_segments: int, max_length: int) -> None:
         self._backend, self._device = layout.backend, layout.backend.device
-        self._reservations: list[Reservation] = []
+        self._reservations: list[Reservation | DeviceReservation | None] = []
         self._strides = [record.stride for record in (*layout.pages, layout.slot)]
-        page_size, groups = layout.page_size, layout.specs.groups
+        self.page_size = page_size = layout.page_size
+        groups = layout.specs.groups
         self.scratch_pages = list(range(pages, pages + -(-SCRATCH_TOKENS // page_size)))
         self.scratch_slot = slots
         self.batch = Batch(max_segments, -(-max(max_length, SCRATCH_TOKENS) // page_size), len(groups))
-        self.page_pools = [self._allocate(self.scratch_pages[-1] + 1, record) for record in layout.pages]
-        self.slot_pool = self._allocate(slots + 1, layout.slot)
+        self.page_pools = [self._allocate(pages, len(self.scratch_pages), record) for record in layout.pages]
+        self.slot_pool = self._allocate(slots, 1, layout.slot)
+        self._on_host = list(map(HostPages, self.page_pools))
 
         fields = [iter(self._fields(pool, record)) for pool, record in zip(self.page_pools, layout.pages, strict=True)]
         self._pages = []
@@ -94,22 +99,33 @@ class Storage:
     def states(self, call: int, spec: StateSpec) -> States:
         return self._states[call]
 
-    def prepare(self, counts: Sequence[int]) -> None:
-        """Take the memory of the first `counts` pages of each group, and then slots, on all threads at once."""
-        huge_pages = min(2 * torch.get_num_threads(), 16)  # enough to share out, and little to waste
-        for reservation, stride, count in zip(self._reservations, self._strides, counts, strict=False):  # none on a GPU
-            if (fresh := reservation.claim(count * stride, huge_pages)) is not None:
-                self._backend.touch(fresh)
+    def follow(self, cache: CacheManager) -> None:
+        """Takes the memory of all pages and slots that have been handed out, and moves what is spilled or restored."""
+        for reservation, stride, count in zip(self._reservations, self._strides, cache.extents, strict=True):
+            if isinstance(reservation, DeviceReservation):
+                reservation.claim(count * stride)
+            elif reservation:  # on all threads at once, in runs that are enough to share out and little to waste
+                fresh = reservation.claim(count * stride, min(2 * torch.get_num_threads(), 16))
+                if fresh is not None:
+                    self._backend.touch(fresh)
+        for on_host, spill in zip(self._on_host, cache.spills, strict=False):
+            if spill.moves:
+                on_host.carry_out(spill.moves)
 
     def discard(self) -> None:
         for reservation in self._reservations:
-            reservation.discard()
+            if isinstance(reservation, Reservation):
+                reservation.discard()
 
-    def _allocate(self, count: int, record: Record) -> Tensor:
-        if self._device.type != "cpu":
-            return torch.empty(count, record.stride, dtype=torch.uint8, device=self._device)
-        self._reservations.append(Reservation(count * record.stride))
-        return self._reservations[-1].bytes.view(count, record.stride)
+    def _allocate(self, count: int, scratch: int, record: Record) -> Tensor:
+        shape, size, device = (count + scratch, record.stride), (count + scratch) * record.stride, self._device
+        reservation: Reservation | DeviceReservation | None = None
+        if device.type == "cpu":
+            reservation = Reservation(size)
+        elif size > GROWS_FROM and can_reserve(device):
+            reservation = DeviceReservation(size, scratch * record.stride, device)
+        self._reservations.append(reservation)
+        return reservation.bytes.view(shape) if reservation else torch.empty(shape, dtype=torch.uint8, device=device)
 
     @staticmethod
     def _fields(pool: Tensor, record: Record) -> list[Tensor]:
@@ -148,4 +164,6 @@ class ProbeStorage:
 
     def _stale(self, count: int, elements: int, dtype: torch.dtype) -> Tensor:
         """NaN, so that a read of something unwritten shows."""
-        return torch.full((count, elements), torch.nan, dtype=dtype, device=self._backend.device)
+        return torch.full(
+            (count, elements), torch.nan if dtype.is_floating_point else -1, dtype=dtype, device=self._backend.device
+        )

@@ -28,6 +28,9 @@ class SamplingArgs(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     no_repeat_ngram_size: int | None
     eos_token_id: int | Sequence[int] | None
     stop_strings: str | Sequence[str] | None

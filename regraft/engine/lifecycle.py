@@ -12,7 +12,7 @@ from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
 from regraft.adapter.rewrite.modules import return_freed_memory
-from regraft.errors import warn
+from regraft.errors import UnsupportedModelError, warn
 from regraft.options import EngineOptions
 from regraft.runtime.counters import Counters
 from regraft.runtime.fallback import FallbackStepper
@@ -48,7 +48,9 @@ class Lifecycle:
         if prepared is None:
             prepared, ranks = self._prepare(options, owned, self.adapters, checked)
         if isinstance(prepared.model, PagedModel):
-            self.stepper = Stepper(prepared, prepared.model, options, self.counters, ranks)
+            self.stepper = Stepper(prepared, prepared.model, options, self.counters, ranks, self._owned)
+        elif options.cache_dtype:
+            raise UnsupportedModelError(f"cache_dtype needs the paged cache, and here {prepared.reason}. Leave it out.")
         else:
             self.stepper = FallbackStepper(prepared, prepared.model, options, self.counters)
         return_freed_memory()

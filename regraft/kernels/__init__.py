@@ -13,7 +13,8 @@ from regraft.kernels.reference import ReferenceBackend
 BACKENDS = ("auto", "cpu", "triton", "torch")
 
 
-def choose_backend(name: str, device: torch.device) -> Backend:
+def choose_backend(name: str, device: torch.device, quietly: bool = False) -> Backend:
+    """With `quietly`, an automatic choice of the PyTorch kernels gives no warning."""
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {name!r}")
     if device.type == "mps":
@@ -24,18 +25,19 @@ def choose_backend(name: str, device: torch.device) -> Backend:
     if name == "cpu" and device.type != "cpu":
         raise ValueError(f"backend='cpu' cannot run a model that is on {device}; use backend='auto'")
     if name == "triton" or (name == "auto" and device.type == "cuda"):
-        return _triton_backend(device, required=name == "triton")
+        return _triton_backend(device, name == "triton", quietly)
     if name == "torch" or device.type != "cpu":
         return ReferenceBackend(device)
     if levels.available():
         return CpuBackend(levels.chosen())
     if name == "cpu":
         raise RuntimeError(f"backend='cpu' is not available. {levels.NOT_BUILT}")
-    _warn_not_built()
+    if not quietly:
+        _warn_not_built()
     return ReferenceBackend(device)
 
 
-def _triton_backend(device: torch.device, required: bool) -> Backend:
+def _triton_backend(device: torch.device, required: bool, quietly: bool) -> Backend:
     obstacle = _triton_obstacle(device)
     if obstacle is None:
         from regraft.kernels.triton import TritonBackend
@@ -43,7 +45,8 @@ def _triton_backend(device: torch.device, required: bool) -> Backend:
         return TritonBackend(device)
     if required:
         raise RuntimeError(f"backend='triton' is not available: {obstacle}")
-    _warn_without_triton(obstacle)
+    if not quietly:
+        _warn_without_triton(obstacle)
     return ReferenceBackend(device)
 
 

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from regraft.kernels.draws import DrawRow, Draws
 from regraft.kernels.operations import Callback, Operation, Scoring, Weight
 from regraft.kernels.quantized import Codes, Feedback, Format, QuantizedWeight, quantize
 
@@ -80,6 +81,14 @@ class Backend(ABC):
     @abstractmethod
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         """32 bits for each plain tensor on this device. They change with any element, and with the elements' order."""
+
+    @abstractmethod
+    def draw(self, logits: Tensor, rows: Sequence[DrawRow]) -> Draws:
+        """Chooses a token for each row of logits [rows, vocabulary]. The next step may then overwrite them."""
+
+    def cache_dtype(self, name: str) -> torch.dtype:
+        """That of pages for the option `cache_dtype`. Raises if the kernels cannot read such pages."""
+        return {"int8": torch.int8, "fp8": torch.float8_e4m3fn}[name]
 
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
         return page_size * heads * (key_dim + value_dim)

@@ -7,7 +7,7 @@ it says otherwise, and it changes nothing but the `Pages` or `States` it holds.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -297,11 +297,19 @@ class MatrixScan(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Callback(Operation):
-    """Python code that must run afresh in every step. It returns one tensor with a row per token."""
+    """Python code that must run afresh in every step. It returns one tensor with a row per token.
+
+    Its `place` says what lets a CUDA graph hold the step all the same:
+
+    "device": it only launches work there, the same for all steps of one size.
+    "before": it can take the step's inputs on the host, and give its result there.
+    "after": it takes one tensor, and nothing reads its result.
+    """
 
     name: str
     function: Callable[..., Tensor]
     takes_out: bool = False  # the function writes to `out=`, if given, a tensor of its result's shape and dtype
+    place: Literal["host", "device", "before", "after"] = "host"
 
 
 class EffectCallback(Callback):

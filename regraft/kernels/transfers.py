@@ -8,10 +8,17 @@ from torch import Tensor
 
 def upload(target: Tensor, source: Tensor) -> None:
     """Copy from the host without waiting for the device. `source` may be overwritten as soon as this returns."""
-    if target.is_cuda:
+    if target.is_cuda and source.is_cpu:
         # torch does not hand a pinned block out again before the copy from it has run.
         source = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True).copy_(source)
     target.copy_(source, non_blocking=True)
+
+
+def upload_bytes(data: bytearray, device: torch.device) -> Tensor:
+    upload(
+        target := torch.empty(len(data), dtype=torch.uint8, device=device), torch.frombuffer(data, dtype=torch.uint8)
+    )
+    return target
 
 
 def to_device(numbers: Sequence, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

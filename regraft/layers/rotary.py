@@ -37,17 +37,20 @@ class RopeScaling:
 
 
 def rotate_by_request(forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Call a rotary module's `forward(x, position_ids)` once for each rope length in the step."""
-    step, like = Step.current(), torch.empty(1, 1, x.shape[-1], dtype=x.dtype, device=x.device)
+    """Call a rotary module's `forward(x, position_ids)` once for each rope length in the step.
 
-    def tables(positions: Tensor, rope_lengths: Tensor) -> Tensor:
-        rows, parts = [], []
+    The module is on the host, since its Python reads the positions.
+    """
+    step, like = Step.current(), torch.empty(1, 1, x.shape[-1], dtype=x.dtype, device="cpu")
+
+    def tables(given: Tensor, rope_lengths: Tensor) -> Tensor:
+        positions, rope_lengths, rows, parts = given.cpu(), rope_lengths.cpu(), [], []
         for rope_length in rope_lengths.unique():
             rows.append((rope_lengths == rope_length).nonzero()[:, 0])
             forward(like, positions.new_zeros(1, 1), *args, **kwargs)  # dynamic rope resets only on a short input
             padded = torch.cat([positions[rows[-1]], rope_length[None] - 1])
             parts.append(torch.stack(forward(like, padded[None], *args, **kwargs), 2)[0, :-1])
-        return torch.cat(parts)[torch.cat(rows).argsort()]
+        return torch.cat(parts)[torch.cat(rows).argsort()].to(given.device)
 
-    callback = Callback("rotary frequencies by request", tables)
+    callback = Callback("rotary frequencies by request", tables, place="before")
     return step.backend.run(callback, step.positions, step.rope_lengths)[None].unbind(2)

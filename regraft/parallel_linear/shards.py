@@ -80,9 +80,11 @@ class Collectives:
     backend: Backend
     group: Group
 
-    def run(self, name: str, function: Callable[..., Tensor], x: Tensor, takes_out: bool = False) -> Tensor:
-        """x is [tokens, ...] or [1, tokens, ...]."""
-        callback = Callback(name, function, takes_out)
+    def run(
+        self, name: str, function: Callable[..., Tensor], x: Tensor, takes_out: bool = False, place: Any = "device"
+    ) -> Tensor:
+        """x is [tokens, ...] or [1, tokens, ...]. The others are as for a `Callback`."""
+        callback = Callback(name, function, takes_out, place)
         if x.ndim > 2 and len(x) == 1:
             return self.backend.run(callback, x[0])[None]
         return self.backend.run(callback, x)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from regraft.cache.storage import Storage
 from regraft.kernels.backend import Backend
 from regraft.kernels.cpu import CpuBackend
 from regraft.replay.cpu.program import CpuReplay
@@ -20,13 +19,11 @@ def record(
     example: Callable[[int, int], Mapping[str, Tensor]],
     backend: Backend,
     largest: tuple[int, int],
-    storage: Storage | None = None,
 ) -> Replay:
     """Traces `forward`, and has the backend lower the tape. Raises UnrecordableError if either cannot.
 
     `example(tokens, logit_rows)` gives inputs of that size: "logit_rows" has an integer for each of those, and every
-    other one an integer or a row of floats for each token. `largest` is the greatest size. With `storage`,
-    decode steps on a GPU become graphs.
+    other one an integer or a row of floats for each token. `largest` is the greatest size.
     """
     if isinstance(backend, CpuBackend):
         inputs = example(3, 2)
@@ -37,4 +34,4 @@ def record(
     from regraft.replay.gpu.program import GpuReplay
     from regraft.replay.gpu.sizes import trace_any_size
 
-    return GpuReplay(trace_any_size(forward, example, largest), backend, storage)
+    return GpuReplay(trace_any_size(forward, example, largest), backend)  # type: ignore[arg-type]

@@ -39,7 +39,7 @@ class Printer:
             return operation
         parts = [operation.gate, operation.up] if isinstance(operation, ops.Gated) else [operation]
         weights = [each for each in leaves([vars(part) for part in parts]) if isinstance(each, ops.Weight)]
-        details = [operation.name] if isinstance(operation, ops.Callback) else list(map(self._argument, weights))
+        details = [operation.name] if hasattr(operation, "name") else list(map(self._argument, weights))
         return type(operation).__name__ + (f"[{', '.join(details)}]" if details else "")
 
     def _call(self, call: Call) -> str:

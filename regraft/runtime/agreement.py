@@ -14,12 +14,13 @@ from regraft.errors import RankError
 from regraft.parallel_linear.collectives import PendingMessages
 from regraft.runtime.requests import BeamRequest, GenerateRequest, Request
 from regraft.sampling import constraints
+from regraft.sampling.processors import ONLY_FROM_CALLER
 
 # Threads may submit their calls in another order on each rank, so a call with no match waits this long for one.
 _PATIENCE, _PAUSE = 100, 0.02  # rounds, and seconds between them
 _SETTINGS = ["stop_strings", "logprobs", "top_logprobs", "do_sample", "temperature", "top_k", "top_p", "min_p"]
 _SETTINGS += ["num_beams", "length_penalty", "early_stopping"]
-_GIVEN = ["min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", *constraints.FIELDS]
+_GIVEN = ["min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", *ONLY_FROM_CALLER, *constraints.FIELDS]
 _SEED_BYTES = 4  # at the end of a fingerprint
 
 

@@ -20,11 +20,12 @@ from regraft.adapter.media.layers import Field
 from regraft.adapter.media.sources import PROBE_STATES
 from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.rewrite.twin import twin
-from regraft.cache.manager import Capacity
+from regraft.cache.manager import CacheManager
 from regraft.cache.storage import Layout, Storage
 from regraft.errors import UnsupportedModelError, describe
 from regraft.kernels.batch import Segment
 from regraft.replay import Replay, UnrecordableError, as_tensors, record
+from regraft.replay.interface import MOST_PADDING
 from regraft.runtime.scheduler import Limits
 from regraft.runtime.step_inputs import StepInputs
 
@@ -67,13 +68,15 @@ class Executor:
     """Owns the cache's memory of one paged model, and a recording for each kind of step, on any backend."""
 
     def __init__(
-        self, model: PagedModel, layout: Layout, capacity: Capacity, limits: Limits, max_length: int, vocabulary: int
+        self, model: PagedModel, layout: Layout, cache: CacheManager, limits: Limits, max_length: int, vocabulary: int
     ) -> None:
         self._model, self._limits, self._vocabulary = model, limits, vocabulary
         self._max_tokens = max(limits.tokens, max_length if limits.whole_prompts else 0)
         self._max_span = limits.tokens + min(max_length, _LONGEST_SPAN)
-        longest = model.most_keys(max_length)
-        self._allocate = functools.partial(Storage, layout, capacity.pages, capacity.slots, limits.requests, longest)
+        self._cache, capacity, on_gpu = cache, cache.capacity, model.backend.name == "triton"
+        # A graph pads its step with one more request.
+        table = limits.requests + on_gpu, max(model.most_keys(max_length), min(MOST_PADDING, limits.tokens) * on_gpu)
+        self._allocate = functools.partial(Storage, layout, capacity.pages, capacity.slots, *table)
         # The native kernels keep activations in float32, except in a float16 model, whose overflows must show.
         self._wide = model.backend.name == "cpu" and model.dtype != torch.float16
         self._storage: Storage | None = None
@@ -84,11 +87,12 @@ class Executor:
 
     @property
     def storage(self) -> Storage:
-        if self._storage is None:
-            try:
-                self._storage = self._allocate()
-            except torch.OutOfMemoryError as error:
-                raise CacheOutOfMemoryError(*error.args) from None
+        """With memory for all that the cache has handed out, and with what it has restored from the host."""
+        try:
+            self._storage = self._storage or self._allocate()
+            self._storage.follow(self._cache)
+        except torch.OutOfMemoryError as error:
+            raise CacheOutOfMemoryError(*error.args) from None
         return self._storage
 
     def replay(self, head: bool, adapters: bool = False) -> Replay | None:
@@ -267,13 +271,15 @@ class Executor:
             )
         most = self._largest(kind) if model.backend.name == "cpu" else min(self._largest(kind), model.most_traced)
         largest = most, self._limits.logit_rows if head else most
-        replay = record(forward, example, model.backend, largest, self.storage if head and not kind.fields else None)
+        replay = record(forward, example, model.backend, largest)
 
         other = self._rehearsal(kind, 5, [1, 2, 4])
         expected, actual = self._forward(other, module), replay.run(other.named, 1)
         require_same_outputs("the replayed step", actual, expected, model.rounded or model.dtype != torch.float32)
         if stops:
             stops.end_rehearsals()
+        in_graphs = self._limits.tokens, self._limits.logit_rows if head else self._limits.tokens
+        replay.use_graphs(self.storage, in_graphs, lambda: self._rehearsal(kind, min(4, in_graphs[0]), [0]).named)
         return replay
 
 

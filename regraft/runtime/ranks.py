@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from regraft.adapter.paged_model import PagedModel
@@ -13,9 +14,12 @@ from regraft.cache.sizing import free_memory
 from regraft.cache.specs import CacheSpecs
 from regraft.cache.storage import Layout, Record
 from regraft.errors import RankError, UnsupportedModelError, describe
+from regraft.kernels.backend import Backend
 from regraft.sampling import sampler
 from regraft.sampling.generation import Choice, Generation
 from regraft.sampling.sampler import Pending
+
+Guesses = Sequence[Sequence[int]]
 
 _NOTHING = contextlib.nullcontext()
 
@@ -26,7 +30,7 @@ class SingleRank:
     stages = 1
 
     def least(self, tokens: int) -> int:
-        """The smallest of the ranks' step sizes."""
+        """The smallest of the ranks' sizes."""
         return tokens
 
     def cache_layout(self, model: PagedModel, page_size: int, max_length: int) -> tuple[Layout, Layout, int | None]:
@@ -41,8 +45,8 @@ class SingleRank:
         """A context in which a pipeline's stage receives from the one before it, and sends to the next."""
         return _NOTHING
 
-    def sample(self, logits: Tensor, generations: Sequence[Generation], on_device: bool) -> Pending:
-        return sampler.start(logits, generations, on_device)
+    def sample(self, logits: Tensor, generations: Sequence[Generation], backend: Backend, guesses: Guesses) -> Pending:
+        return sampler.start(logits, generations, backend, guesses)
 
     def decide(self, compute: Callable[[], list], room: int) -> Pending:
         """What `compute` gives on the one rank that chooses tokens. `room` is its usual size as a pickle."""
@@ -87,9 +91,17 @@ class ManyRanks(SingleRank):
     def passing_activations(self) -> contextlib.AbstractContextManager:
         return self._stage.live() if self._stage else _NOTHING
 
-    def sample(self, logits: Tensor, generations: Sequence[Generation], on_device: bool) -> Pending:
-        room = sum(40 + 16 * each.settings.top_logprobs for each in generations)
-        return self.decide(lambda: sampler.start(logits, generations, on_device).wait(), room)
+    def sample(self, logits: Tensor, generations: Sequence[Generation], backend: Backend, guesses: Guesses) -> Pending:
+        ranks, room = self._ranks, sum(40 + 16 * each.settings.top_logprobs for each in generations)
+        own = sampler.start(logits, generations, backend, guesses) if ranks.rank == ranks.sampler else Pending()
+        if self.stages > 1 or backend.name != "triton":
+            return self.decide(own.wait, room)
+
+        def ids() -> Tensor:
+            """From device to device, so that no rank's host waits for them."""
+            return ranks.tensor.sum(own.ids() if own.ids else logits.new_zeros(len(logits), dtype=torch.int64))
+
+        return Pending(lambda: self.decide(own.wait, room).wait(), ids)
 
     def decide(self, compute: Callable[[], list], room: int) -> Pending:
         ranks = self._ranks

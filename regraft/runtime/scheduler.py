@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from regraft.cache.manager import CachedSequence, CacheManager
 from regraft.layers.rotary import RopeScaling
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
     chunks: list[Chunk]
     depth: int = 0  # how many steps may stay in flight once this one is launched
-    decoding: bool = False  # each chunk is one generated token, at a position that depends on no token
+    decoding: bool = False  # each chunk is the one token that the step in flight is choosing
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,12 @@ def kind_of(request: Request) -> Kind:
 def _is_decoding(request: Request) -> bool:
     sequence = request.sequence
     return isinstance(request, GenerateRequest) and sequence.prompt_length <= sequence.computed == request.first_wanted
+
+
+def _needs_only_its_token(request: Request) -> bool:
+    """Whether the step after this request's can be planned before its results are known."""
+    is_plain = not (request.followers or request.draft) and request.hidden_states is None
+    return is_plain and isinstance(request, GenerateRequest)
 
 
 def save_state_earlier(cache: CacheManager, sequence: CachedSequence, shared_pages: int) -> None:
@@ -117,47 +123,50 @@ class Scheduler:
         return room
 
     def plan(self, in_flight: Set[Request] = frozenset(), can_run_ahead: bool = False) -> Plan:
-        """`in_flight` wait for results. With `can_run_ahead`, a decode step takes its ids from the device."""
-        if self.limits.stages == 1:
-            ahead = self._decode_ahead(in_flight) if can_run_ahead else []
-            if ahead or in_flight:
-                return Plan(ahead, depth=1, decoding=True)
+        """`in_flight` wait for results. With `can_run_ahead`, a step may take their next tokens from the device."""
         if self._rope_scaling.original:
             for request in self.running[::-1]:
-                if not request.is_idle and self._rope_scaling.of_cache(*request.lengths()) != request.rope_length:
+                is_stale = self._rope_scaling.of_cache(*request.lengths()) != request.rope_length
+                if is_stale and not request.is_idle and request not in in_flight:
                     self._requeue(request)
-        chunks = self._chunks(in_flight, admit=True)
+        if self.limits.stages > 1:
+            return Plan(self._chunks_with_room(in_flight, frozenset()), self.limits.stages - 1)
+        if not can_run_ahead:
+            return Plan([] if in_flight else self._chunks_with_room(in_flight, frozenset()))
+        ahead = self._going_on(in_flight)
+        if in_flight and (chunks := self._decode_ahead(in_flight, ahead)):
+            return Plan(chunks, depth=1, decoding=True)
+        chunks = self._chunks_with_room(in_flight, ahead)
+        return Plan(chunks, depth=int(all(_needs_only_its_token(chunk.request) for chunk in chunks)))
+
+    def _chunks_with_room(self, in_flight: Set[Request], ahead: Set[Request]) -> list[Chunk]:
+        chunks = self._chunks(in_flight - ahead, ahead, admit=True)
         while not chunks and not in_flight and (idle := [each for each in self.running if each.is_idle]):
             self.running.remove(idle[-1])
             self.cache.release(idle[-1].sequence)
-            chunks = self._chunks(in_flight, admit=True)
+            chunks = self._chunks(in_flight, ahead, admit=True)
         # Requests with no room wait while others finish. Only when nobody can move does the youngest make way.
         while not chunks and not in_flight and len(self.running) > 1:
             self._requeue(self.running[-1])
             self.preemptions += 1
-            chunks = self._chunks(in_flight, admit=False)
-        return Plan(chunks, self.limits.stages - 1)
+            chunks = self._chunks(in_flight, ahead, admit=False)
+        return chunks
 
-    def _decode_ahead(self, in_flight: Set[Request]) -> list[Chunk]:
+    def _going_on(self, in_flight: Set[Any]) -> Set[Request]:
+        """Those that will need another step after the token which is being chosen, on the keys that they have."""
+        rope = self._rope_scaling
+        going_on = {each for each in in_flight if len(each.generation.token_ids) + 1 < each.generation.limit}
+        if rope.original and not rope.dynamic:
+            return {each for each in going_on if len(each.sequence.tokens) != rope.original}
+        return going_on
+
+    def _decode_ahead(self, in_flight: Set[Request], ahead: Set[Request]) -> list[Chunk]:
         """One token for each running request, if that is all there is to do."""
-        going_on: list = self.running
-        if in_flight:
-            if not in_flight >= set(going_on):
-                return []
-            going_on = [each for each in going_on if len(each.generation.token_ids) + 1 < each.generation.limit]
-        elif len(going_on) > self.limits.tokens or not all(
-            _is_decoding(each) and each.hidden_states is None for each in going_on
-        ):
-            return []
-        if self._admission_is_due(len(going_on)):
+        has_room = self.waiting and len(self.running) < self.limits.requests
+        if has_room or not in_flight >= set(self.running):
             return []
         reserve = self.cache.reserve
-        return [Chunk(request, 1, 1) for request in going_on if reserve(request.sequence, 1)]
-
-    def _admission_is_due(self, running: int) -> bool:
-        """A step with prompts has no graph and costs the host as much as ten others, so places are filled in groups."""
-        waiting, most = len(self.waiting), self.limits.requests
-        return waiting > 0 and most - running >= min(waiting, max(most // 8, 1))
+        return [Chunk(request, 1, 1) for request in self.running if request in ahead and reserve(request.sequence, 1)]
 
     def _salt(self, request: Request) -> None:
         request.rope_length = self._rope_scaling.of_cache(*request.lengths())
@@ -181,13 +190,14 @@ class Scheduler:
         later = [kind for kind in kinds if self._last_kind is None or kind > self._last_kind]
         return (later or kinds)[0] if kinds else None
 
-    def _chunks(self, in_flight: Set[Request], admit: bool) -> list[Chunk]:
+    def _chunks(self, held: Set[Request], ahead: Set[Request], admit: bool) -> list[Chunk]:
+        """`ahead` each have one token more than their sequences show."""
         kind, chunks, limits = self._next_kind(), list[Chunk](), self.limits
         tokens, rows = limits.tokens, limits.logit_rows
         # Each stage of a pipeline gets an equal batch, so that none idles.
         most = -(-min(len(self.running) + len(self.waiting), limits.requests) // limits.stages)
         # Decoding comes first, so that a long prompt does not stall it.
-        ready = [each for each in self.running if not each.is_idle and each not in in_flight]
+        ready = [each for each in self.running if not each.is_idle and each not in held]
         queue = deque(sorted(ready, key=lambda each: len(each.sequence.tokens) - each.sequence.computed > 1))
         while tokens > 0 and rows > 0 and (queue or admit) and len(chunks) < most:
             request = queue.popleft() if queue else self._admit()
@@ -198,11 +208,12 @@ class Scheduler:
                 continue
             sequence = request.sequence
             count = (sequence.prompt_length if kind.embeddings else len(sequence.tokens)) - sequence.computed
-            count += len(request.draft)
+            count += len(request.draft) + (request in ahead)
             if limits.whole_prompts and count > tokens and chunks:
                 break
             if not limits.whole_prompts:
-                count = min(count, tokens, request.first_wanted - sequence.computed + rows if kind.head else count)
+                unwanted = max(request.first_wanted - sequence.computed, 0)
+                count = min(count, tokens, unwanted + rows if kind.head else count)
             if sequence.spans and (span := sequence.span_around(sequence.computed + count)):
                 # The step grows to hold a span that no other prompt's tokens come before.
                 grows = span.start <= sequence.computed and all(chunk.count == chunk.wanted for chunk in chunks)

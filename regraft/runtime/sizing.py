@@ -1,13 +1,14 @@
 """How large a step and the cache may be, from the engine's options and the device's memory."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import torch
 
 from regraft.adapter.paged_model import PagedModel
 from regraft.cache.manager import Capacity
-from regraft.cache.sizing import plan_capacity
+from regraft.cache.sizing import SHARE_OF_A_FREE_GPU, SHARE_OF_FREE_MEMORY, plan_capacity, spilled_pages
 from regraft.cache.storage import Layout, ProbeStorage
 from regraft.kernels.batch import Segment
 from regraft.options import EngineOptions
@@ -16,11 +17,11 @@ from regraft.runtime.ranks import SingleRank
 from regraft.runtime.scheduler import Limits
 
 LOGIT_ROWS = 128  # in a step, unless more requests run; it bounds the memory of scoring a long text
-SAMPLING_BYTES = 24  # for each logit: its float32 copies, and its share of the sampler's temporaries
+SAMPLING_BYTES = 16  # for each logit: its copy from a graph, and the sampler's scores and lists
 
 
 def default_step_tokens(device: torch.device) -> int:
-    """The tokens in a step on a GPU. A large one computes 2,048 in less time than the host takes to launch them."""
+    """The tokens in a step on a GPU. A large one has the memory for more, and is more efficient with them."""
     large = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 38 << 30
     return 8192 if large else 2048
 
@@ -36,7 +37,7 @@ def run_largest_step(model: PagedModel, tokens: int, logit_rows: int) -> None:
 
 
 def plan_sizes(
-    model: PagedModel, options: EngineOptions, max_length: int, ranks: SingleRank
+    model: PagedModel, options: EngineOptions, max_length: int, ranks: SingleRank, alone: bool
 ) -> tuple[Layout, Capacity, Limits]:
     """The cache's layout and size, and the limits of a step."""
     device, on_gpu = model.backend.device, model.backend.name == "triton"
@@ -48,7 +49,10 @@ def plan_sizes(
             run_largest_step(model, tokens, max(requests, LOGIT_ROWS))
     layout, largest, free = ranks.cache_layout(model, options.page_size, max_length)
     most = model.most_keys(max_length)
-    capacity, requests = plan_capacity(largest, options.cache_tokens, options.max_requests, requests, most, free)
+    share = SHARE_OF_A_FREE_GPU if alone and on_gpu and not options.speculation else SHARE_OF_FREE_MEMORY
+    capacity, requests = plan_capacity(largest, options.cache_tokens, options.max_requests, requests, most, free, share)
+    if on_gpu:
+        capacity = dataclasses.replace(capacity, spilled_pages=ranks.least(spilled_pages(largest) // options.ranks))
     if (longest := capacity.longest(max_length)) < (options.max_length or 0):
         remedy = "raise cache_tokens" if options.cache_tokens else "free some memory"
         raise ValueError(f"max_length={options.max_length}, but the cache holds {longest} tokens; lower it or {remedy}")

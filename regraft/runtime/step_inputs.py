@@ -13,6 +13,8 @@ from regraft.cache.manager import CachedSequence
 from regraft.kernels.batch import Segment
 from regraft.runtime.scheduler import Chunk, kind_of
 
+NOT_YET = -1  # in the place of an id that the step in flight is choosing
+
 
 @dataclass
 class StepInputs:
@@ -55,6 +57,9 @@ def _source_length(sequence: CachedSequence) -> int:
 def step_inputs(chunks: list[Chunk], model: PagedModel, adapters: Mapping[Any, int], decoding: bool) -> StepInputs:
     """The inputs for a plan. `adapters` numbers the loaded ones by name, and their count stands for none."""
     inputs = _decode_inputs(chunks) if decoding else _mixed_inputs(chunks, model)
+    if (rope := model.rope_scaling).original:
+        spans = ((each, range(each.sequence.computed, each.sequence.computed + count)) for each, count, _ in chunks)
+        inputs.named["rope_lengths"] = [x for each, span in spans for x in rope.of_tokens(span, *each.lengths())]
     if adapters and any(request.adapter is not None for request, _, _ in chunks):
         numbers = ((adapters.get(request.adapter, len(adapters)), count) for request, count, _ in chunks)
         inputs.named["adapters"] = [number for number, count in numbers for _ in range(count)]
@@ -62,7 +67,7 @@ def step_inputs(chunks: list[Chunk], model: PagedModel, adapters: Mapping[Any, i
 
 
 def _mixed_inputs(chunks: list[Chunk], model: PagedModel) -> StepInputs:
-    kind, rope = kind_of(chunks[0].request), model.rope_scaling
+    kind = kind_of(chunks[0].request)
     inputs, embeddings = StepInputs.empty(kind.head), []
     inputs.hidden_states = kind.hidden_states
     if any(request.prompt.token_types for request, _, _ in chunks):
@@ -70,15 +75,13 @@ def _mixed_inputs(chunks: list[Chunk], model: PagedModel) -> StepInputs:
     for request, count, wanted in chunks:
         sequence, prompt = request.sequence, request.prompt
         start, end = sequence.computed, sequence.computed + count
-        ids = sequence.tokens[start:end] + request.draft[: count - 1]
+        ids = sequence.tokens[start:end] + request.draft[: count - 1] or [NOT_YET]
         if prompt.media:
             inputs.add(sequence, ids, prompt.media.positions_between(start, end), wanted)
         else:
             inputs.add(sequence, ids, model.positions(prompt.token_ids and sequence.tokens, start, end), wanted)
         if "token_types" in inputs.named:
             inputs.named["token_types"] += prompt.token_types[start:end] if prompt.token_types else [0] * count
-        if rope.original:
-            inputs.named.setdefault("rope_lengths", []).extend(rope.of_tokens(range(start, end), *request.lengths()))
         if kind.embeddings and prompt.embeddings is not None:
             embeddings.append(prompt.embeddings[start:end].to(model.backend.device, model.dtype))
     media = [(request.prompt.media, start := request.sequence.computed, start + count) for request, count, _ in chunks]
@@ -98,7 +101,7 @@ def _decode_inputs(chunks: list[Chunk]) -> StepInputs:
     ]
     shifts = [media.shift if (media := chunk.request.prompt.media) else 0 for chunk in chunks]
     named = {
-        "ids": [each.tokens[-1] for each in sequences],
+        "ids": [NOT_YET] * len(sequences),
         "positions": [each.computed + shift for each, shift in zip(sequences, shifts, strict=True)],
         "logit_rows": list(range(len(sequences))),
     }

@@ -12,6 +12,7 @@ from regraft.adapter.paged_model import PagedModel
 from regraft.adapter.prepared_model import PreparedModel
 from regraft.cache.manager import CacheManager
 from regraft.cache.step import Step
+from regraft.kernels.batch import Segment
 from regraft.kernels.transfers import to_device
 from regraft.options import EngineOptions
 from regraft.replay import Replay
@@ -27,6 +28,7 @@ from regraft.runtime.speculation.mtp import MtpProposer
 from regraft.runtime.speculation.proposer import Proposer
 from regraft.runtime.speculation.setup import make_proposer
 from regraft.runtime.step_inputs import StepInputs, step_inputs
+from regraft.sampling import sampler
 from regraft.sampling.beams import candidates
 from regraft.sampling.sampler import Pending
 
@@ -51,15 +53,25 @@ class Ticket:
     candidates: Pending = Pending()  # noqa: RUF009  one for each of `beams`
     summaries: Pending = Pending()  # noqa: RUF009  one for each of `prefills`
     choices: Pending = Pending()  # noqa: RUF009  one for each of `samples`
+    by_row: bool = False  # whether `choices` has one for each row of the outputs, as if all proposals were right
 
-    def last_tokens(self, chunks: list[Chunk]) -> Tensor:
-        """The ids that were sampled for these chunks' requests, on the device, without waiting for them."""
-        assert self.choices.ids is not None
-        ids = self.choices.ids()
-        if len(chunks) == len(ids):
+    def fill_in(self, ids: list[int], chunks: list[Chunk], segments: list[Segment]) -> Tensor | list[int]:
+        """A later step's ids with the tokens that this one is choosing, on the device, without waiting for them."""
+        places: dict[Request, int] = {request: place - len(self.samples) for place, request in enumerate(self.samples)}
+        if not (
+            found := [
+                (x.first_row, places[c.request]) for c, x in zip(chunks, segments, strict=True) if c.request in places
+            ]
+        ):
             return ids
-        places: dict[Request, int] = {request: place for place, request in enumerate(self.samples)}
-        return ids[to_device([places[chunk.request] for chunk in chunks], ids.device)]
+        assert self.choices.ids is not None
+        chosen = self.choices.ids()
+        for row, place in found:
+            ids[row] = place
+        if ids == list(places.values()):
+            return chosen
+        given = to_device(ids, chosen.device)
+        return chosen[given] if len(found) == len(ids) else given.where(given >= 0, chosen[given.clamp(max=-1)])
 
 
 class Stepper:
@@ -69,19 +81,31 @@ class Stepper:
     """
 
     def __init__(
-        self, prepared: PreparedModel, model: PagedModel, options: EngineOptions, counters: Counters, ranks: SingleRank
+        self,
+        prepared: PreparedModel,
+        model: PagedModel,
+        options: EngineOptions,
+        counters: Counters,
+        ranks: SingleRank,
+        alone: bool,
     ) -> None:
+        """`alone` says that the engine has loaded the model, so that no trainer shares its GPU."""
         self.prepared, self.model, self._counters, self._ranks = prepared, model, counters, ranks
         self._prefix_cache, wanted_length = options.prefix_cache, prepared.length_limit(options.max_length)
-        layout, capacity, limits = plan_sizes(model, options, wanted_length, ranks)
+        if options.cache_dtype:
+            model.narrow_cache(options.cache_dtype)
+        layout, capacity, limits = plan_sizes(model, options, wanted_length, ranks, alone)
         self.max_length, self.max_requests = capacity.longest(wanted_length), limits.requests
         self.max_source_length = capacity.pages * capacity.page_size
         self.scheduler = Scheduler(CacheManager(capacity), limits, model.rope_scaling)
         with advice_on_memory(limits.tokens, limits.requests):
             self._proposer = make_proposer(options, prepared, capacity, limits.requests, self.max_length)
-            self.executor = Executor(model, layout, capacity, limits, self.max_length, prepared.decoder_vocabulary)
+            self.executor = Executor(
+                model, layout, self.scheduler.cache, limits, self.max_length, prepared.decoder_vocabulary
+            )
         self._heads = self._proposer if isinstance(self._proposer, MtpProposer) else None
         ranks.require_same_replay(self.executor.replay(model.has_head) is not None)
+        self._sampler = model.backend if model.backend.name == "triton" else sampler.backend_for(model.backend.device)
         self.resets = 0
         self.reset()
 
@@ -106,7 +130,8 @@ class Stepper:
         self._in_model: list[Chunk] = []
         self._hooked = self.prepared.hooks.active  # the loop resets the stepper whenever hooks come or go
         # A step can run ahead if it needs nothing from the one before but the sampled ids, and nobody watches it.
-        self._needs_only_ids = not (self._proposer or self._hooked or self.model.positions_depend_on_tokens)
+        reads_outputs = self._heads or self.model.head_input_width
+        self._needs_only_ids = not (reads_outputs or self._hooked or self.model.positions_depend_on_tokens)
         self.scheduler.reset(self._prefix_cache and not self._hooked)
         self.scheduler.before_admission = self._heads.admit if self._heads and not self._hooked else None
         if self._proposer:
@@ -134,7 +159,10 @@ class Stepper:
             if self._sources.to_embed:
                 self._counters.steps += 1
                 return self._sources.embed()
-            proposed = self._propose(self._proposer) if self._proposer and not self._hooked else []
+            proposer = None if self._hooked else self._proposer
+            if proposer and self.tickets and proposer.is_due(list(self.tickets[-1].samples)):
+                return self._collect(self.tickets.popleft())  # a proposal needs the newest token
+            proposed = self._propose(proposer) if proposer and not self.tickets else []
             plan, tickets, ended = self._plan(), self.tickets, []
             if plan.chunks:
                 tickets.append(self._launch(plan))
@@ -177,14 +205,13 @@ class Stepper:
     def _launch(self, plan: Plan) -> Ticket:
         started, executor = time.perf_counter(), self.executor
         inputs = step_inputs(plan.chunks, self.model, self.prepared.adapters, plan.decoding)
-        if self.tickets and plan.chunks[0].request in self.tickets[-1].samples:
-            inputs.named["ids"] = self.tickets[-1].last_tokens(plan.chunks)
+        if self.tickets:
+            inputs.named["ids"] = self.tickets[-1].fill_in(inputs.named["ids"], plan.chunks, inputs.segments)
         inputs.last_states = bool(self._heads and any(chunk.request in self._heads.state for chunk in plan.chunks))
         self._counters.scheduling_seconds += time.perf_counter() - started
         # A recording is made before activations pass, since its rehearsals must not reach the next stage.
         replay = self._replay_with_hooks(plan, inputs) if self._hooked else executor.replay_for(inputs)
-        if not plan.decoding:  # which is only on a GPU, whose memory is all taken at the start
-            executor.storage.prepare(self.scheduler.cache.extents)
+        if not plan.decoding:
             self._sources.write([request for request, _, _ in plan.chunks])
         self._in_model = plan.chunks
         with self._ranks.passing_activations():
@@ -246,8 +273,20 @@ class Stepper:
             logits = self._rows_of(ticket.outputs, list(ticket.beams.values()))
             room = sum(64 * search.candidates_each for search, _ in beams)
             ticket.candidates = self._ranks.decide(lambda: candidates(logits, beams), room)
-        if ticket.samples:
+        if ticket.drafts and self._takes_guesses(ticket):
+            rows = [(x, ticket.drafts.get(x, [])[:right]) for x, _, wanted in ticket.chunks for right in range(wanted)]  # type: ignore[call-overload]
+            generations, guesses = [request.generation for request, _ in rows], [guess for _, guess in rows]  # type: ignore[attr-defined]
+            ticket.choices = self._ranks.sample(self._logits(ticket.outputs), generations, self._sampler, guesses)
+            ticket.by_row = True
+        elif ticket.samples:
             ticket.choices = self._sample(ticket.outputs, ticket.samples)
+
+    def _takes_guesses(self, ticket: Ticket) -> bool:
+        """On a GPU, a round for each right proposal would wait for the device each time."""
+        askers, backend = [request for request, _, wanted in ticket.chunks if wanted], self._sampler
+        if backend.name != "triton" or askers != list(ticket.samples):
+            return False
+        return all(sampler.takes_guesses(request.generation, backend.device) for request in ticket.samples)
 
     def _logits(self, outputs: Tensor) -> Tensor:
         """The outputs without the head's input, which follows each row of logits if Medusa heads read it."""
@@ -261,8 +300,7 @@ class Stepper:
 
     def _sample(self, outputs: Tensor, samples: dict[GenerateRequest, int]) -> Pending:
         logits = self._rows_of(outputs, list(samples.values()))
-        on_device = self.model.backend.name == "triton" or not logits.is_cpu
-        return self._ranks.sample(logits, [request.generation for request in samples], on_device)
+        return self._ranks.sample(logits, [request.generation for request in samples], self._sampler, ())
 
     def _collect(self, ticket: Ticket) -> list[Request]:
         """Waits for a step's results, and gives them to its requests. Returns those that have ended."""
@@ -290,10 +328,10 @@ class Stepper:
 
     def _accept_tokens(self, ticket: Ticket) -> None:
         """A request whose token is the one that was proposed goes on to its next row, in another round."""
-        samples, choices, right = ticket.samples, ticket.choices, 0
+        samples, found, right = ticket.samples, ticket.choices.wait(), 0
         while samples:
-            going_on = {}
-            for (request, row), choice in zip(samples.items(), choices.wait(), strict=True):
+            going_on, choices = {}, [found[row] for row in samples.values()] if ticket.by_row else found
+            for (request, row), choice in zip(samples.items(), choices, strict=True):
                 if request.withdrawn:
                     continue
                 request.accept(choice)
@@ -312,8 +350,8 @@ class Stepper:
                     self._counters.accepted_tokens += right
                     self.scheduler.cache.commit_part(request.sequence, 1 + right, 1 + len(draft))
             samples, right = going_on, right + 1
-            if samples:
-                choices = self._sample(ticket.outputs, samples)
+            if samples and not ticket.by_row:
+                found = self._sample(ticket.outputs, samples).wait()
 
     def _drop_ended(self, also_waiting: bool = False) -> None:
         self.scheduler.drop_ended(also_waiting)

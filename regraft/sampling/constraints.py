@@ -5,17 +5,17 @@ import functools
 import json
 import re
 import reprlib
+from array import array
 from collections.abc import Mapping
 from typing import Any
 
-from array import array
 import numpy as np
-from regraft.kernels.cpu.draws import DrawRow
-from regraft.sampling.edits import Edit
 import torch
 
 from regraft.errors import RequestError, describe
+from regraft.kernels.draws import DrawRow
 from regraft.sampling import schemas
+from regraft.sampling.edits import Edit
 from regraft.sampling.parameters import Processor
 from regraft.sampling.processors import Factory, Target
 from regraft.sampling.vocabulary import Vocabulary
@@ -203,6 +203,8 @@ class Constraint:
 
 
 class _Mask(Edit):
+    keeps_state = True
+
     def __init__(self, constraint: Constraint, target: Target) -> None:
         self._constraint, self._context, self._continues_text = constraint, len(target.context), target.continues_text
         self._state: tuple[Any, int] | None = None  # the matcher, and how many ids it has seen

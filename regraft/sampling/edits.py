@@ -1,4 +1,4 @@
-"""The logits processors that the native sampler applies itself. Their `__call__` serves any other sampler."""
+"""The logits processors that the sampler applies itself. Their `__call__` serves a chain that has others too."""
 
 import math
 from array import array
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from regraft.kernels.cpu.draws import DrawRow
+from regraft.kernels.draws import DrawRow
 
 
 class Edit:
-    """A processor that can describe itself to the native sampler."""
+    """A processor that can describe itself to the sampler."""
 
     turn = 0  # the sampler applies edits in this order. Those of turn 0 only rule tokens out, so any place will do
+    keeps_state = False  # whether it must be shown only tokens that stand
 
     def describe(self, row: DrawRow, ids: array) -> None:
         """`ids` are the row's tokens so far."""
@@ -86,7 +87,7 @@ class UsePenalties(Edit):
 
 
 def as_edits(chain: Sequence[Any]) -> list[Edit] | None:
-    """None unless the native sampler can do all that these processors do."""
+    """None unless the sampler can do all that these processors do."""
     edits = [_Repetition(each.penalty) if _is_plain_repetition(each) else each for each in chain]
     if not all(isinstance(each, Edit) for each in edits):
         return None

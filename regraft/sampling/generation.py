@@ -19,8 +19,6 @@ from regraft.sampling.resolution import ResolvedSampling
 from regraft.text.detokenizer import Decoder, TextStream, before_stop
 from regraft.text.results import Completion, FinishReason, Piece
 
-_CPU = torch.device("cpu")
-
 
 class Choice(NamedTuple):
     """A generation's next token, and what its settings ask to know about it."""
@@ -81,7 +79,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None if self.limit > 0 else "length"
 
         seed = secrets.randbits(64) if settings.seed is None and settings.do_sample else settings.seed
-        self._random_key = (seed, index if shared_seed else 0, sample)
+        self._random_key = f"({(seed, index if shared_seed else 0, sample)!r}, %d)".encode()  # of a position
         self._logprobs: list[tuple[Any, Any, float]] = []  # each token's own, top and sampled
         self._last: tuple[int, Choice] | None = None  # the choice that accept is working on, and its position
         self._sent: tuple[int, int] | None = (0, 0)  # tokens and characters given out; None after the last piece
@@ -97,9 +95,9 @@ class Generation:
         if eos and given and given.eos_token_id is None and not given.ignore_eos:
             self.settings = dataclasses.replace(self.settings, eos_token_ids=eos)
 
-    def uniform(self) -> float:
-        """The random number in [0, 1) for the next position."""
-        digest = hashlib.blake2b(repr((self._random_key, len(self.token_ids))).encode(), digest_size=8).digest()
+    def uniform(self, ahead: int = 0) -> float:
+        """The random number in [0, 1) for the next position, or a later one."""
+        digest = hashlib.blake2b(self._random_key % (len(self.token_ids) + ahead), digest_size=8).digest()
         return (int.from_bytes(digest, "little") >> 11) / 2**53
 
     def processors(self, device: torch.device) -> list[Processor]:
@@ -110,9 +108,10 @@ class Generation:
             self._edits, self._processors = as_edits(chain), chain
         return self._processors
 
-    def edits(self) -> list[Edit] | None:
-        """Its processors on a CPU, if the native sampler can apply them all."""
-        self.processors(_CPU)
+    def edits(self, device: torch.device) -> list[Edit] | None:
+        """Its processors, if the sampler can apply them all itself."""
+        if self._processors is None:
+            self.processors(device)
         return self._edits
 
     def ids(self) -> array:

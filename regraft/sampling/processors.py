@@ -157,7 +157,9 @@ class ProcessorChain:
     def _before_callers(self, target: Target) -> dict[str, Callable[[Any], Processor | None]]:
         length, device, eos = len(target.context), target.device, list(self.eos)
         begin = length + (length <= 1 and "forced_bos_token_id" in self.options)
-        for_uses = UsePenalties(self.options.get("presence_penalty", 0), self.options.get("frequency_penalty", 0), length)
+        for_uses = UsePenalties(
+            self.options.get("presence_penalty", 0), self.options.get("frequency_penalty", 0), length
+        )
 
         def on_prompt(kind: Any) -> Callable[[Any], Processor | None]:
             return lambda value: kind(value, torch.tensor([target.source], device=device)) if target.source else None

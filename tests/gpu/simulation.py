@@ -77,8 +77,5 @@ class Graph(TorchDispatchMode):
 class Capturer:
     description = "simulated graphs"
 
-    def warm_up(self, work):
-        work()
-
-    def capture(self, work):
+    def capture(self, work, room):
         return Graph(work)

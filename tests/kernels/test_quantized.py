@@ -8,12 +8,12 @@ from torch.nn import functional
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu.panels import CodePanels
 from regraft.kernels.memory import Slabs
-from regraft.kernels.quantized import FORMATS, Codes, floats, gather_rows, quantize
+from regraft.kernels.quantized import ROUNDED, Codes, floats, gather_rows, quantize
 from regraft.kernels.quantized.gguf_blocks import GGUF_TYPES, from_blocks
 from tests.kernels.codes import FORMS, INTEGER_FORMS, every_form, random_codes
 from tests.kernels.harness import REFERENCE, assert_near, every_dtype, every_level, noise, with_any_threads
 
-every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+every_format = pytest.mark.parametrize("format", ROUNDED.values(), ids=ROUNDED)
 
 
 def rounded(x, weight, backend, group=0):

@@ -12,7 +12,8 @@ from regraft.adapter.checkpoint.stored import Scratch, is_unread, parts_of
 from regraft.errors import UnsupportedModelError
 from regraft.kernels.backend import Backend
 from regraft.kernels.operations import Lookup, Weight
-from regraft.kernels.quantized import FORMATS, GROUP_UNIT, Format, QuantizedWeight
+from regraft.kernels.quantized import GROUP_UNIT, Format, QuantizedWeight, float8_by_column
+from regraft.kernels.quantized import ROUNDED as INTEGER_FORMATS
 from regraft.parallel_linear import PackedTensor
 
 _FEWEST_COLUMNS = 16  # a narrower or shallower weight would grow, from padding
@@ -56,7 +57,7 @@ class Packer:
     """Packs a model's weights for a backend, as floats or as `quantization` says. Stored codes stay codes."""
 
     def __init__(self, model: Any, backend: Backend, quantization: str | None) -> None:
-        self._backend, self._format = backend, FORMATS[quantization] if quantization else None
+        self._backend, self._quantization = backend, quantization
         self.scratch = Scratch()
         self._head = id(model.get_output_embeddings()) if quantization else 0
         self._exempt = _routers(model) if quantization else set()
@@ -79,10 +80,12 @@ class Packer:
         return self._backend.quantize(matrices, format) if format else self._backend.pack(matrices)
 
     def _format_for(self, module: nn.Module, columns: int, depth: int) -> Format | None:
-        if self._format is None or id(module) in self._exempt or columns < _FEWEST_COLUMNS or depth < GROUP_UNIT:
+        if not self._quantization or id(module) in self._exempt or columns < _FEWEST_COLUMNS or depth < GROUP_UNIT:
             return None
+        if self._quantization == "fp8" and id(module) != self._head:
+            return float8_by_column(depth)
         # The head's errors reach the logits directly, and those of a tied embedding every layer.
-        return FORMATS["int8"] if id(module) == self._head else self._format
+        return INTEGER_FORMATS[4 if self._quantization == "int4" and id(module) != self._head else 8]
 
 
 def rows_held(weight: Weight, backend: Backend, parameter: Tensor, transposed: bool, rows: Tensor) -> Tensor:

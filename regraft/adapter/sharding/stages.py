@@ -123,7 +123,7 @@ class PipelineStage:
                 return x.clone()
             return self.collectives.group.receive(x.new_empty(x.shape, dtype=torch.float32)).to(x.dtype)
 
-        return self.collectives.run("receive from the stage before", fetch, like)
+        return self.collectives.run("receive from the stage before", fetch, like, place="host")
 
     def send(self, hidden: Tensor) -> Tensor:
         def hand_on(x: Tensor) -> Tensor:
@@ -132,7 +132,7 @@ class PipelineStage:
                 self.collectives.group.send_on(copy)
             return copy.to(x.dtype)
 
-        return self.collectives.run("send to the next stage", hand_on, hidden)
+        return self.collectives.run("send to the next stage", hand_on, hidden, place="host")
 
     def check(self, model: Any, run: Callable[[Any], Tensor], backend: Backend) -> None:
         """That the hidden states are all that one layer hands to later ones. Whatever else could be is NaN here."""

@@ -10,11 +10,12 @@ from torch import Tensor
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend, dense_operands
 from regraft.kernels.cpu import cores, encoding, levels
-from regraft.kernels.cpu.draws import DrawRow, draw_instruction
+from regraft.kernels.cpu.draws import draw_instruction
 from regraft.kernels.cpu.encoding import Opcode, Rows
 from regraft.kernels.cpu.panels import DTYPE_CODES, PANEL, CodePanels
+from regraft.kernels.draws import COLUMNS, DrawRow, Draws
 from regraft.kernels.memory import Slabs
-from regraft.kernels.quantized import Codes, Feedback, Format, QuantizedWeight
+from regraft.kernels.quantized import Codes, Feedback, Format, QuantizedWeight, quantize
 from regraft.kernels.reference.checksum import stretch_table
 
 _CHECKSUM_TASK = 1 << 18  # bytes
@@ -52,13 +53,13 @@ class CpuBackend(Backend):
     def run_program(self, words: array, segments: int = 0) -> None:
         self.run_words(*words.buffer_info(), 0, 0, 0, segments, self.threads, 0)
 
-    def draw(self, logits: Tensor, rows: Sequence[DrawRow]) -> list[list[float]]:
-        """For float32 logits [rows, vocabulary], the numbers that `_summaries` in sampler.py describes."""
+    def draw(self, logits: Tensor, rows: Sequence[DrawRow]) -> Draws:
+        logits = logits if logits.dtype == torch.float32 and logits.stride(1) == 1 else logits.float().contiguous()
         top_count = max(row.top_count for row in rows)
-        out = array("d", bytes(8 * len(rows) * (width := 5 + 2 * top_count)))
+        out = array("d", bytes(8 * len(rows) * (width := COLUMNS + 2 * top_count)))
         words = draw_instruction(logits, rows, out, top_count)
         self.run_words(*words.buffer_info(), 0, 0, 0, 0, self.threads if len(rows) > 1 else 1, 0)
-        return [out[first : first + width].tolist() for first in range(0, len(out), width)]
+        return Draws(lambda: [out[first : first + width].tolist() for first in range(0, len(out), width)])
 
     def rounds_inputs(self, dtype: torch.dtype) -> bool:
         return dtype == torch.bfloat16 and self._level in levels.WITH_BF16_PRODUCTS
@@ -87,6 +88,8 @@ class CpuBackend(Backend):
         return ops.Weight(data, groups, columns, depth, packed=True)
 
     def quantize(self, matrices: Tensor, format: Format) -> QuantizedWeight:
+        if format.float8:
+            return self.pack_codes(quantize(matrices, format))
         groups, columns, depth = (1, *matrices.shape)[-3:]
         weight = CodePanels.empty(self._slabs, groups, columns, depth, format)
         self.repack([(weight, matrices)])
@@ -95,7 +98,9 @@ class CpuBackend(Backend):
     def repack(self, weights: Sequence[tuple[ops.Weight, Tensor]]) -> None:
         words = array("q")  # one program, as an adapter has hundreds of small matrices
         for weight, matrices in weights:
-            if weight.packed:
+            if isinstance(weight, QuantizedWeight) and weight.format.float8:
+                super().repack([(weight, matrices)])
+            elif weight.packed:
                 words.extend(encoding.pack(matrices, weight.data, weight))
         self.run_program(words)
 
@@ -120,6 +125,11 @@ class CpuBackend(Backend):
         words = [table.buffer_info()[0], len(tensors), tasks, _CHECKSUM_TASK, sums.buffer_info()[0]]
         self.run_program(array("q", encoding.instruction(Opcode.checksum, *words)))
         return sums.tolist()
+
+    def cache_dtype(self, name: str) -> torch.dtype:
+        if name != "int8":
+            raise ValueError(f'cache_dtype="{name}" is for a GPU. On a CPU, use "int8".')
+        return super().cache_dtype(name)
 
     def page_elements(self, page_size: int, heads: int, key_dim: int, value_dim: int) -> int:
         return _round_up(page_size, PANEL) * heads * (_round_up(key_dim, 2) + _round_up(value_dim, PANEL))

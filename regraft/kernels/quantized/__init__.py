@@ -2,15 +2,17 @@
 
 from regraft.kernels.quantized.bits import split_bytes
 from regraft.kernels.quantized.codes import Codes, QuantizedWeight, gather_rows, has_quantized_weight
-from regraft.kernels.quantized.format import FORMATS, GROUP_UNIT, Format
-from regraft.kernels.quantized.rounding import quantize
+from regraft.kernels.quantized.format import GROUP_UNIT, ROUNDED, Format, float8_by_column
+from regraft.kernels.quantized.rounding import Feedback, quantize
 
 __all__ = [
-    "FORMATS",
     "GROUP_UNIT",
+    "ROUNDED",
     "Codes",
+    "Feedback",
     "Format",
     "QuantizedWeight",
+    "float8_by_column",
     "gather_rows",
     "has_quantized_weight",
     "quantize",

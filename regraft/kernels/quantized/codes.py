@@ -14,7 +14,7 @@ from regraft.kernels.operations import Operation, Weight
 from regraft.kernels.quantized.bits import pack_bits, unpack_bits
 from regraft.kernels.quantized.format import GROUP_UNIT, Format, table_on
 
-_CHUNK = 1 << 20  # weights that are converted at a time
+_CHUNK = 1 << 20  # weights that are converted at a time on a CPU. A GPU needs more to be busy.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -78,7 +78,7 @@ class Codes(QuantizedWeight):
             name: torch.zeros(groups, columns, width * dtype.itemsize, dtype=torch.uint8, device=device).view(dtype)
             for name, (dtype, width) in format.parts(depth).items()
         }
-        height, padding = max(_CHUNK // depth, 1), format.padded(depth) - depth
+        height, padding = max(_CHUNK * (1 if device.type == "cpu" else 32) // depth, 1), format.padded(depth) - depth
         for first in range(0, groups * columns, height):
             rows = slice(first, min(first + height, groups * columns))
             values = read(rows)

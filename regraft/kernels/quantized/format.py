@@ -72,3 +72,10 @@ def table_on(table: tuple[float, ...], device: torch.device) -> torch.Tensor:
 
 # Those that floats can be rounded to, by their bits.
 ROUNDED = {bits: Format(bits, 64, coarse_inputs=True) for bits in (4, 5, 6, 8)}
+
+
+def float8_by_column(depth: int) -> Format:
+    """FP8 with one scale for each column, as a GPU's tensor cores take it. Floats can be rounded to this too."""
+    return Format(
+        8, depth + -depth % GROUP_UNIT, torch.float32, float8=torch.float8_e4m3fn, coarse_inputs=True, title="fp8"
+    )

@@ -1,4 +1,4 @@
-"""Rounds floats to integer codes."""
+"""Rounds floats to codes."""
 
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class Feedback(NamedTuple):
 
 
 def quantize(matrices: Tensor, format: Format, feedback: Feedback | None = None) -> Codes:
-    """[columns, depth] or [groups, columns, depth], with any strides, to one of `ROUNDED`."""
+    """[columns, depth] or [groups, columns, depth], with any strides, to one of `ROUNDED` or to FP8."""
     source = Weight.plain(matrices).data
     (_, columns, depth), size = source.shape, format.group_size
     block = size if feedback is None else feedback.order.shape[-1]
@@ -56,12 +56,22 @@ def quantize(matrices: Tensor, format: Format, feedback: Feedback | None = None)
         pieces = []
         for group in range(rows.start // columns, -(-rows.stop // columns)):
             values = source[group, max(rows.start - group * columns, 0) : rows.stop - group * columns].float()
+            if format.float8:
+                pieces.append(_to_float8(values, format.float8))
+                continue
             own = feedback and Feedback(*(part[group % len(part)] for part in feedback))
             pieces.append(_round(functional.pad(values, (0, -depth % block)), format, own))
         codes, scales = map(torch.cat, zip(*pieces, strict=True))
-        return {"data": (codes[:, :depth] - format.lowest).to(torch.uint8), "scales": scales[:, : -(-depth // size)]}
+        data = codes if format.float8 else (codes[:, :depth] - format.lowest).to(torch.uint8)
+        return {"data": data, "scales": scales[:, : -(-depth // size)]}
 
     return Codes.build(format, source.shape, read, source.device)
+
+
+def _to_float8(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    most = torch.finfo(dtype).max
+    scales = values.abs().amax(1, keepdim=True) / most
+    return (values * _reciprocal_or_zero(scales)).clamp(-most, most).to(dtype).view(torch.uint8), scales
 
 
 def _round(values: Tensor, format: Format, feedback: Feedback | None) -> tuple[Tensor, Tensor]:

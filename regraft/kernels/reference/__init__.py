@@ -7,7 +7,8 @@ from torch import Tensor
 
 from regraft.kernels import operations as ops
 from regraft.kernels.backend import Backend
-from regraft.kernels.reference import attention, checksum, linear, recurrent, sparse
+from regraft.kernels.draws import DrawRow, Draws
+from regraft.kernels.reference import attention, checksum, draws, linear, recurrent, sparse
 from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 
 _KERNELS: dict = {
@@ -41,6 +42,9 @@ class ReferenceBackend(Backend):
 
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         return checksum.checksums(tensors)
+
+    def draw(self, logits: Tensor, rows: Sequence[DrawRow]) -> Draws:
+        return draws.draw(logits, rows)
 
     def plain_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: ops.Scoring, causal: bool

@@ -43,6 +43,7 @@ def keys_and_values(pages: ops.Pages, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def cache_write(op: ops.CacheWrite, keys: Tensor, *values: Tensor) -> Tensor:
     both, ratio = torch.cat([keys, *values], -1), op.pages.ratio
+    both = both.clamp(-448, 448) if op.pages.data.dtype == torch.float8_e4m3fn else both
     both = _coded(both) if op.pages.is_coded else both.to(op.pages.data.dtype)
     for index, segment in enumerate(op.pages.batch.segments):
         entries = torch.arange(segment.position // ratio, (segment.position + segment.length) // ratio, device="cpu")

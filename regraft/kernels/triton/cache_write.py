@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels import operations as ops
-from regraft.kernels.triton.common import Segments, block_for, cdiv, dense_rows, find_entries, find_row
+from regraft.kernels.triton.common import Segments, block_for, cdiv, dense_rows, find_entries, find_row, only_if
 from regraft.kernels.triton.fused_operations import RotaryCacheWrite
 from regraft.kernels.triton.overlap import early_start, take_turn
 
@@ -29,6 +29,15 @@ def _turned(heads, inside, columns, cos, sin, TURNED: tl.constexpr, INTERLEAVED:
     return x
 
 
+@triton.jit
+def _narrowed(x, pages):
+    """FP8 has no infinity, so what is too large for it becomes its greatest number."""
+    if pages.dtype.element_ty == tl.float8e4nv:
+        x = x.to(tl.float32)
+        x = tl.where(x > 448, 448, tl.where(x < -448, -448, x))
+    return x
+
+
 @triton.jit(do_not_specialize=["table_stride", "count", "query_heads", "heads"])
 def _write(
     queries, keys, values, cos, sin, out, pages, tables, segments,
@@ -40,28 +49,30 @@ def _write(
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     places = head * KEY_DIM + columns
+    segment, position = find_row(segments, count, row)
+    table, width, is_due = (
+        tables + segment.to(tl.int64) * table_stride,
+        KEY_DIM + VALUE_DIM,
+        (position + 1) % RATIO == 0,
+    )
+    slots = pages + find_entries(table, position // RATIO, is_due, page_stride, heads * width, PAGE_SIZE, RATIO)
+    slots += head * width + columns
     take_turn()
+    # All is loaded before anything is stored, so that the loads are on their way together.
+    has_key = only_if((head < heads) & (columns < KEY_DIM), is_due)
+    has_value = only_if((head < heads) & (columns < VALUE_DIM), is_due)
+    if VALUE_DIM:
+        value = tl.load(values + row * value_stride + head * VALUE_DIM + columns, has_value)
     if TURNED:
         cos, sin = cos + row * cos_stride, sin + row * sin_stride
         inside = (head < query_heads) & (columns < KEY_DIM)
         query = _turned(queries + row * query_stride + places, inside, columns, cos, sin, TURNED, INTERLEAVED, PER_PAIR)
+    key = _turned(keys + row * key_stride + places, has_key, columns, cos, sin, TURNED, INTERLEAVED, PER_PAIR)
+    if TURNED:
         tl.store(out + row * query_heads * KEY_DIM + places, query, inside)
-    if tl.program_id(1) * HEADS >= heads:
-        return
-
-    segment, position = find_row(segments, count, row, tl.num_programs(0))
-    if (position + 1) % RATIO != 0:
-        return
-    table, width = tables + segment.to(tl.int64) * table_stride, KEY_DIM + VALUE_DIM
-    slots = pages + find_entries(table, position // RATIO, position >= 0, page_stride, heads * width, PAGE_SIZE, RATIO)
-    slots += head * width + columns
-
-    inside = (head < heads) & (columns < KEY_DIM)
-    key = _turned(keys + row * key_stride + places, inside, columns, cos, sin, TURNED, INTERLEAVED, PER_PAIR)
-    tl.store(slots, key, inside)
+    tl.store(slots, _narrowed(key, pages), has_key)
     if VALUE_DIM:
-        inside = (head < heads) & (columns < VALUE_DIM)
-        tl.store(slots + KEY_DIM, tl.load(values + row * value_stride + head * VALUE_DIM + columns, inside), inside)
+        tl.store(slots + KEY_DIM, _narrowed(value, pages), has_value)
 
 
 def _launch(pages: ops.Pages, inputs: list[Any], out: Tensor | None, *rotation: int) -> None:
@@ -74,7 +85,7 @@ def _launch(pages: ops.Pages, inputs: list[Any], out: Tensor | None, *rotation: 
     heads, tables = block_for(max(query_heads, pages.heads), 1, max(BLOCK // width, 1)), step.pages[pages.group]
     _write[len(inputs[1]), cdiv(max(query_heads, pages.heads), heads)](
         *inputs, out, pages.data, tables, step.table, *(0 if x is None else x.stride(0) for x in inputs),
-        pages.data.stride(0), tables.stride(0), step.total, query_heads, pages.heads,
+        pages.data.stride(0), tables.stride(0), step.searched, query_heads, pages.heads,
         pages.page_size, pages.key_dim, value_dim, heads, width, pages.ratio, *rotation, **early_start(pages.data),
     )  # fmt: skip
 

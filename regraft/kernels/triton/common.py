@@ -6,7 +6,6 @@ is never specialised on, so a model compiles each kernel a fixed number of times
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,22 +19,28 @@ FEWEST_COLUMNS_ON_A_CPU = 256  # the interpreter's time goes by the number of ti
 
 
 class Segments(NamedTuple):
-    """What the host knows of a step. A launch depends on nothing else, so all decode steps of one size are alike."""
+    """What the host knows of a step. A launch depends on nothing else, so a graph serves all that agree."""
 
     table: Tensor
     pages: Tensor
     total: int
-    single: int  # how many have one row
+    sharing: Tensor | None  # see `Batch.share_prefixes`
+    has_single: bool  # whether any may have one row
+    all_single: bool
 
     @classmethod
     def of(cls, batch: Batch, *inputs: Tensor) -> "Segments":
-        segments = batch.segments
-        rows, total = segments[-1].rows.stop, len(segments)
+        rows = batch.segments[-1].rows.stop
         for tensor in inputs:
             if len(tensor) != rows:
                 raise ValueError(f"a kernel got {len(tensor)} rows in a step of {rows}")
-        single = total if rows == total else sum(segment.length == 1 for segment in segments)
-        return cls(*batch.on_device(inputs[0].device), total, single)
+        table, pages, sharing = batch.on_device(inputs[0].device)
+        return cls(table, pages, len(batch.segments), sharing if batch.shares else None, *batch.single_rows)
+
+    @property
+    def searched(self) -> int:
+        """The count for `find_row`."""
+        return 0 if self.all_single else self.total
 
 
 def dense_rows(x: Tensor, *shape: int) -> Tensor:
@@ -54,9 +59,13 @@ def block_for(size: int, least: int = 1, most: int = 1 << 30) -> int:
     return min(max(1 << max(size - 1, 0).bit_length(), least), most)
 
 
-def processors(device: torch.device) -> int:
-    """How many programs run at once."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+@triton.jit
+def is_last_to_arrive(counter, count):
+    """True in one of `count` programs, which may then read all that the others have written. The counter ends at 0."""
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
+    tl.store(counter, 0, is_last)
+    return is_last
 
 
 @triton.jit
@@ -83,10 +92,10 @@ def load_rows(segments, segment):
 
 
 @triton.jit
-def find_row(segments, count, row, rows):
-    """The segment of one of the step's `rows` rows, and its position."""
+def find_row(segments, count, row):
+    """The segment of a row, and its position. A count of 0 says that each segment has one row."""
     segment = -1
-    if count == rows:
+    if count == 0:
         segment = row.to(tl.int32)
     else:
         for first in range(0, count, SEARCH_BLOCK):

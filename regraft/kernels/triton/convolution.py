@@ -52,7 +52,7 @@ def _convolve(
 
 def convolution(op: ops.Convolution, x: Tensor) -> Tensor:
     (taps, channels), step = op.weight.shape, common.Segments.of(op.states.batch, x)
-    x, out, single = common.dense_rows(x, channels), x.new_empty(x.shape), step.single == step.total
+    x, out, single = common.dense_rows(x, channels), x.new_empty(x.shape), step.all_single
     rows, block = (1, 512) if single else (block_for(taps, 16), 128)
     _convolve[step.total if single else len(x) // rows + step.total, cdiv(channels, block)](
         x, out, op.states.data, step.table, op.weight, op.bias, x.stride(0), op.states.data.stride(0),

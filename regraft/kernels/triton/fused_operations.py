@@ -1,7 +1,7 @@
 """Operations that stand for several of a model's own, each with its meaning in PyTorch.
 
-A recorded step is searched for them. They compute in float32 and round once, except that a sum is rounded before it
-is normalised, as the residual stream holds it, and a product before it is activated.
+A recorded step is searched for them. They compute in float32 and round once, except that a product is rounded before
+it is activated.
 """
 
 import functools
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from regraft.kernels.operations import Operation, Pages, Weight
+from regraft.kernels.operations import GroupedLinear, Linear, Operation, Pages, Weight
+from regraft.kernels.reference import linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -27,23 +28,6 @@ def _widened(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class RMSNorm(Operation):
-    """x [rows, width] -> the same shape. With a residual of that shape -> [rows, 2, width]: the sum, and its norm."""
-
-    weight: Tensor  # float32 [width]
-    epsilon: float
-
-    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
-        return (2,) * (len(inputs) - 1) + tuple(inputs[0].shape[1:])
-
-    def reference(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        total = x if residual is None else x + residual
-        wide = _widened(total)
-        normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.epsilon) * self.weight).to(x.dtype)
-        return normed if residual is None else torch.stack([total, normed], 1)
-
-
-@dataclass(frozen=True, eq=False)
 class GatedActivation(Operation):
     """gate and up [T, ..., width] -> activation(gate) * up"""
 
@@ -55,29 +39,64 @@ class GatedActivation(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Products(Operation):
-    """x [T, depth] -> its products with the weights, side by side. With an activation, the first gates the second."""
+    """x [T, depth] -> its products with the weights, side by side. With an activation, the first half gates the second.
+
+    With the inputs of `GroupedLinear`, and the result of `SortByExpert`, it is that product.
+    """
 
     weights: tuple[Weight, ...]
-    bias: Tensor | None = None  # [the columns of all weights]
+    bias: Tensor | None = None  # [groups, the columns of all weights]
     activation: str | None = None
 
-    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
-        return (sum(weight.columns for weight in self.weights) // (2 if self.activation else 1),)
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the parts of the output."""
+        columns = tuple(weight.columns for weight in self.weights)
+        return (sum(columns) // 2,) if self.activation else columns
 
-    def reference(self, x: Tensor) -> Tensor:
-        out = _widened(x) @ _widened(torch.cat([weight.data[0] for weight in self.weights])).T
-        out = (out if self.bias is None else out + self.bias).to(x.dtype)
-        return GatedActivation(self.activation).reference(*out.chunk(2, 1)) if self.activation else out
+    def reference(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
+        groups = range(self.weights[0].groups)
+        whole = Weight.plain(
+            torch.cat([torch.stack([each.rows(g).float() for g in groups]) for each in self.weights], 1)
+        )
+        if ids is None:
+            out = linear.linear(Linear(whole, self.bias), x.float()).to(x.dtype)
+        else:
+            out = linear.grouped_linear(GroupedLinear(whole, self.bias), x.float(), ids).to(x.dtype)
+        return GatedActivation(self.activation).reference(*out.chunk(2, -1)) if self.activation else out
 
 
-class WeightedSum(Operation):
-    """parts [T, choices, width] and weights [T, choices] -> [T, width], as experts' outputs are added up"""
+@dataclass(frozen=True, eq=False)
+class SortByExpert(Operation):
+    """ids [T, choices] -> int32: their places in order of group, then where each group starts, and their number."""
 
-    def output_shape(self, *inputs: Tensor) -> tuple[int, ...]:
-        return (inputs[0].shape[2],)
+    groups: int
 
-    def reference(self, parts: Tensor, weights: Tensor) -> Tensor:
-        return (_widened(parts) * _widened(weights)[..., None]).sum(1).to(parts.dtype)
+    def reference(self, ids: Tensor) -> Tensor:
+        groups = ids.flatten().where((ids.flatten() >= 0) & (ids.flatten() < self.groups), self.groups)
+        ends = groups.bincount(minlength=self.groups + 1).cumsum(0)
+        return torch.cat([groups.argsort(stable=True), functional.pad(ends, (1, 0))]).int()
+
+
+class RoundToFloat8(Operation):
+    """x [T, depth] -> FP8 of the same shape, and a float32 scale [T, 1]"""
+
+    def reference(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scales = (x.float().abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-100)
+        return (x * scales.reciprocal()).to(torch.float8_e4m3fn), scales
+
+
+@dataclass(frozen=True, eq=False)
+class RowProgram(Operation):
+    """Some of the model's small operations, as the source of a kernel `run` in which a program takes one row.
+
+    Its arguments are the tensors that it reads and writes, each followed by its strides.
+    """
+
+    name: str
+    source: str
+    parts: int  # programs for each row
+    warps: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,6 @@ from regraft.errors import describe, warn
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Segment
 from regraft.kernels.triton import scans
-from regraft.kernels.triton.common import Segments, dense_rows
 
 SETTING = "REGRAFT_PROVIDERS"
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -23,7 +22,7 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 class FlashAttention:
     library: Any
 
-    PAGE_MULTIPLE = 256
+    name: str = "flash-attn"
 
     @staticmethod
     def _serves(dtypes: set[torch.dtype], key_dim: int, value_dim: int, scoring: ops.Scoring) -> bool:
@@ -32,32 +31,15 @@ class FlashAttention:
         scoring_fits = scoring.sinks is None and scoring.scale > 0
         return sizes_fit and scoring_fits and len(dtypes) == 1 and dtypes <= set(HALF_DTYPES)
 
-    def serves_pages(self, op: ops.PagedAttention, dtype: torch.dtype) -> bool:
-        pages = op.pages
-        served = self._serves({dtype, pages.data.dtype}, pages.key_dim, pages.value_dim, op.scoring)
-        is_plain = not (op.mask_spec.chunk or op.mask_spec.cross) and op.bias is op.slopes is pages.rows is None
-        return served and is_plain and pages.page_size % self.PAGE_MULTIPLE == 0
+    def serves_prompt(self, op: ops.PagedAttention, dtype: torch.dtype, position: int) -> bool:
+        return self._serves({dtype}, op.pages.key_dim, op.pages.value_dim, op.scoring)
 
-    def paged_attention(self, op: ops.PagedAttention, queries: Tensor) -> Tensor:
-        pages, step = op.pages, Segments.of(op.pages.batch, queries)
-        keys, values = pages.data.unflatten(1, (pages.page_size, pages.heads, -1)).chunk(2, -1)
-        queries, side = dense_rows(queries, queries.shape[1], pages.key_dim), op.mask_spec.window - 1
-        settings = {
-            "block_table": step.pages[pages.group, : step.total],
-            "softmax_scale": op.scoring.scale,
-            "softcap": op.scoring.softcap,
-            "causal": op.mask_spec.causal,
-            "window_size": (side, side),
-        }
-        lengths, positions = step.table[: step.total, 1], step.table[: step.total, 2]
-        if step.single == step.total:
-            ends = (positions + 1).int()
-            out = self.library.flash_attn_with_kvcache(queries[:, None], keys, values, cache_seqlens=ends, **settings)
-            return out[:, 0]
-        bounds = torch.nn.functional.pad(torch.stack([lengths, positions + lengths]).cumsum(1), (1, 0)).int()
-        most_queries = max(segment.length for segment in pages.batch.segments)
-        most_keys = max(segment.position + segment.length for segment in pages.batch.segments)
-        return self.library.flash_attn_varlen_func(queries, keys, values, *bounds, most_queries, most_keys, **settings)
+    def prompt_attention(self, op: ops.PagedAttention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        side, settings = op.mask_spec.window - 1, {"softmax_scale": op.scoring.scale, "softcap": op.scoring.softcap}
+        inputs = queries[None], keys[None], values[None]
+        return self.library.flash_attn_func(*inputs, causal=op.mask_spec.causal, window_size=(side, side), **settings)[
+            0
+        ]
 
     def serves_plain(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: ops.Scoring, causal: bool) -> bool:
         """Its causal mask starts from the last key and ours from the first, so they agree only on a square."""
@@ -138,19 +120,28 @@ def _load_flash_attention() -> FlashAttention:
     return FlashAttention(library)
 
 
+def _load_flash_attention_3() -> FlashAttention:
+    return FlashAttention(importlib.import_module("flash_attn_interface"), "flash-attn-3")
+
+
 def _load_mamba_ssm() -> MambaSsm:
     first = importlib.import_module("mamba_ssm.ops.selective_scan_interface")
     second = importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
     return MambaSsm(first.selective_scan_fn, second.mamba_chunk_scan_combined)
 
 
-_LOADERS = {"flash-attn": ("flash_attn", _load_flash_attention), "mamba-ssm": ("mamba_ssm", _load_mamba_ssm)}
+_LOADERS = {
+    "flash-attn-3": ("flash_attn_interface", _load_flash_attention_3),
+    "flash-attn": ("flash_attn", _load_flash_attention),
+    "mamba-ssm": ("mamba_ssm", _load_mamba_ssm),
+}
+_NAMES = (*_LOADERS, "cudnn")
 
 
 def allowed() -> set[str]:
-    names = {name.strip() for name in os.environ.get(SETTING, ",".join(_LOADERS)).split(",")} - {"", "none"}
-    if not names <= _LOADERS.keys():
-        raise ValueError(f"{SETTING} is {os.environ[SETTING]!r}; it takes 'none', or some of {', '.join(_LOADERS)}")
+    names = {name.strip() for name in os.environ.get(SETTING, ",".join(_NAMES)).split(",")} - {"", "none"}
+    if not names <= set(_NAMES):
+        raise ValueError(f"{SETTING} is {os.environ[SETTING]!r}; it takes 'none', or some of {', '.join(_NAMES)}")
     return names
 
 

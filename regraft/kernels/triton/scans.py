@@ -23,7 +23,7 @@ def _selective_scan(
     SIZE: tl.constexpr, CHANNELS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     first_row, length, _ = load_rows(segments, tl.program_id(0))
-    if length > longest:
+    if (length == 0) | (length > longest):
         return
     source, target = load_slots(segments, tl.program_id(0))
     columns, cells = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, SIZE)
@@ -48,7 +48,7 @@ def selective_scan(op: ops.SelectiveScan, *inputs: Tensor, longest: int = ANY_LE
     rows = [dense_rows(x, width) for x, width in zip(inputs, (channels, channels, size, size), strict=True)]
     out = rows[0].new_empty(rows[0].shape)
     # A prompt is a long chain of small steps: many programs of one warp, which load ahead and never wait on another.
-    block, warps, stages = (128, 4, 1) if step.single == step.total else (32, 1, 4)
+    block, warps, stages = (128, 4, 1) if step.all_single else (32, 1, 4)
     _selective_scan[step.total, cdiv(channels, block)](
         *rows, out, op.states.data, step.table, op.rate, *(x.stride(0) for x in rows), op.states.data.stride(0),
         channels, size, longest, block_for(size), block, stages, num_warps=warps,
@@ -104,7 +104,7 @@ def _scan_by_chunks(
 ):  # fmt: skip
     """CHUNK rows at a time, as matrix products. Their operands fill the registers, so the state stays in its slot."""
     first_row, length, _ = load_rows(segments, tl.program_id(0))
-    if (length == 1) | (length > longest):
+    if (length <= 1) | (length > longest):
         return
     source, target = load_slots(segments, tl.program_id(0))
     head, columns = tl.program_id(1), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
@@ -157,7 +157,7 @@ def _scan_by_rows(
     key_dim, value_dim, VALUES: tl.constexpr, KEYS: tl.constexpr, DECAY_DIM: tl.constexpr,
 ):  # fmt: skip
     first_row, length, _ = load_rows(segments, tl.program_id(0))
-    if length > longest:
+    if (length == 0) | (length > longest):
         return
     source, target = load_slots(segments, tl.program_id(0))
     head, cells, columns = tl.program_id(1), tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
@@ -192,10 +192,10 @@ def matrix_scan(op: ops.MatrixScan, *inputs: Tensor, longest: int = ANY_LENGTH) 
     rows, block = (values, queries, keys, decay, strength), block_for(value_dim, 16, 32)
     grid, strides = (step.total, heads, cdiv(value_dim, block)), [0 if x is None else x.stride(0) for x in rows]
     shared = *rows, out, op.states.data, step.table, *strides, op.states.data.stride(0), heads // key_heads
-    chunked = decay_dim == 1 and step.single < step.total
+    chunked = decay_dim == 1 and not step.all_single
     if chunked:
         _scan_by_chunks[grid](*shared, longest, key_dim, value_dim, block, 32, CHUNK, num_stages=1)
-    if step.single or not chunked:
+    if step.has_single or not chunked:
         sizes = key_dim, value_dim, block, block_for(key_dim), decay_dim
         _scan_by_rows[grid](*shared, 1 if chunked else longest, *sizes, num_stages=1)
     return out

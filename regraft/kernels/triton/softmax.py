@@ -5,9 +5,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from regraft.kernels.triton.card import Card
 from regraft.kernels.triton.common import block_for, product, tanh
 
 TILE_BYTES = 32 << 10  # of one block of keys and values; with its copies in flight, that fits any GPU from Ampere on
+SPARE_BYTES = 16 << 10
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def tiles(key_dim: int, value_dim: int, itemsize: int, rows: int | None) -> dict[str, Any]:
@@ -33,6 +36,17 @@ def tiles(key_dim: int, value_dim: int, itemsize: int, rows: int | None) -> dict
         "num_warps": 8 if queries * values >= 8192 else 4,
         "num_stages": 2 if fitting * key_bytes <= TILE_BYTES else 1,
     }
+
+
+def prompt_tiles(key_dim: int, value_dim: int, itemsize: int, card: Card) -> dict[str, Any]:
+    """The largest that the card's shared memory holds, and the registers of eight warps."""
+    config = tiles(key_dim, value_dim, itemsize, None)
+    key_bytes, value_bytes = (config["KEY_MAIN"] + config["KEY_REST"]) * itemsize, config["VALUES"] * itemsize
+    queries = min(32768 // config["VALUES"], 128)
+    for keys, stages in ((64, 3), (64, 2), (32, 2)) if itemsize == 2 else ():
+        if queries * key_bytes + stages * keys * (key_bytes + value_bytes) + SPARE_BYTES <= card.shared_bytes:
+            return config | {"QUERIES": queries, "KEYS": keys, "num_warps": 8, "num_stages": stages}
+    return config
 
 
 @triton.jit
@@ -76,6 +90,14 @@ def absorb(greatest, weight, total, scores, values):
     raised = tl.maximum(greatest, tl.max(scores, 1))
     base = tl.where(raised == float("-inf"), 0.0, raised)
     kept, weights = tl.exp(greatest - base), tl.exp(scores - base[:, None])
+    return raised, weight * kept + tl.sum(weights, 1), product(weights.to(values.dtype), values, total * kept[:, None])
+
+
+@triton.jit
+def absorb_all(greatest, weight, total, products, scale, values):
+    """As `absorb`, where no key is masked and the scale is positive. A weight then takes two instructions."""
+    raised = tl.maximum(greatest, tl.max(products, 1) * scale)
+    kept, weights = tl.exp(greatest - raised), tl.exp2(products * (scale * LOG2_E) - (raised * LOG2_E)[:, None])
     return raised, weight * kept + tl.sum(weights, 1), product(weights.to(values.dtype), values, total * kept[:, None])
 
 

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
-from regraft.kernels.triton.common import Segments, block_for, cdiv, dense_rows, find_entries, find_row, processors
+from regraft.kernels.triton.card import card_of
+from regraft.kernels.triton.common import Segments, block_for, cdiv, dense_rows, find_entries, find_row
 from regraft.kernels.triton.overlap import early_start, take_turn
 from regraft.kernels.triton.softmax import absorb, finish, load_part, score, start, store_rows, tiles
 
@@ -40,10 +41,10 @@ def _number(places, present, within, offset, WITHIN_BLOCK: tl.constexpr):
     return tl.where(present, numbers, -1)
 
 
-@triton.jit(do_not_specialize=["table_stride", "count", "rows", "first_row", "room"])
+@triton.jit(do_not_specialize=["table_stride", "count", "first_row", "room"])
 def _rank(
     queries, weights, within, ranks, pages, tables, segments, query_stride, page_stride, table_stride,
-    count, rows, first_row, room, heads, budget, first, last, within_count,
+    count, first_row, room, heads, budget, first, last, within_count,
     PAGE_SIZE: tl.constexpr, RATIO: tl.constexpr, BLOCK: tl.constexpr, UNFINISHED: tl.constexpr,
     WITHIN_BLOCK: tl.constexpr, KEY_DIM: tl.constexpr, KEY_MAIN: tl.constexpr, KEY_REST: tl.constexpr,
     HEADS: tl.constexpr, KEYS: tl.constexpr,
@@ -52,7 +53,7 @@ def _rank(
     take_turn()
     token = tl.program_id(0).to(tl.int64)
     row, head = first_row + token, tl.arange(0, HEADS)
-    segment, position = find_row(segments, count, row, rows)
+    segment, position = find_row(segments, count, row)
     candidates, length = _candidates(position, within, within_count, RATIO, BLOCK, UNFINISHED, WITHIN_BLOCK)
     if candidates <= budget:
         return
@@ -100,16 +101,16 @@ def _write_range(out, begin, end):
         tl.store(out + numbers - begin, numbers, numbers < end)
 
 
-@triton.jit(do_not_specialize=["count", "rows", "first_row", "room"])
+@triton.jit(do_not_specialize=["count", "first_row", "room"])
 def _choose(
-    ranks, within, out, segments, count, rows, first_row, room, budget, first, last, within_count,
+    ranks, within, out, segments, count, first_row, room, budget, first, last, within_count,
     RATIO: tl.constexpr, BLOCK: tl.constexpr, UNFINISHED: tl.constexpr, WITHIN_BLOCK: tl.constexpr, TAIL: tl.constexpr,
 ):  # fmt: skip
     """Finds the worst rank that is chosen, four bits at a time, and then writes those that reach it."""
     take_turn()
     token, lists = tl.program_id(0).to(tl.int64), tl.num_programs(1)
     row = first_row + token
-    _, position = find_row(segments, count, row, rows)
+    _, position = find_row(segments, count, row)
     candidates, length = _candidates(position, within, within_count, RATIO, BLOCK, UNFINISHED, WITHIN_BLOCK)
     ranks += (token * lists + tl.program_id(1)) * room
     out += (row * lists + tl.program_id(1)) * (budget + TAIL)
@@ -154,8 +155,8 @@ def choose_keys(op: ChooseKeys, queries: Tensor, weights: Tensor | None = None, 
     budget = op.count, op.first, op.last, within_count
     kind = pages.ratio, op.block, op.counts_unfinished, op.within_block
     for first_row in range(0, rows, len(ranks)):
-        tokens, counts = min(len(ranks), rows - first_row), (step.total, rows, first_row, room)
-        _rank[tokens, min(cdiv(2 * processors(out.device), tokens), cdiv(room, config["KEYS"]))](
+        tokens, counts = min(len(ranks), rows - first_row), (step.searched, first_row, room)
+        _rank[tokens, min(cdiv(2 * card_of(out.device).processors, tokens), cdiv(room, config["KEYS"]))](
             queries, weights, within, ranks, pages.data, tables, step.table,
             queries.stride(0), pages.data.stride(0), tables.stride(0), *counts, heads, *budget,
             pages.page_size, *kind, *sizes, block_for(heads, 16), config["KEYS"], **early_start(out),
@@ -176,7 +177,7 @@ def _attend(
 ):  # fmt: skip
     take_turn()
     row, head, key_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    segment, position = find_row(segments, count, row, tl.num_programs(0))
+    segment, position = find_row(segments, count, row)
     members = tl.program_id(2) * QUERIES + tl.arange(0, QUERIES)
     present, heads, table = members < group, head * group + members, segment.to(tl.int64) * table_stride
     own = queries + row * query_stride + heads * KEY_DIM
@@ -226,7 +227,7 @@ def sparse_attention(op: SparseAttention, queries: Tensor, chosen: Tensor | None
     _attend[len(queries), pages.heads, cdiv(group, config["QUERIES"])](
         queries, None if chosen is None else chosen.contiguous(), out, pages.data, recent.data if op.window else None,
         step.pages[pages.group], step.pages[recent.group], step.table, op.scoring.sinks,
-        queries.stride(0), pages.data.stride(0), recent.data.stride(0), step.pages.stride(1), step.total, group,
+        queries.stride(0), pages.data.stride(0), recent.data.stride(0), step.pages.stride(1), step.searched, group,
         *((1, 0) if chosen is None else chosen.shape[1:]), op.window,
         float(op.scoring.scale), float(op.scoring.softcap) or None,
         pages.page_size, pages.ratio, op.block, pages.width, pages.value_start, **config, **early_start(out),
@@ -241,7 +242,7 @@ def _read_recent(
 ):  # fmt: skip
     take_turn()
     row, members = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    segment, position = find_row(segments, count, row, tl.num_programs(0))
+    segment, position = find_row(segments, count, row)
     at, table = position - TOKENS + 1 + members, tables + segment.to(tl.int64) * table_stride
     present = (at >= 0) & (members < TOKENS)
     rows = pages + find_entries(table, at, present, page_stride, WIDTH, PAGE_SIZE, 1)
@@ -254,7 +255,7 @@ def read_recent(op: ReadRecent, tokens: Tensor) -> Tensor:
     pages, step, columns = op.pages, Segments.of(op.pages.batch, tokens), block_for(op.pages.width)
     out, rows = tokens.new_empty(len(tokens), op.count, pages.width), block_for(op.count, 1, max(4096 // columns, 1))
     _read_recent[len(tokens), cdiv(op.count, rows)](
-        out, pages.data, step.pages[pages.group], step.table, pages.data.stride(0), step.pages.stride(1), step.total,
+        out, pages.data, step.pages[pages.group], step.table, pages.data.stride(0), step.pages.stride(1), step.searched,
         pages.page_size, op.count, pages.width, rows, columns, **early_start(out),
     )  # fmt: skip
     return out

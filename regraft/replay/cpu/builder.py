@@ -91,6 +91,34 @@ class Builder:
         self.graph.nodes.append(RowNode(rows, out, code, blocks, length, extra))
         return self._placed(out, order).reshape(*outer, -1)
 
+    def reduce(self, code: str, x: Cells, axes: Sequence[int], keepdim: bool) -> Cells:
+        kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+        lines = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*kept, -1)
+        out = (lines if lines.shape[-1] == 1 else self.along(code, lines))[..., 0]
+        return np.expand_dims(out, tuple(axes)) if keepdim else out
+
+    def top(self, x: Cells, count: int, dim: int) -> Cells:
+        return np.moveaxis(self.along("top", np.moveaxis(x, dim, -1), extra=count), -1, dim)
+
+    def gather(self, x: Cells, dim: int, index: Cells) -> Cells:
+        x, index = np.moveaxis(x, dim, -1), np.moveaxis(index, dim, -1)
+        x = x[tuple(slice(size) for size in index.shape[:-1])]
+        return np.moveaxis(self.along("take", x, index, extra=index.shape[-1]), -1, dim)
+
+    def scatter(self, x: Cells, dim: int, index: Cells, source: Cells | float) -> Cells:
+        if isinstance(source, np.ndarray):
+            source = source[tuple(slice(size) for size in index.shape)]
+        else:
+            source = np.broadcast_to(constant(source), index.shape)
+        lines = [np.moveaxis(each, dim, -1) for each in (x, index, source)]
+        return np.moveaxis(self.along("put", *lines, extra=index.shape[dim]), -1, dim)
+
+    def multiply_out(self, left: Cells, right: Cells) -> Cells:
+        """A small batched matrix product, term by term."""
+        if math.prod(left.shape) * right.shape[-1] > 1 << 22:
+            raise UnrecordableError("it multiplies two large activations")
+        return self.reduce("sum", self.each("mul", left[:, :, None], right.swapaxes(1, 2)[:, None]), [3], False)
+
     def kernel(
         self, operation: ops.Operation, inputs: Sequence[Cells], dtypes: Sequence[torch.dtype], shape: Sequence[int]
     ) -> Cells:

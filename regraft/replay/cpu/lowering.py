@@ -12,7 +12,7 @@ from torch import Tensor
 from regraft.kernels import backend as backends
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu import CpuBackend
-from regraft.replay.cpu import rules
+from regraft.replay import rules
 from regraft.replay.cpu.builder import Builder
 from regraft.replay.cpu.constants import ConstantPool
 from regraft.replay.cpu.graph import Cells, Graph, constant
@@ -266,7 +266,7 @@ class _Lowering:
         if left.ndim == 2:
             return self._multiply(*(self._viewed(each, lambda x: x[None]) for each in (left, right)))[0]
         if (self.varies(left) and self.varies(right)) or left.shape[2] == 1:
-            return rules.multiply_out(self.builder, self.read(left), self.read(right))
+            return self.builder.multiply_out(self.read(left), self.read(right))
         if self.varies(right):
             return self._multiply(right.mT, self._viewed(left, lambda x: x.mT)).swapaxes(1, 2)
         groups = len(right) if right.stride(0) else 1

@@ -1,10 +1,9 @@
-"""Finds the parts of a tape that one fused kernel can compute.
+"""Finds the gated activations and rotary embeddings of a tape, which a product or a cache write can take on.
 
 Dataflow only proposes a part. It is taken if, run in float64 on noise of several sizes, it gives what the fused
 operation's reference gives. A part may hold only smooth arithmetic, so no clamp can lie in wait beyond that noise.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -33,9 +32,7 @@ from regraft.replay.tape import (
 )
 
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div", "neg", "pow", "to_copy"])
-_NORM = _ARITHMETIC | {"mean", "sum", "rsqrt", "sqrt", "reciprocal"}
 _ACTIVATION = _ARITHMETIC | {"silu", "gelu", "relu", "sigmoid", "tanh", "erf"}
-_WEIGHTED_SUM = frozenset(["sum", "mul", "unsqueeze", "to_copy"])
 _MOVES = (
     "cat stack clone slice split split_with_sizes select unbind unsqueeze squeeze view unsafe_view transpose permute"
 )
@@ -83,10 +80,7 @@ class _Fusion:
 
     def run(self) -> Counter[str]:
         for index, call in enumerate(self._tape.calls):
-            if call.name in ("mean", "sum"):
-                self._norm(index)
-                self._weighted_sum(index)
-            elif call.name == "mul" and len(call.reads) == 2:
+            if call.name == "mul" and len(call.reads) == 2:
                 self._gated_activation(index)
             elif isinstance(call.operation, ops.CacheWrite) and not call.operation.pages.rows:
                 self._rotary(index, call.operation.pages)
@@ -115,9 +109,7 @@ class _Fusion:
             self._replaced[index] = call
             self._taken_over.update(call.outs)
             self._found[kind] += 1
-            # A norm takes new values of its vectors. Any other number may be the very reason why the part fits.
-            fixed = fixed_arguments(self._calls(part))
-            self._tape.assume([item for item in fixed if not call.held or computed(item).numel() == 1])
+            self._tape.assume(fixed_arguments(self._calls(part)))  # a number may be the very reason why the part fits
 
     def _noise(self, value: Value, scale: float) -> Tensor:
         noise = torch.randn(self._form(value).shape, generator=self._generator, dtype=torch.float64, device="cpu")
@@ -141,74 +133,6 @@ class _Fusion:
             sources = sources - set(call.outs) | set(call.reads)
             yield list(part), sorted(sources)
 
-    def _norm(self, reduction: int) -> None:
-        """Tries each value that is computed from the reduction and its input alone, the furthest first."""
-        for part, (x, *others) in reversed(list(self._single_sources(reduction))):
-            known, after, results = {x}, set(self._tape.calls[reduction].outs), []
-            known.update(value for index in part for value in self._tape.calls[index].outs)
-            for index in range(reduction + 1, min(reduction + _MOST_CALLS, len(self._tape.calls))):
-                call = self._tape.calls[index]
-                if self._may_join(call, _NORM) and not after.isdisjoint(call.reads) and known.issuperset(call.reads):
-                    part = [*part, index]
-                    known.update(call.outs)
-                    after.update(call.outs)
-                    results.append((part, call.outs[0]))
-            for part, out in reversed(results):
-                if not others and self._alike(x, out) and (norm := self._as_norm(part, x, out)):
-                    return self._replace_norm(*norm, part, x, out)
-
-    def _single_sources(self, reduction: int) -> Iterator[tuple[list[int], list[Value]]]:
-        """Back through the square and any casts."""
-        for part, sources in self._parts_behind(self._tape.calls[reduction].outs, _NORM):
-            if len(sources) != 1 or (len(part) > 2 and self._tape.calls[part[-1]].name != "to_copy"):
-                return
-            yield part, sources
-
-    def _as_norm(self, part: list[int], x: Value, out: Value) -> tuple[fused.RMSNorm, Call] | None:
-        """The operation, and the recipe of its weight."""
-        calls, shape, device = self._calls(part), self._form(x).shape, self._backend.device
-
-        def on_constant(calls: Sequence[Call], size: float = 1e12) -> Tensor:
-            """A row that is `size` throughout gives `weight / sqrt(1 + epsilon / size**2)`."""
-            rows = torch.full(shape, size, dtype=torch.float64, device=device)
-            return _in_float64(calls, {x: rows})[out].flatten()[: shape[-1]]
-
-        def norm_weight(*read_by_calls: Tensor) -> Tensor:
-            return on_constant(calls).float()
-
-        def fits(calls: Sequence[Call], scales: Sequence[float]) -> bool:
-            norm = fused.RMSNorm(on_constant(calls).float(), epsilon)
-            samples = (self._noise(x, scale) for scale in scales)
-            return all(_same(_in_float64(calls, {x: rows})[out], norm.reference(rows)) for rows in samples)
-
-        size = 1e-4
-        epsilon = max(float((on_constant(calls).norm() / on_constant(calls, size).norm()).square() - 1) * size**2, 0.0)
-        # It must be a norm with other weights too: a bias that is still zero would hide.
-        trained = [dataclasses.replace(call, args=mapped(self._trained, call.args)) for call in calls]
-        if not (fits(calls, _SCALES) and fits(trained, _SCALES[:1])):
-            return None
-        return fused.RMSNorm(norm_weight(), epsilon), Call(norm_weight, fixed_arguments(calls), {}, [])
-
-    def _trained(self, item: Any) -> Any:
-        if not isinstance(item, Tensor | Constant) or (tensor := computed(item)).numel() == 1:
-            return item
-        return 1 + torch.rand(tensor.shape, generator=self._generator, device="cpu").to(tensor.device)
-
-    def _replace_norm(self, operation: fused.RMSNorm, recipe: Call, part: list[int], x: Value, out: Value) -> None:
-        held = {"weight": self._tape.add_constant(recipe)}
-        self._tape.keep(operation.weight, held["weight"])
-        strides = self._form(x).strides
-        order = [*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1]
-        moved = None if order == sorted(order) else order
-        function = functools.partial(_normalise, self._backend.execute, operation, moved)
-        call, index = functools.partial(Call, function, operation=operation, held=held), self._made_at.get(x, -1)
-        source = self._tape.calls[index]
-        added = index >= 0 and source.name == "add" and len(source.reads) == 2 and not source.kwargs
-        if added and self._alike(x, *source.reads):
-            self._replace("add with RMSNorm", index, part, call(source.reads, {}, [x, out]))
-        if out not in self._taken_over:
-            self._replace("RMSNorm", self._made_at[out], part, call([x], {}, [out]))
-
     def _gated_activation(self, index: int) -> None:
         product = self._tape.calls[index]
         if not self._alike(*product.reads, *product.outs):
@@ -225,24 +149,6 @@ class _Fusion:
                         function = functools.partial(self._backend.execute, operation)
                         call = Call(function, [gate, up], {}, product.outs, operation)
                         return self._replace("gated activation", index, part, call)
-
-    def _weighted_sum(self, index: int) -> None:
-        """The sum, or else its cast, from the earliest two values that have the shapes of parts and their weights."""
-        after = self._tape.calls[index + 1 : index + 2]
-        casts = [index + 1 for call in after if call.name == "to_copy" and call.reads == self._tape.calls[index].outs]
-        for last in [*casts, index]:
-            (out,), operation = self._tape.calls[last].outs, fused.WeightedSum()
-            for part, sources in reversed(list(self._parts_behind([out], _WEIGHTED_SUM))):
-                sources.sort(key=lambda value: -len(self._form(value).shape))
-                forms = [self._form(value) for value in (*sources, out)]
-                if [(len(form.shape), form.growing) for form in forms] != [(3, (0,)), (2, (0,)), (2, (0,))]:
-                    continue
-                if forms[0].shape[:2] != forms[1].shape or forms[0].dtype != forms[2].dtype:
-                    continue
-                samples = ({value: self._noise(value, scale) for value in sources} for scale in _SCALES)
-                if all(_same(self._evaluate(part, each)[out], operation.reference(*each.values())) for each in samples):
-                    function = functools.partial(self._backend.execute, operation)
-                    return self._replace("weighted sum", last, part, Call(function, sources, {}, [out], operation))
 
     def _rotary(self, index: int, pages: ops.Pages) -> None:
         attention = self._tape.calls[index + 1]
@@ -288,15 +194,6 @@ class _Fusion:
                 if all(_same(results[out], operation.turn(x, rows[cos], rows[sin])) for out, x in heads.items()):
                     return operation, (*inputs, cos, sin)
         return None
-
-
-def _normalise(execute: Callable, operation: fused.RMSNorm, order: list[int] | None, *inputs: Tensor) -> list[Tensor]:
-    """`order` lists the axes as they lie in memory, so that transposed heads need no copy."""
-    laid_out = [x.permute(order) for x in inputs] if order else inputs
-    shape = laid_out[0].shape
-    out = execute(operation, *(x.reshape(-1, shape[-1]) for x in laid_out))
-    outs = [each.view(shape) for each in (out.unbind(1) if len(inputs) == 2 else [out])]
-    return [each.movedim(list(range(len(order))), order) for each in outs] if order else outs
 
 
 def _rotate(execute: Callable, operation: fused.RotaryCacheWrite, axes: list[int], *inputs: Tensor) -> Tensor:

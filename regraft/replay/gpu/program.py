@@ -8,14 +8,18 @@ from torch import Tensor, nn
 
 from regraft.cache.storage import Storage
 from regraft.kernels import operations as ops
-from regraft.kernels.backend import Backend
-from regraft.replay.gpu.cuda_graphs import DecodeGraphs
+from regraft.kernels.triton import TritonBackend
+from regraft.replay.gpu.cuda_graphs import StepGraphs
 from regraft.replay.gpu.fusion import fuse
-from regraft.replay.gpu.products import join_products, share_views
+from regraft.replay.gpu.products import finish_products, join_products, share_views
+from regraft.replay.gpu.row_programs import fuse_rows
+from regraft.replay.gpu.sizes import SMALL_SIZES
 from regraft.replay.interface import Replay, as_tensors
 from regraft.replay.passes import drop_unused, fold_constants
 from regraft.replay.printer import Printer
 from regraft.replay.tape import Call, Constant, Size, Tape, Value, computed, fixed_arguments, leaves, mapped, tensors_in
+
+MOST_WIDE_ROWS = 512  # in a graph that takes media, or gives hidden states
 
 
 class _Instruction(NamedTuple):
@@ -29,52 +33,91 @@ class _Instruction(NamedTuple):
 
 
 class GpuReplay(Replay):
-    """Launches a tape's fused calls one by one, or a decode step as a graph. cuBLAS chooses its kernels by shape."""
+    """Launches a tape's fused calls one by one, or as a graph. cuBLAS chooses its kernels by shape."""
 
-    def __init__(self, tape: Tape, backend: Backend, storage: Storage | None) -> None:
+    def __init__(self, tape: Tape, backend: TritonBackend) -> None:
         super().__init__(tape, backend)
         fold_constants(tape)
         self.fused = fuse(tape, backend)
         share_views(tape)
-        drop_unused(tape)
-        self.fused += join_products(tape, backend)
-        drop_unused(tape)
+        for simplify in (join_products, finish_products, fuse_rows):
+            drop_unused(tape)
+            self.fused += simplify(tape, backend)
         tape.verify()
-        self._device = backend.device
+        self._triton, self._device, names = backend, backend.device, {x: name for name, x in tape.inputs.items()}
+        # Callbacks that need not run in their place are taken out, so that a graph can hold the rest.
+        callbacks = {call: call.operation for call in tape.calls if isinstance(call.operation, ops.Callback)}
+        before = [call for call, each in callbacks.items() if each.place == "before" and names.keys() >= {*call.args}]
+        self._before = {repr(call.outs[0]): (call.function, [names[x] for x in call.args]) for call in before}
+        self._after = [call for call, each in callbacks.items() if each.place == "after"]
+        self._inputs = tape.inputs | {repr(call.outs[0]): call.outs[0] for call in before}
+        self._outputs = [tape.output, *(call.args[0] for call in self._after)]
+        inside = [each for call, each in callbacks.items() if call not in (*before, *self._after)]
+        self._has_collectives = bool(inside)
+        self._on_host = next((each.name for each in inside if each.place != "device"), None)
+
         self._instructions: list[_Instruction] = []
-        read_later = {tape.output}
-        for call in reversed(tape.calls):
+        read_later = set(self._outputs)
+        for call in reversed([call for call in tape.calls if call not in (*before, *self._after)]):
             self._instructions.append(_instruction(call, {*call.reads, *call.outs} - read_later))
             read_later.update(call.reads)
         self._instructions.reverse()
         for constant in filter(None, dict.fromkeys(map(_owner_of_memory, fixed_arguments(tape.calls)))):
             tape.keep(constant.tensor, constant)
         tape.forget_constants()
-        callbacks = (call.operation.name for call in tape.calls if isinstance(call.operation, ops.Callback))
-        self._on_host = next(callbacks, None)  # a part that a graph cannot hold
-        self.graphs: DecodeGraphs | None = None
-        if storage is not None and self._on_host is None:
-            self.graphs = DecodeGraphs(list(tape.inputs), tape.forms[tape.output], storage, backend.device)
-            self.has_graphs = True
+        self._provided_from = backend.shortest_provided({type(call.operation) for call in tape.calls})
+        self.graphs: StepGraphs | None = None
+
+    def use_graphs(self, storage: Storage, largest: tuple[int, int], rehearse: Callable[[], Mapping[str, Any]]) -> None:
+        if self._on_host:
+            return
+        forms, self._batch = self._tape.forms, storage.batch
+        if self._after or "media" in self._inputs:  # their buffers are wide
+            largest = min(largest[0], MOST_WIDE_ROWS), largest[1]
+        inputs, outputs = {name: forms[x] for name, x in self._inputs.items()}, [forms[x] for x in self._outputs]
+        self.graphs = StepGraphs(inputs, outputs, storage, self._device, largest, self._token_bytes())
+        self.has_graphs = True
+        if self._has_collectives:  # the first run is the plain one, and the second the graph's
+            plain, captured = (self.run(rehearse(), 1).float().clone() for _ in range(2))
+            if not self.graphs.failure and (captured - plain).abs().max() > plain.abs().max() / 50:
+                self.graphs.give_up("a step with collectives gives another result from a graph")
+
+    def _token_bytes(self) -> int:
+        """About the most that a step holds at once, for each token: a few of its widest values."""
+        forms, tokens = self._tape.forms, SMALL_SIZES[0][0]
+        made = (forms[out] for call in self._tape.calls if not call.is_view for out in call.outs)
+        by_token = (form for form in made if form.growing and form.shape[form.growing[0]] % tokens == 0)
+        return 4 * max((form.shape.numel() * form.dtype.itemsize // tokens for form in by_token), default=0)
 
     @property
     def decode_steps(self) -> str | None:  # type: ignore[override]
         return self.graphs.description if self.graphs else self._on_host and f"replay, for {self._on_host}"
 
     def run(self, inputs: Mapping[str, Any], segments: int) -> Tensor:
-        logit_rows = len(inputs["logit_rows"])
-        if self.graphs and len(inputs["positions"]) == segments == logit_rows:
-            return self.graphs.run(self._launch, inputs, segments)
-        return self._launch(as_tensors(inputs, self._device))[:logit_rows]
+        for name, (function, given) in self._before.items():
+            inputs = {**inputs, name: function(*(torch.as_tensor(inputs[each], device="cpu") for each in given))}
+        if self.graphs and self._fits_a_graph(len(inputs["positions"]), self.graphs.most_rows):
+            output, *others = self.graphs.run(self._launch, inputs)
+        else:
+            moved = {name: inputs[name].to(self._device, non_blocking=True) for name in self._before}
+            output, *others = self._launch(as_tensors({**inputs, **moved}, self._device))
+        for call, rows in zip(self._after, others, strict=True):
+            call.function(rows)
+        return output[: len(inputs["logit_rows"])]
+
+    def _fits_a_graph(self, rows: int, most: int) -> bool:
+        """A provider's launches depend on the lengths of the prompts that it takes."""
+        is_provided = rows >= self._provided_from and any(x.length >= self._provided_from for x in self._batch.segments)
+        return rows <= most and not is_provided
 
     def listing(self, model: nn.Module) -> list[str]:
         fused = ", ".join(f"{count} {kind}" for kind, count in self.fused.items()) or "nothing"
         return [f"The tape, with {fused} fused:", *Printer(model).tape(self._tape)]
 
-    def _launch(self, inputs: Mapping[str, Tensor]) -> Tensor:
+    def _launch(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         values: list[Any] = [None] * len(self._tape.forms)
         sizes = len(inputs["ids"]), len(inputs["logit_rows"])
-        for name, value in self._tape.inputs.items():
+        for name, value in self._inputs.items():
             values[value] = inputs[name]
 
         def resolved(item: Any) -> Any:
@@ -94,7 +137,7 @@ class GpuReplay(Replay):
                     values[number] = tensor
             for number in last_reads:
                 values[number] = None
-        return values[self._tape.output]
+        return [values[number] for number in self._outputs]
 
 
 def _owner_of_memory(item: Any) -> Constant | None:

@@ -1,8 +1,12 @@
 """A smaller model proposes its own greedy continuation, from a paged cache of its own."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint, open_checkpoint
 from regraft.adapter.checkpoint.loading import load_model
@@ -46,7 +50,7 @@ class DraftProposer(Proposer):
     """Proposals from a smaller model. It commits only tokens that the main one chose, so a rejection undoes nothing."""
 
     def __init__(self, choice: Draft, main: PreparedModel, max_length: int, cache_tokens: int) -> None:
-        super().__init__()
+        super().__init__(main.backend)
         module, prepared = _prepare(choice, main)
         if not isinstance(model := prepared.model, PagedModel):
             raise UnsupportedModelError(
@@ -68,7 +72,7 @@ class DraftProposer(Proposer):
         capacity, _ = plan_capacity(layout, tokens, SPARE_ROWS, SPARE_ROWS, self._max_length)
         self._cache, self._rope_length = CacheManager(capacity), model.rope_scaling.original
         limits = Limits(_TOKENS, SPARE_ROWS, SPARE_ROWS)
-        self._executor = Executor(model, layout, capacity, limits, self._max_length, prepared.vocabulary)
+        self._executor = Executor(model, layout, self._cache, limits, self._max_length, prepared.vocabulary)
 
     def reset(self, give_back_memory: bool) -> None:
         self._cache.reset()
@@ -90,20 +94,23 @@ class DraftProposer(Proposer):
                         self.state[request] = sequence
                 if request in self.state:
                     counts[self.state[request]] = count
+        # Tokens stay on the device, each as a tensor of one, so the host waits only at the end.
         drafts = {sequence: [token] for sequence, token in self._catch_up(list(counts)).items()}
         room = {sequence: self._cache.reserve(sequence, counts[sequence] - 1, keep_state=True) for sequence in drafts}
         for ahead in range(max(room.values(), default=0)):
             going = [sequence for sequence in drafts if room[sequence] > ahead]
-            tokens = self._run([(each, ahead, drafts[each][-1:]) for each in going])
+            tokens = self._run([(each, ahead, [0]) for each in going], torch.cat([drafts[each][-1] for each in going]))
             for sequence, token in zip(going, tokens, strict=True):
                 drafts[sequence].append(token)
         for sequence in drafts:
             self._cache.abandon(sequence)
-        return [drafts.get(self.state[request], []) if request in self.state else [] for request, _ in asked]
+        found = iter(torch.cat([token for draft in drafts.values() for token in draft]).tolist() if drafts else ())
+        listed = {sequence: list(itertools.islice(found, len(draft))) for sequence, draft in drafts.items()}
+        return [listed.get(self.state[request], []) if request in self.state else [] for request, _ in asked]
 
-    def _catch_up(self, sequences: list[CachedSequence]) -> dict[CachedSequence, int]:
+    def _catch_up(self, sequences: list[CachedSequence]) -> dict[CachedSequence, Tensor]:
         """Computes the tokens that are new since the last proposal. Returns the next token of each that found room."""
-        following: dict[CachedSequence, int] = {}
+        following: dict[CachedSequence, Tensor] = {}
         while True:
             parts, budget = [], _TOKENS
             for sequence in sequences:
@@ -118,13 +125,18 @@ class DraftProposer(Proposer):
                 if sequence.computed == len(sequence.tokens):
                     following[sequence] = token
 
-    def _run(self, parts: list[tuple[CachedSequence, int, list[int]]]) -> list[int]:
-        """Each part is a sequence, how far past its committed tokens it is, and ids. Returns the best next tokens."""
+    def _run(self, parts: list[tuple[CachedSequence, int, list[int]]], given: Tensor | None = None) -> Sequence[Tensor]:
+        """Each part is a sequence, how far past its committed tokens it is, and ids. Returns the best next tokens.
+
+        `given` takes the place of all ids.
+        """
         inputs = StepInputs.empty()
         for sequence, ahead, ids in parts:
             start = sequence.computed + ahead
             inputs.add(sequence, ids, range(start, start + len(ids)), wanted=1, uncommitted=ahead)
         if self._rope_length:
             inputs.named["rope_lengths"] = [self._rope_length] * len(inputs.named["ids"])
+        if given is not None:
+            inputs.named["ids"] = given.tolist() if given.is_cpu else given
         logits = self._executor.run(inputs, self._executor.replay_for(inputs))
-        return logits[:, : self._vocabulary].argmax(1).tolist()
+        return logits[:, : self._vocabulary].argmax(1).split(1)

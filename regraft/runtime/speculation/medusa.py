@@ -71,7 +71,7 @@ class MedusaProposer(Proposer):
     """Proposals from Medusa heads."""
 
     def __init__(self, choice: Medusa, main: PreparedModel, width: int) -> None:
-        super().__init__()
+        super().__init__(main.backend)
         self._backend, self._dtype, self._vocabulary = main.backend, main.dtype, main.vocabulary
         kind = main.backend.device, main.dtype, width
         self._heads = choice.once(kind, functools.partial(_read_heads, choice.path, main, width))

@@ -71,7 +71,7 @@ class MtpProposer(Proposer):
         self, models: list[PagedModel], main: PreparedModel, capacity: Capacity, requests: int, max_length: int
     ) -> None:
         """Each head gets as many pages as the main model's `capacity` has, so that it can follow every request."""
-        super().__init__()
+        super().__init__(main.backend)
         self.longest, self._vocabulary = len(models), main.vocabulary
         self.cost += min(models[0].module.num_parameters() / main.parameters, 0.5)
         self._block = math.gcd(capacity.page_size, _MOST_WAITING)  # so that no full page waits
@@ -80,10 +80,10 @@ class MtpProposer(Proposer):
         self._heads, limits = list[_Head](), Limits(self._tokens, SPARE_ROWS, requests)
         for model in models:
             slots = 2 * requests + capacity.idle_slots if model.specs.states else 0
-            own = dataclasses.replace(capacity, groups=model.specs.groups, slots=slots)
+            own = dataclasses.replace(capacity, groups=model.specs.groups, slots=slots, spilled_pages=0)
             layout = Layout(model.specs, capacity.page_size, model.backend)
-            executor = Executor(model, layout, own, limits, max_length, main.vocabulary)
-            self._heads.append(_Head(model, CacheManager(own), executor, has_next=model is not models[-1]))
+            executor = Executor(model, layout, cache := CacheManager(own), limits, max_length, main.vocabulary)
+            self._heads.append(_Head(model, cache, executor, has_next=model is not models[-1]))
 
     def reset(self, give_back_memory: bool) -> None:
         super().reset(give_back_memory)

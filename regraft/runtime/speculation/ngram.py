@@ -38,6 +38,9 @@ class NgramProposer(Proposer):
 
     longest = 23  # with the token before them, a whole number of the kernels' tiles
 
+    def may_guess(self, request: GenerateRequest) -> bool:
+        return bool(self.guess([(request, 1)])[0])
+
     def guess(self, asked: Sequence[tuple[GenerateRequest, int]]) -> list[list[int]]:
         drafts = []
         for request, count in asked:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from regraft.kernels.backend import Backend
 from regraft.runtime.requests import GenerateRequest
 
 SPARE_ROWS = 32  # past about this many rows in a step, one more costs as much as a token of its own
@@ -25,11 +26,25 @@ class Proposer(ABC):
     """A cheap source of likely next tokens, with the pace at which each request gets them."""
 
     longest = 4
-    cost = 0.25  # of proposing and checking one token, as a share of a step
 
-    def __init__(self) -> None:
+    def __init__(self, backend: Backend) -> None:
+        # Of proposing and checking one token, as a share of a step. A GPU's step takes no longer with a few more rows.
+        self.cost = 0.1 if backend.name == "triton" else 0.25
         self._paces: weakref.WeakKeyDictionary[GenerateRequest, _Pace] = weakref.WeakKeyDictionary()
         self.state: dict[GenerateRequest, Any] = {}  # a subclass's own. Not weak: an entry must go through `_forget`
+
+    def is_due(self, requests: Sequence[GenerateRequest]) -> bool:
+        """Whether proposals are likely once these have their next tokens. If not, a step goes by without any."""
+        paces = {request: self._paces.setdefault(request, _Pace()) for request in requests[: SPARE_ROWS + 1]}
+        if len(requests) <= SPARE_ROWS and any(not pace.pause and self.may_guess(x) for x, pace in paces.items()):
+            return True
+        for pace in paces.values():
+            pace.pause = max(pace.pause - 1, 0)
+        return False
+
+    def may_guess(self, request: GenerateRequest) -> bool:
+        """Judged without its newest token."""
+        return True
 
     def propose(self, requests: Sequence[GenerateRequest], room: Sequence[int]) -> None:
         """Sets the `draft` of requests that are decoding, each to at most its room."""

@@ -40,4 +40,4 @@ def make_proposer(
         return MtpProposer(
             paged_heads(choice, prepared, options.quantization), prepared, capacity, requests, max_length
         )
-    return NgramProposer()
+    return NgramProposer(prepared.backend)

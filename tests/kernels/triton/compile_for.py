@@ -4,6 +4,7 @@ The backend runs on meta tensors, and each launch becomes a compilation with the
 each distinct binary. It needs a process of its own, because Triton chooses its interpreter as it is imported.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -13,22 +14,24 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from torch.nn import functional
 from triton.backends.compiler import GPUTarget
 
 from regraft.cache.specs import PagedSpec
 from regraft.kernels import operations as ops
 from regraft.kernels.batch import Batch, Segment
-from regraft.kernels.quantized import FORMATS, Codes, Format
+from regraft.kernels.quantized import ROUNDED, Codes, Format
 from regraft.kernels.quantized.format import E2M1
 from regraft.kernels.quantized.gguf_blocks import GGUF_TYPES
 from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
-from regraft.kernels.triton import TritonBackend, checksum
+from regraft.kernels.triton import TritonBackend, card, checksum, draws
 from regraft.kernels.triton import fused_operations as fused
-from regraft.kernels.triton.products import tile_for
+from regraft.replay import record
 
 BACKEND = TritonBackend(torch.device("meta"))
 MIXED_STEP = [1, 1, 7, 300]  # the lengths of its segments
-STEPS = [[1], [1] * 2, [1] * 16, [1] * 32, [1] * 256, MIXED_STEP, [8192]]
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # that a program may have
+STEPS = [[1], [1] * 16, [1] * 64, [1] * 256, MIXED_STEP, [8192]]
 
 
 def half(*shape):
@@ -39,9 +42,11 @@ def full(*shape):
     return torch.empty(shape, dtype=torch.float32, device="meta")
 
 
-def attention(batch, rows, query_heads, heads, key_dim, rotary=True, value_dim=None, scoring=None, make=half):
+def attention(
+    batch, rows, query_heads, heads, key_dim, rotary=True, value_dim=None, scoring=None, make=half, cached=None
+):
     sizes = 16, heads, key_dim, value_dim or key_dim
-    pages = ops.Pages(make(9, BACKEND.page_elements(*sizes)), *sizes, batch, 0)
+    pages = ops.Pages(make(9, BACKEND.page_elements(*sizes)).to(cached), *sizes, batch, 0)
     queries, keys, values = make(rows, query_heads, key_dim), make(rows, heads, key_dim), make(rows, heads, sizes[3])
     if rotary:
         BACKEND.run(fused.RotaryCacheWrite(pages), queries, keys, values, make(rows, key_dim), make(rows, key_dim))
@@ -72,39 +77,61 @@ def chosen_keys(batch, rows):
     BACKEND.run(attend, half(rows, 128, 576), chosen)
 
 
-def norms(rows, width, added=True):
-    for inputs in range(1, 2 + added):
-        BACKEND.run(fused.RMSNorm(full(width), 1e-5), *[half(rows, width)] * inputs)
-
-
 def gated(rows, width, activation="silu"):
     BACKEND.run(fused.GatedActivation(activation), half(rows, width), half(rows, width))
 
 
-def products(rows, depth, *widths, activation=None):
-    if tile_for(rows):
-        weights = tuple(BACKEND.pack(half(width, depth)) for width in widths)
-        BACKEND.run(fused.Products(weights, None, activation), half(rows, depth))
+def weight_of(format, columns, depth, groups=1):
+    if format is None:
+        return BACKEND.pack(half(groups, columns, depth))
+    sizes = format.parts(depth).items()
+    parts = {name: torch.empty(groups, columns, width, dtype=dtype, device="meta") for name, (dtype, width) in sizes}
+    return Codes(parts.pop("data"), groups, columns, depth, format=format, **parts)
+
+
+def products(rows, depth, *widths, activation=None, format=None):
+    weights, x = tuple(weight_of(format, width, depth) for width in widths), half(rows, depth)
+    if BACKEND.joins(weights[0], x):
+        BACKEND.run(fused.Products(weights, None, activation), x)
+    elif activation:
+        gated(rows, widths[0], activation)
 
 
 def experts(rows, count, choices, width, inner):
     ids = torch.empty(rows, choices, dtype=torch.int64, device="meta")
-    BACKEND.run(ops.GroupedLinear(BACKEND.pack(half(count, 2 * inner, width))), half(rows, 1, width), ids)
-    BACKEND.run(fused.GatedActivation("silu"), *half(rows * choices, 2 * inner).chunk(2, 1))
-    BACKEND.run(ops.GroupedLinear(BACKEND.pack(half(count, width, inner))), half(rows, choices, inner), ids)
-    BACKEND.run(fused.WeightedSum(), half(rows, choices, width), half(rows, choices))
+    BACKEND.run(fused.Products((weight_of(None, 2 * inner, width, count),), None, "silu"), half(rows, 1, width), ids)
+    BACKEND.run(ops.GroupedLinear(weight_of(None, width, inner, count)), half(rows, choices, inner), ids)
+
+
+def row_programs():
+    """A router and the sum of its experts, with a norm, and every function that a row program may call."""
+
+    def step(given):
+        x = torch.embedding(table, given["ids"])
+        scores = functional.softplus(x[:, :40].float()).tanh()
+        weights, ids = scores.topk(8)
+        kept = torch.zeros_like(scores).scatter(1, ids, weights.softmax(1))
+        total = (x.view(-1, 8, 1536) * kept.gather(1, ids)[..., None]).sum(1)
+        return functional.gelu(total * total.square().mean(1, keepdim=True).rsqrt()).bfloat16()
+
+    def example(tokens, rows):
+        return {
+            name: torch.zeros(n, dtype=torch.long, device="meta") for name, n in (("ids", tokens), ("logit_rows", rows))
+        }
+
+    table = half(9, 8 * 1536)
+    record(step, example, BACKEND, (16, 8)).run(example(5, 5), 1)
 
 
 def dense(batch, rows, config):
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     rotary = config["model_type"] != "jamba"
     attention(batch, rows, config["num_attention_heads"], config["num_key_value_heads"], head_dim, rotary)
-    norms(rows, config["hidden_size"])
+    products(rows, config["hidden_size"], config["hidden_size"])
     products(rows, config["hidden_size"], config["hidden_size"], *[config["num_key_value_heads"] * head_dim] * 2)
     if count := config.get("num_local_experts") or config.get("num_experts"):
         experts(rows, count, config["num_experts_per_tok"], config["hidden_size"], config["intermediate_size"])
     if config["model_type"] != "granitemoe":
-        gated(rows, config["intermediate_size"])
         products(rows, config["hidden_size"], *[config["intermediate_size"]] * 2, activation="silu")
     if config["model_type"] == "jamba":
         channels, size = config["mamba_expand"] * config["hidden_size"], config["mamba_d_state"]
@@ -112,8 +139,6 @@ def dense(batch, rows, config):
         BACKEND.run(ops.Convolution(states, full(4, channels), full(channels)), half(rows, channels))
         inputs = full(rows, channels), full(rows, channels), half(rows, size), half(rows, size)
         BACKEND.run(ops.SelectiveScan(states, full(size, channels)), *inputs)
-        norms(rows, size, added=False)
-        norms(rows, config["mamba_dt_rank"], added=False)
 
 
 def other_kernels(batch, rows):
@@ -125,12 +150,32 @@ def other_kernels(batch, rows):
     BACKEND.run(scan, *[full(rows, 32, 128)] * 3, full(rows, 32, 1), half(rows, 32))
     nvfp4 = Format(4, 16, torch.float8_e4m3fn, table=E2M1, super_size=4096, super_dtype=torch.float32)
     fp8 = Format(8, 128, torch.float8_e8m0fnu, float8=torch.float8_e4m3fn)
-    stored = [(GGUF_TYPES["Q5_K"][0], 1), (nvfp4, 1), (fp8, 1)]
-    for format, count in [*zip(FORMATS.values(), (1, rows), strict=True), *stored]:
-        sizes = format.parts(4096).items()
-        parts = {name: torch.empty(1, 4096, width, dtype=dtype, device="meta") for name, (dtype, width) in sizes}
-        weight = Codes(parts.pop("data"), 1, 4096, 4096, format=format, **parts)
-        BACKEND.run(ops.Linear(weight), half(count, 4096))
+    for format, count in [*itertools.product([ROUNDED[4], fp8], (1, 8)), (GGUF_TYPES["Q5_K"][0], 1), (nvfp4, 1)]:
+        products(count, 4096, 4096, format=format)
+    products(256, 4096, 4096, 4096, activation="silu", format=ROUNDED[8])
+    BACKEND.run(ops.Linear(weight_of(ROUNDED[4], 4096, 4096)), half(rows, 4096))
+    attention(batch, rows, 16, 2, 256)
+    if card.WITHOUT_GPU.capability >= 89:
+        BACKEND.run(fused.RoundToFloat8(), half(rows, 4096))
+        attention(batch, rows, 32, 8, 128, cached=torch.float8_e4m3fn)
+    row_programs()
+    draws._draw[(rows,)](
+        half(rows, 128256),
+        full(9).to(torch.int32),
+        full(9),
+        full(9).to(torch.float64),
+        full(9).to(torch.int64),
+        128256,
+        128256,
+        1 << 17,
+        5,
+        draws.LANES,
+        512,
+        num_warps=draws.WARPS,
+    )
+    batch.fill([Segment(row, 1, 4096) for row in range(32)], [[range(300)]] * 32)
+    batch.share_prefixes(16)
+    attention(batch, 32, 32, 8, 128)
     mask = torch.empty(2, 1, 300, 300, dtype=torch.bool, device="meta")
     BACKEND.plain_attention(half(2, 8, 300, 64), *[half(2, 2, 300, 64)] * 2, mask, ops.Scoring(0.1, 50, full(8)), False)
     stretches = torch.empty(300, 3, dtype=torch.int64, device="meta")
@@ -183,9 +228,12 @@ def compile_in_place_of_launching(capability):
             seen.add(binary.hash)
             found = {
                 "kernel": f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}",
+                "name": [str(each) for each in args if not isinstance(each, torch.Tensor | tuple)][-8:],
                 "shared": binary.metadata.shared,
                 "products": "tt.dot" in binary.asm["ttir"],
-                "tensor_cores": sorted(set(re.findall(r"\b(?:wg)?mma(?=\.sync|\.mma_async)", binary.asm["ptx"]))),
+                "tensor_cores": sorted(
+                    set(re.findall(r"\b(?:wg)?mma(?=\.sync|\.mma_async|\.cta_group)", binary.asm["ptx"]))
+                ),
                 "spilled": spilled_bytes(binary),
             }
             print(json.dumps(found), flush=True)
@@ -196,6 +244,7 @@ def compile_in_place_of_launching(capability):
 def main(capability, *names):
     from benchmarks.gpu_models import CONFIGS
 
+    card.WITHOUT_GPU = card.Card(int(capability), 132, SHARED_BYTES[int(capability)])
     compile_in_place_of_launching(int(capability))
     batch = Batch(256, 8192, 1)
     for name in names:

@@ -7,7 +7,7 @@ from tests.kernels.triton.harness import DEVICE, REFERENCE, assert_near, far_apa
 
 @pytest.fixture(autouse=True)
 def _with_the_tiles_of_a_gpu(monkeypatch):
-    monkeypatch.setattr("regraft.kernels.triton.experts.FEWEST_COLUMNS_ON_A_CPU", 0)
+    monkeypatch.setattr("regraft.kernels.triton.products.FEWEST_COLUMNS_ON_A_CPU", 0)
 
 
 def check(matrices, bias, x, ids):

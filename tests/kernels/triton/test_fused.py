@@ -7,17 +7,6 @@ from tests.kernels.triton.harness import REFERENCE, assert_near, filled_pages, n
 fused = pytest.importorskip("regraft.kernels.triton.fused_operations")
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((1, 1), torch.float32), ((3, 1100), torch.float16), ((37, 51), torch.bfloat16), ((5, 7), torch.float32)],
-)
-@pytest.mark.parametrize("added", [False, True])
-def test_rms_norm(shape, dtype, added):
-    op = fused.RMSNorm(noise(shape[-1]), 0.3)
-    inputs = noise(shape[0], 2, *shape[1:], dtype=dtype).unbind(1)[: 1 + added]
-    assert_near(own_kernels().run(op, *inputs), op.reference(*inputs))
-
-
 @pytest.mark.parametrize("activation", fused.ACTIVATIONS)
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 1100), torch.float32), ((19, 3, 30), torch.float16)])
 def test_gated_activation(activation, shape, dtype):
@@ -43,9 +32,3 @@ def test_rotary_with_cache_write(query_heads, sizes, angles, interleaved, per_pa
     expected = filled_pages(spans, sizes, dtype)
     REFERENCE.run(ops.CacheWrite(expected), op.turn(keys, cos, sin), values)
     assert_near(op.pages.data.nan_to_num(7), expected.data.nan_to_num(7))
-
-
-@pytest.mark.parametrize(("shape", "dtype"), [((1, 8, 1100), torch.bfloat16), ((5, 11, 37), torch.float32)])
-def test_weighted_sum(shape, dtype):
-    op, parts, weights = fused.WeightedSum(), noise(*shape, dtype=dtype), noise(shape[0], 2, shape[1])[:, 1]
-    assert_near(own_kernels().run(op, parts, weights), op.reference(parts, weights))

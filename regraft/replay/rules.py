@@ -1,20 +1,36 @@
-"""PyTorch's arithmetic in terms of the row program's. A rule gets cells in place of tensors, and returns cells."""
+"""PyTorch's arithmetic in terms of a row program's, on any backend.
+
+A rule gets a builder, and in the place of tensors whatever stands for them there: cells on a CPU, blocks on a GPU.
+"""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
+import torch
 
-from regraft.replay.cpu.builder import Builder
-from regraft.replay.cpu.graph import Cells, constant
 from regraft.replay.tape import UnrecordableError
 
 Rule = Callable[..., Any]
-Operand = Cells | float
+Rows = Any  # it has a `shape`, an `ndim` and a `size`
+Operand = Any  # that, or a number
 
-_GREATEST_FLOAT = float(np.finfo(np.float32).max)
+_GREATEST_FLOAT = torch.finfo(torch.float32).max
+
+
+class Builder(Protocol):
+    def each(self, code: str, *operands: Operand) -> Rows:
+        """An operation on each element, with broadcasting."""
+
+    def reduce(self, code: str, x: Rows, axes: Sequence[int], keepdim: bool) -> Rows:
+        """A "sum" or a "max"."""
+
+    def top(self, x: Rows, count: int, dim: int) -> Rows:
+        """The places of the greatest elements, in order."""
+
+    def gather(self, x: Rows, dim: int, index: Rows) -> Rows: ...
+
+    def scatter(self, x: Rows, dim: int, index: Rows, source: Operand) -> Rows: ...
 
 
 def _plain(code: str) -> Rule:
@@ -24,20 +40,20 @@ def _plain(code: str) -> Rule:
 def _scaled(b: Builder, x: Operand, factor: float) -> Operand:
     if factor == 1:
         return x
-    return x * factor if not isinstance(x, np.ndarray) else b.each("mul", x, factor)
+    return x * factor if isinstance(x, int | float) else b.each("mul", x, factor)
 
 
 def _is_one(x: Operand) -> bool:
-    return not isinstance(x, np.ndarray) and x == 1
+    return isinstance(x, int | float) and x == 1
 
 
-def _divide(b: Builder, x: Cells, y: Operand, rounding_mode: str | None = None) -> Cells:
+def _divide(b: Builder, x: Rows, y: Operand, rounding_mode: str | None = None) -> Rows:
     quotient = x if _is_one(y) else b.each("div", x, y)
     return b.each(rounding_mode, quotient) if rounding_mode else quotient
 
 
-def _power(b: Builder, x: Operand, exponent: Operand) -> Cells:
-    if isinstance(x, np.ndarray) and not isinstance(exponent, np.ndarray):
+def _power(b: Builder, x: Operand, exponent: Operand) -> Rows:
+    if isinstance(exponent, int | float) and not isinstance(x, int | float):
         if exponent in (2, 3):
             square = b.each("mul", x, x)
             return square if exponent == 2 else b.each("mul", square, x)
@@ -46,67 +62,64 @@ def _power(b: Builder, x: Operand, exponent: Operand) -> Cells:
     return b.each("pow", x, exponent)
 
 
-def _clamp(b: Builder, x: Cells, low: Operand | None = None, high: Operand | None = None) -> Cells:
+def _clamp(b: Builder, x: Rows, low: Operand | None = None, high: Operand | None = None) -> Rows:
     x = x if low is None else b.each("maximum", x, low)
     return x if high is None else b.each("minimum", x, high)
 
 
-def _softplus(b: Builder, x: Cells, beta: float = 1, threshold: float = 20) -> Operand:
+def _softplus(b: Builder, x: Rows, beta: float = 1, threshold: float = 20) -> Operand:
     return _scaled(b, b.each("softplus", _scaled(b, x, beta)), 1 / beta)
 
 
-def _log_sigmoid(b: Builder, x: Cells) -> tuple[Cells, Cells]:
+def _log_sigmoid(b: Builder, x: Rows) -> tuple[Rows, Rows]:
     """PyTorch's second result is a buffer for the backward pass."""
     return (b.each("neg", b.each("softplus", b.each("neg", x))),) * 2
 
 
-def _round(b: Builder, x: Cells, decimals: int = 0) -> Cells:
+def _round(b: Builder, x: Rows, decimals: int = 0) -> Rows:
     if decimals:
         raise UnrecordableError("it rounds to decimal places")
     return b.each("round", x)
 
 
-def _copy_sign(b: Builder, x: Cells, sign: Operand) -> Cells:
+def _copy_sign(b: Builder, x: Rows, sign: Operand) -> Rows:
     size, negative = b.each("abs", x), b.each("lt", b.each("minimum", sign, b.each("div", 1, sign)), 0)  # -0 too
     return b.each("where", negative, b.each("neg", size), size)
 
 
-def _not(b: Builder, x: Cells) -> Cells:
+def _not(b: Builder, x: Rows) -> Rows:
     return b.each("eq", x, 0)
 
 
-def truth(b: Builder, x: Cells) -> Cells:
+def truth(b: Builder, x: Rows) -> Rows:
     return _not(b, _not(b, x))
 
 
-def _reduce(b: Builder, code: str, x: Cells, dims: int | Sequence[int] | None, keepdim: bool) -> Cells:
+def _reduce(b: Builder, code: str, x: Rows, dims: int | Sequence[int] | None, keepdim: bool) -> Rows:
     axes = [dims % x.ndim] if isinstance(dims, int) else sorted(dim % x.ndim for dim in dims or range(x.ndim))
-    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    lines = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*kept, -1)
-    out = (lines if lines.shape[-1] == 1 else b.along(code, lines))[..., 0]
-    return np.expand_dims(out, tuple(axes)) if keepdim else out
+    return b.reduce(code, x, axes, keepdim)
 
 
-def _sum(b: Builder, x: Cells, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Cells:
+def _sum(b: Builder, x: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
     return _reduce(b, "sum", x, dim, keepdim)
 
 
-def _greatest(b: Builder, x: Cells, dim: Any = None, keepdim: bool = False) -> Cells:
+def _greatest(b: Builder, x: Rows, dim: Any = None, keepdim: bool = False) -> Rows:
     return _reduce(b, "max", x, dim, keepdim)
 
 
-def _mean(b: Builder, x: Cells, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Cells:
+def _mean(b: Builder, x: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
     total = _sum(b, x, dim, keepdim)
     return b.each("div", total, x.size // total.size)
 
 
-def _variance(b: Builder, x: Cells, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Cells:
+def _variance(b: Builder, x: Rows, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Rows:
     centred = b.each("sub", x, _mean(b, x, dim, True))
     total = _sum(b, b.each("mul", centred, centred), dim, keepdim)
     return b.each("div", total, x.size // total.size - (1 if correction is None else correction))
 
 
-def _norm(b: Builder, x: Cells, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Cells:
+def _norm(b: Builder, x: Rows, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
     if order not in (1, 2):
         raise UnrecordableError(f"it takes a norm of order {order}")
     if order == 1:
@@ -114,25 +127,25 @@ def _norm(b: Builder, x: Cells, order: float = 2, dim: Any = None, keepdim: bool
     return b.each("sqrt", _sum(b, b.each("mul", x, x), dim, keepdim))
 
 
-def _softmax(b: Builder, x: Cells, dim: int, half_to_float: bool = False) -> Cells:
+def _softmax(b: Builder, x: Rows, dim: int, half_to_float: bool = False) -> Rows:
     weights = b.each("exp", b.each("sub", x, _greatest(b, x, dim, True)))
     return b.each("div", weights, _sum(b, weights, dim, True))
 
 
-def _log_softmax(b: Builder, x: Cells, dim: int, half_to_float: bool = False) -> Cells:
+def _log_softmax(b: Builder, x: Rows, dim: int, half_to_float: bool = False) -> Rows:
     shifted = b.each("sub", x, _greatest(b, x, dim, True))
     return b.each("sub", shifted, b.each("log", _sum(b, b.each("exp", shifted), dim, True)))
 
 
-def _log_sum_exp(b: Builder, x: Cells, dim: Any, keepdim: bool = False) -> Cells:
+def _log_sum_exp(b: Builder, x: Rows, dim: Any, keepdim: bool = False) -> Rows:
     top = _clamp(b, _greatest(b, x, dim, True), -_GREATEST_FLOAT, _GREATEST_FLOAT)  # or an infinity would give NaN
     total = _sum(b, b.each("exp", b.each("sub", x, top)), dim, keepdim)
-    return b.each("add", b.each("log", total), top.reshape(total.shape))
+    return b.each("add", b.each("log", total), _greatest(b, top, dim, keepdim))
 
 
 def _layer_norm(
-    b: Builder, x: Cells, shape: Sequence[int], weight: Cells | None, bias: Cells | None, eps: float
-) -> tuple[Cells, ...]:
+    b: Builder, x: Rows, shape: Sequence[int], weight: Rows | None, bias: Rows | None, eps: float
+) -> tuple[Rows, ...]:
     dims = range(-len(shape), 0)
     mean = _mean(b, x, dims, True)
     centred = b.each("sub", x, mean)
@@ -142,44 +155,21 @@ def _layer_norm(
     return out if bias is None else b.each("add", out, bias), mean, scale
 
 
-def _gather(b: Builder, x: Cells, dim: int, index: Cells, sparse_grad: bool = False) -> Cells:
-    x, index = np.moveaxis(x, dim, -1), np.moveaxis(index, dim, -1)
-    x = x[tuple(slice(size) for size in index.shape[:-1])]
-    return np.moveaxis(b.along("take", x, index, extra=index.shape[-1]), -1, dim)
+def _top(b: Builder, x: Rows, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Rows, Rows]:
+    index = b.top(x if largest else b.each("neg", x), k, dim)
+    return b.gather(x, dim, index), index
 
 
-def _scatter(b: Builder, x: Cells, dim: int, index: Cells, source: Operand) -> Cells:
-    if isinstance(source, np.ndarray):
-        source = source[tuple(slice(size) for size in index.shape)]
-    else:
-        source = np.broadcast_to(constant(source), index.shape)
-    lines = [np.moveaxis(each, dim, -1) for each in (x, index, source)]
-    return np.moveaxis(b.along("put", *lines, extra=index.shape[dim]), -1, dim)
-
-
-def _top(b: Builder, x: Cells, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Cells, Cells]:
-    keys = x if largest else b.each("neg", x)
-    index = np.moveaxis(b.along("top", np.moveaxis(keys, dim, -1), extra=k), -1, dim)
-    return _gather(b, x, dim, index), index
-
-
-def _extreme(b: Builder, x: Cells, dim: Any = None, keepdim: bool = False, *, largest: bool) -> Any:
-    if isinstance(dim, np.ndarray):
+def _extreme(b: Builder, x: Rows, dim: Any = None, keepdim: bool = False, *, largest: bool) -> Any:
+    if not isinstance(dim, int | None):
         return b.each("maximum" if largest else "minimum", x, dim)
     if dim is None:
         raise UnrecordableError("it combines the rows of different tokens")
-    return tuple(each if keepdim else each.squeeze(dim) for each in _top(b, x, 1, dim, largest))
+    return tuple(_sum(b, each, dim, keepdim) for each in _top(b, x, 1, dim, largest))
 
 
-def _sort(b: Builder, x: Cells, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Cells, Cells]:
+def _sort(b: Builder, x: Rows, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Rows, Rows]:
     return _top(b, x, x.shape[dim], dim, descending)
-
-
-def multiply_out(b: Builder, left: Cells, right: Cells) -> Cells:
-    """A small batched matrix product, term by term."""
-    if math.prod(left.shape) * right.shape[-1] > 1 << 22:
-        raise UnrecordableError("it multiplies two large activations")
-    return _sum(b, b.each("mul", left[:, :, None], right.swapaxes(1, 2)[:, None]), -1)
 
 
 _SAME_NAME = "neg abs exp log log1p sqrt rsqrt sin cos floor trunc tanh erf sigmoid silu maximum minimum eq lt le where"
@@ -218,8 +208,8 @@ RULES: dict[str, Rule] = {name: _plain(name) for name in _SAME_NAME.split()} | {
     "log_softmax": _log_softmax,
     "logsumexp": _log_sum_exp,
     "native_layer_norm": _layer_norm,
-    "gather": _gather,
-    "scatter": _scatter,
+    "gather": lambda b, x, dim, index, sparse_grad=False: b.gather(x, dim, index),
+    "scatter": lambda b, x, dim, index, source: b.scatter(x, dim, index, source),
     "topk": _top,
     "sort": _sort,
     "max": functools.partial(_extreme, largest=True),
