@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -81,7 +82,7 @@ def test_preparing_takes_the_memory_in_use_and_keeps_what_it_holds(level):
     for _ in range(2):
         data[:8] = 1 / 3  # a fork copies its page before the step
         before = resident_megabytes()
-        memory.prepare([4096, 0])
+        memory.follow(SimpleNamespace(extents=[4096, 0], spills=[]))
         assert 100 < resident_megabytes() - before < 200
         assert (data[:8] == 1 / 3).all()
         memory.discard()

@@ -65,7 +65,7 @@ class Graph(TorchDispatchMode):
             for target, fresh in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
                 target.copy_(fresh)
 
-        if not (func.is_view or func is aten._unsafe_view.default):
+        if not (func.is_view or func is aten._unsafe_view.default or "empty" in func.__name__):
             self._keep(again, args)
         return result
 

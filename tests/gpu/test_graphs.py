@@ -30,7 +30,10 @@ def test_a_graph_serves_later_steps_of_other_requests(model_type):
     for prompt, completion in zip(prompts, engine.generate(prompts, sampling, progress=False), strict=True):
         assert deviation(model, prompt, completion) < TOLERANCE
     assert_idle(engine)
-    graph, batch = executor_of(engine).replay(True).graphs._graphs[4], executor_of(engine).storage.batch
+    graph, batch = (
+        executor_of(engine).replay(True).graphs._graphs[4, 4, 4, True, False],
+        executor_of(engine).storage.batch,
+    )
     assert batch.segments[-1].target_slot == executor_of(engine).storage.scratch_slot
     assert f"decode steps: {'CUDA' if ON_GPU else 'simulated'} graphs" in engine.report.kernels
     if not ON_GPU:
@@ -70,7 +73,7 @@ def test_the_guard_fails_on_any_exchange_with_the_host(read):
 
 
 def test_a_capture_that_fails_costs_only_speed(monkeypatch):
-    def refuse(work):
+    def refuse(work, room):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     engine = on_triton(reference("llama"))
@@ -94,10 +97,10 @@ def test_an_update_records_and_captures_nothing(kind, monkeypatch):
     (stale,) = assert_matches(engine, engine.model, [ids(2)], new_tokens=2)
     graphs = executor_of(engine).replay(True).graphs
     forbid_rebuilds(monkeypatch)
-    monkeypatch.setattr(graphs._capturer, "capture", lambda work: pytest.fail("it was captured again"))
+    monkeypatch.setattr(graphs._capturer, "capture", lambda *_: pytest.fail("it was captured again"))
     train(engine.model)
     versions = [parameter._version for parameter in engine.model.parameters()]
     assert deviation(engine.model, ids(2), stale) > 10 * TOLERANCE
     assert_matches(engine, engine.model, [ids(2)], new_tokens=3)
     assert versions == [parameter._version for parameter in engine.model.parameters()]
-    assert ON_GPU or graphs._graphs[1].replays == 2
+    assert ON_GPU or graphs._graphs[1, 1, 1, True, False].replays == 2

@@ -8,8 +8,10 @@ from torch.nn import functional
 
 from regraft.kernels import operations as ops
 from regraft.replay import UnrecordableError, record
-from tests.gpu.harness import executor_of, shared_engine
+from tests.engine.harness import ids
+from tests.gpu.harness import ON_GPU, SMALL, executor_of, on_triton
 from tests.kernels.triton.harness import DEVICE, assert_near, filled_pages, noise, own_kernels
+from tests.zoo import tiny_model
 
 TABLE, WEIGHT = noise(150, 48), noise(8)
 
@@ -49,38 +51,67 @@ def tanh_gelu(x):
     return 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x**3)))
 
 
-FUSED = {
-    "norm": (lambda x, y, z: norm(x, 0.3), "RMSNorm"),
-    "norm by 1 + weight": (lambda x, y, z: norm(x, offset=1) * 2, "RMSNorm"),
-    "norm by division": (lambda x, y, z: x / ((x * x).sum(-1, keepdim=True) + 1e-6).sqrt(), "RMSNorm"),
-    "norm of transposed heads": (lambda x, y, z: norm(x.transpose(1, 2)).transpose(1, 2), "RMSNorm"),
-    "sum used twice": (lambda x, y, z: (total := x + y) * z - norm(total), "add with RMSNorm"),
-    "scaled sum": (lambda x, y, z: norm(torch.add(x, y, alpha=2)), "RMSNorm"),
-    "broadcast sum": (lambda x, y, z: norm(x + y[:, :, :1]), "RMSNorm"),
-    "silu": (lambda x, y, z: functional.silu(x) * y, "gated activation"),
-    "gelu, written out": (lambda x, y, z: y * tanh_gelu(x), "gated activation"),
-    "layer norm": (lambda x, y, z: x - x.mean(-1, keepdim=True), None),
-    "norm with a bias": (lambda x, y, z: x * (torch.rsqrt(x.pow(2).mean(-1, keepdim=True)) + 1e-3), None),
-    "norm across heads": (lambda x, y, z: x * torch.rsqrt(x.pow(2).mean(-2, keepdim=True)), None),
-    "epsilon outside the root": (lambda x, y, z: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-6), None),
-    "epsilon by the step's size": (lambda x, y, z: norm(x, x.shape[1]), None),
-    "norm after a write": (norm_after_a_write, None),
-    "nearly silu": (lambda x, y, z: x * torch.sigmoid(1.001 * x) * y, None),
-    "silu with a far clamp": (lambda x, y, z: functional.silu(x).clamp(max=1e6) * y, None),
+def router(x, y, z):
+    scores = x[0].flatten(1).sigmoid()
+    ids = (scores + WEIGHT.repeat(2)).topk(3, sorted=True).indices
+    weights = scores.gather(1, ids)
+    weights /= weights.sum(-1, keepdim=True)
+    return torch.zeros_like(scores).scatter_(1, ids, weights)
+
+
+def written_through_a_view(x, y, z):
+    total = x + y
+    total[0].mul_(2)
+    total[..., 0].add_(1)
+    return total * z
+
+
+# Each with its number of row programs. A 0 leaves all of it to PyTorch.
+ROWS = {
+    "norm": (lambda x, y, z: norm(x, 0.3), 1),
+    "norm by 1 + weight": (lambda x, y, z: norm(x, offset=1) * 2, 1),
+    "norm by division": (lambda x, y, z: x / ((x * x).sum(-1, keepdim=True) + 1e-6).sqrt(), 1),
+    "norm of transposed heads": (lambda x, y, z: norm(x.transpose(1, 2)).transpose(1, 2), 1),
+    "sum used twice": (lambda x, y, z: (total := x + y) * z - norm(total), 1),
+    "scaled sum": (lambda x, y, z: norm(torch.add(x, y, alpha=2)), 1),
+    "broadcast sum": (lambda x, y, z: norm(x + y[:, :, :1]), 1),
+    "layer norm": (lambda x, y, z: functional.layer_norm(x[..., :7], (7,), WEIGHT[:7], WEIGHT[1:]), 1),
+    "norm across heads": (lambda x, y, z: x * torch.rsqrt(x.pow(2).mean(-2, keepdim=True)), 1),
+    "weighted sum": (lambda x, y, z: (x[0] * y[0, :, :, 0].softmax(1)[..., None]).sum(1), 1),
+    "router": (router, 1),
+    "best one": (lambda x, y, z: (best := x[..., :5].max(-1, keepdim=True)).values * best.indices.float(), 1),
+    "masks": (lambda x, y, z: x.masked_fill((y > 0) & ~(z <= 0), -2).where(x != y, z).clamp(-1, 0.5), 1),
+    "functions": (lambda x, y, z: functional.softplus(9 * x) + y.tanh() - functional.logsigmoid(z) + x.cos(), 1),
+    "log-sum-exp": (lambda x, y, z: x[..., :3].logsumexp(-1) - y.log_softmax(-1).amax(-1), 1),
+    "nearly silu": (lambda x, y, z: x * torch.sigmoid(1.001 * x) * y, 1),
+    "silu with a far clamp": (lambda x, y, z: functional.silu(x).clamp(max=1e6) * y, 1),
+    "norm after a write": (norm_after_a_write, 1),
+    "written through a view": (written_through_a_view, 2),
+    "epsilon by the step's size": (lambda x, y, z: norm(x, x.shape[1]), 2),
+    "cut in the middle": (lambda x, y, z: (x + y)[..., 1:] * z[..., :7], 2),
+    "cut among programs": (lambda x, y, z: (x.flatten(2).repeat(1, 1, 70) * 3).tanh(), 1),
+    "too wide for a program": (lambda x, y, z: x.flatten(2).repeat(1, 1, 3000).mean(-1), 0),
+    "across tokens": (lambda x, y, z: x.sum(1, keepdim=True).expand_as(x), 0),
+    "large integers": (lambda x, y, z: ((x.long() + 2**40) % 7).cumsum(-1).float(), 1),
 }
 
 
-@pytest.mark.parametrize(("function", "kind"), FUSED.values(), ids=FUSED)
-def test_a_part_is_fused_only_if_it_behaves_as_the_kernel_does(function, kind):
-    assert recorded(function) == ({kind: 1} if kind else {})
+@pytest.mark.parametrize(("function", "count"), ROWS.values(), ids=ROWS)
+def test_small_operations_become_row_programs(function, count):
+    assert recorded(function) == ({"row programs": count} if count else {})
 
 
-def test_casts_are_part_of_a_norm():
-    assert recorded(lambda x, y, z: norm(x + y), torch.float16) == {"add with RMSNorm": 1}
+def test_a_row_program_rounds_where_the_model_does():
+    assert recorded(lambda x, y, z: (norm(x + y) * 60000).isinf().half(), torch.float16)["row programs"]
 
 
-@pytest.mark.parametrize(("shape", "needs_a_new_recording"), [((8,), False), ((), True)])
-def test_a_bias_that_is_still_zero_is_not_fused_away(shape, needs_a_new_recording):
+@pytest.mark.parametrize("function", [lambda x, y, z: functional.silu(x) * y, lambda x, y, z: y * tanh_gelu(x)])
+def test_gated_activations(function):
+    assert recorded(function) == {"gated activation": 1}
+
+
+@pytest.mark.parametrize("shape", [(8,), ()])
+def test_a_bias_that_is_still_zero_is_not_fused_away(shape):
     bias = torch.zeros(shape, device=DEVICE)
 
     def forward(given):
@@ -88,9 +119,8 @@ def test_a_bias_that_is_still_zero_is_not_fused_away(shape, needs_a_new_recordin
 
     program = record(forward, inputs, own_kernels(), (12, 9))
     bias.add_(1)
-    assert program.renew({id(bias)}) != needs_a_new_recording
-    if not needs_a_new_recording:
-        assert_near(program.run(inputs(6, 2), 1), forward(inputs(6, 2)))
+    assert program.renew({id(bias)})
+    assert_near(program.run(inputs(6, 2), 1), forward(inputs(6, 2)))
 
 
 def halves(x, cos, sin):
@@ -160,6 +190,14 @@ PRODUCTS = {
         lambda x: linear(x, 8, 1, True) * functional.silu(linear(x, 8)),
         {"gated activation": 1, "gated products": 1},
     ),
+    "gated halves": (
+        lambda x: functional.silu((halves := linear(x, 12, 0, True).chunk(2, -1))[0]) * halves[1],
+        {"gated activation": 1, "gated products": 1},
+    ),
+    "halves the other way": (
+        lambda x: functional.silu((halves := linear(x, 12).chunk(2, -1))[1]) * halves[0],
+        {"gated activation": 1},
+    ),
     "gate read twice": (
         lambda x: functional.silu(gate := linear(x, 8)) * linear(x, 8, 1) + gate,
         {"gated activation": 1, "joined products": 1},
@@ -177,16 +215,8 @@ PRODUCTS = {
 @pytest.mark.parametrize(("function", "expected"), PRODUCTS.values(), ids=PRODUCTS)
 def test_products_of_the_same_rows_are_joined(function, expected):
     function(TABLE.half()[None, :1, :16])  # makes the weights, outside the step
-    assert recorded(lambda x, y, z: function((x + y).flatten(2)), torch.float16, [(1, 1), (6, 2), (150, 3)]) == expected
-
-
-@pytest.mark.parametrize(("axis", "found"), [(1, 1), (2, 0)])
-def test_weighted_sums(axis, found):
-    def function(x, y, z):
-        parts, weights = x[0, :, :, :2].exp(), y[0, :, 0, :2].tanh()
-        return (parts.float() * weights.float()[..., None]).sum(axis).half()
-
-    assert recorded(function, torch.float16).get("weighted sum", 0) == found
+    found = recorded(lambda x, y, z: function((x + y).flatten(2)), torch.float16, [(1, 1), (6, 2), (150, 3)])
+    assert found == expected | {"row programs": found["row programs"]}
 
 
 @pytest.mark.parametrize(
@@ -207,14 +237,15 @@ def test_what_cannot_be_replayed_is_named(function, reason):
         recorded(function)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "expected"),
-    [
-        ("llama", {"RMSNorm": 1, "add with RMSNorm": 2, "gated activation": 1, "rotary with cache write": 1}),
-        ("jamba", {"RMSNorm": 4, "add with RMSNorm": 4, "gated activation": 3, "weighted sum": 1}),
-    ],
-)
-def test_whole_models_use_the_fused_kernels(model_type, expected):
-    engine = shared_engine(model_type)
-    assert executor_of(engine).replay(True).fused == expected
-    assert all(f"{kind}: Triton" in engine.report.kernels for kind in expected if kind != "RMSNorm")
+def launches_in_a_step(layers, requests):
+    """Kernels and PyTorch's operators alike, in a decode step of a Granite in bfloat16."""
+    sizes = {"num_hidden_layers": layers, "residual_multiplier": 0.22, "num_local_experts": 5, "num_experts_per_tok": 2}
+    engine = on_triton(tiny_model("granitemoe", **SMALL["llama"] | sizes).bfloat16())
+    engine.generate([ids(1, seed) for seed in range(requests)], max_new_tokens=2, progress=False)
+    return len(executor_of(engine).replay(True).graphs._graphs[requests, requests, requests, True, False].steps)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the simulated graph lists its launches")
+@pytest.mark.parametrize(("requests", "launches"), [(1, 10), (4, 11)])
+def test_a_granite_layer_takes_few_launches(requests, launches):
+    assert launches_in_a_step(2, requests) - launches_in_a_step(1, requests) == launches

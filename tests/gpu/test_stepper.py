@@ -1,16 +1,14 @@
 import copy
 import gc
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import regraft
 from regraft import Sampling
-from regraft.runtime.scheduler import Limits, Scheduler
+from regraft.kernels import draws
 from regraft.runtime.sizing import run_largest_step
-from regraft.sampling import sampler
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import GREEDY, assert_idle, assert_matches, ids, paged, scores_of
 from tests.gpu.harness import ON_GPU, SMALL, executor_of, on_triton, reference, shared_engine
@@ -22,8 +20,8 @@ ARCHITECTURES = ["llama", "gemma2", "gpt_oss", "granitemoe", "jamba", "granitemo
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
-def test_each_decode_step_is_launched_before_the_last_one_is_waited_for(monkeypatch):
-    engine, events, download = shared_engine("llama"), [], sampler.download
+def test_each_step_is_launched_before_the_last_one_is_waited_for(monkeypatch):
+    engine, events, download = shared_engine("llama"), [], draws.download
     graphs = executor_of(engine).replay(True).graphs
     decode = graphs.run
 
@@ -32,12 +30,12 @@ def test_each_decode_step_is_launched_before_the_last_one_is_waited_for(monkeypa
         events.append(tuple(source.shape))
         return lambda: events.append("wait") or arrival()
 
-    monkeypatch.setattr(sampler, "download", watched_download)
+    monkeypatch.setattr(draws, "download", watched_download)
     monkeypatch.setattr(graphs, "run", lambda *args: events.append("launch") or decode(*args))
     assert_matches(engine, reference("llama"), [ids(2)], new_tokens=4)
     copy_back = (1, 5)  # one row of five numbers
-    decoding = ["launch", copy_back, "launch", "wait", copy_back, "launch", "wait", copy_back, "wait"]
-    assert events[events.index("launch") :] == decoding
+    decoding = ["launch", copy_back, *["launch", "wait", copy_back] * 3, "wait"]
+    assert events == decoding
 
 
 def test_requests_that_end_or_wait_beside_a_step_in_flight():
@@ -70,16 +68,7 @@ def test_requests_that_want_only_tokens_get_the_same_ones(model_type):
     assert tokens(logprobs=False) == tokens(logprobs=True)
 
 
-@pytest.mark.parametrize(
-    ("running", "waiting", "admits"),
-    [(256, 9, False), (250, 99, False), (250, 6, True), (224, 99, True), (0, 0, False)],
-)
-def test_free_places_are_filled_in_groups(running, waiting, admits):
-    scheduler = SimpleNamespace(waiting=range(waiting), limits=Limits(2048, 256, 256))
-    assert Scheduler._admission_is_due(scheduler, running) == admits
-
-
-def test_a_queue_is_served_when_places_are_filled_in_groups():
+def test_a_queue_is_served_beside_steps_in_flight():
     model, prompts = reference("llama"), [ids(2, seed) for seed in range(19)]
     sampling = [Sampling(max_new_tokens=2 + min(at, 2), temperature=0, logprobs=True) for at in range(19)]
     engine = on_triton(model, max_requests=16, max_batch_tokens=32, cache_tokens=256)
@@ -124,13 +113,13 @@ def test_adapters_reach_the_graphs(tmp_path):
     assert executor_of(engine).replay(True, adapters=True).graphs._graphs
 
 
-def test_a_model_that_needs_the_host_is_replayed_without_graphs():
+def test_rotary_frequencies_that_follow_the_length_reach_the_graphs():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     model = tiny_model("llama", **SMALL["llama"], max_position_embeddings=4, rope_parameters=rope)
     engines = on_triton(model, max_length=16), paged(model, backend="torch", max_length=16)
     actual, expected = (engine.generate(ids(3), max_new_tokens=4, **GREEDY) for engine in engines)
     assert actual.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
-    assert "decode steps: replay, for rotary frequencies by request" in engines[0].report.kernels
+    assert engines[0].report.kernels.endswith("graphs")
 
 
 def test_wrap_shares_the_weights():
@@ -228,9 +217,9 @@ def test_a_draft_model_is_replayed_from_graphs():
     assert engine._loop.stepper._proposer._executor.replay(True).graphs._graphs
 
 
-def test_the_fused_step_is_described_with_the_recipes_of_its_norms():
+def test_the_fused_step_is_described_with_its_row_programs():
     text = shared_engine("llama").describe_step()
-    assert "= norm_weight(model.layers.0.input_layernorm.weight" in text
+    assert "RowProgram[add pow mean add rsqrt mul mul](" in text
     assert "RotaryCacheWrite(" in text
 
 
@@ -258,4 +247,4 @@ def test_the_report_takes_no_memory_back_after_a_release():
     engine.release()
     assert (engine.report.replayed, engine.report.kernels) == (True, before.kernels)
     assert executor_of(engine)._storage is None
-    assert "RMSNorm" in engine.describe_step()
+    assert "RowProgram" in engine.describe_step()

@@ -6,9 +6,10 @@ import pytest
 import torch
 from transformers.generation import logits_process as hf
 
-from regraft.sampling import device_draws, host_draws
+from regraft.kernels import choose_backend
+from regraft.kernels.draws import DrawRow
 from regraft.sampling.generation import Choice
-from regraft.sampling.sampler import choose, start, token_scores, token_scores_on_device
+from regraft.sampling.sampler import choose, start, token_scores
 from tests.sampling.samples import resolved, started
 
 WARPERS = {
@@ -25,14 +26,18 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def choose_on_device(logits, generations):
-    return start(logits, generations, on_device=True).wait()
+    return start(logits, generations, choose_backend("torch", logits.device)).wait()
 
 
-@pytest.fixture(params=["host", "device"])
-def chooser(request):
-    if request.param == "host":
-        return choose
-    return lambda logits, generations: choose_on_device(logits.to(DEVICE), generations)
+@pytest.fixture(params=["auto", "torch"])
+def backend(request):
+    """`tests/kernels/triton/test_draws.py` holds the Triton sampler to these."""
+    return choose_backend(request.param, torch.device(DEVICE))
+
+
+@pytest.fixture
+def chooser(backend):
+    return lambda logits, generations: start(logits.to(DEVICE), generations, backend).wait()
 
 
 def random_logits(*shape, scale=2.0, seed=0):
@@ -99,7 +104,7 @@ def test_successive_positions_are_independent_and_a_processor_comes_before_the_t
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("vocab_size", [5, 1025, 50257])
-def test_each_draw_is_the_quantile_of_transformers_distribution(vocab_size, dtype):
+def test_each_draw_is_the_quantile_of_transformers_distribution(backend, vocab_size, dtype):
     """Checks far more sharply than frequencies can, at real sizes, and with the ties that bfloat16 has."""
     rng = random.Random(0)
     uniforms = [0.0, 1 - 2**-53, *(rng.random() for _ in range(6))]
@@ -111,10 +116,10 @@ def test_each_draw_is_the_quantile_of_transformers_distribution(vocab_size, dtyp
         settings = resolved(vocab_size=vocab_size, do_sample=True, logprobs=True, **options)
         expected = probabilities(logits, options)
         running = expected.cumsum(0)
-        on_host = [host_draws.draw(logits.numpy(), logits.max().item(), settings, uniform) for uniform in uniforms]
-        tokens, logprobs = device_draws.draw(logits.expand(8, -1).to(DEVICE), [settings] * 8, uniforms)
-        on_device = list(zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True))
-        for (token, logprob), uniform in zip(on_host + on_device, uniforms * 2, strict=True):
+        filters = settings.inverse_temperature, settings.top_k, settings.top_p, settings.min_p
+        drawn = backend.draw(logits.expand(8, -1).to(DEVICE), [DrawRow(uniform, *filters) for uniform in uniforms])
+        for numbers, uniform in zip(drawn.wait(), uniforms, strict=True):
+            token, logprob = int(numbers[0]), numbers[4]
             assert expected[token] > 0, options
             assert running[token] - expected[token] - 1e-4 <= uniform <= running[token] + 1e-4, options
             assert logprob == pytest.approx(expected[token].log().item(), abs=1e-4), options
@@ -201,7 +206,7 @@ def test_a_fault_among_rows_that_want_only_tokens(temperature):
     logits = random_logits(4, 50).bfloat16()
     logits[0, 7], logits[1, 7], logits[2], logits[3, 9] = math.nan, math.inf, -math.inf, 99
     generations = [started(resolved(temperature=temperature)) for _ in logits]
-    pending = start(logits.to(DEVICE), generations, on_device=True)
+    pending = start(logits.to(DEVICE), generations, choose_backend("torch", torch.device(DEVICE)))
     launched, results = [pending.ids()], pending.wait()
     assert [type(result) for result in results[:3]] == [FloatingPointError] * 3
     assert results[3] == Choice(9)
@@ -224,14 +229,37 @@ def test_no_rows(chooser):
     assert chooser(torch.zeros(0, 9), []) == []
 
 
-@pytest.mark.parametrize("score", [token_scores, token_scores_on_device])
-def test_token_scores(score):
-    logits = random_logits(70, 700).bfloat16()
+def test_token_scores(backend, monkeypatch):
+    monkeypatch.setattr("regraft.sampling.sampler.backend_for", lambda device: backend)
+    score = token_scores
+    logits = random_logits(70, 700).bfloat16().to(DEVICE)
     targets = [logits[row].argmax().item() if row % 2 else row for row in range(70)]
     logprobs, is_greedy = score(logits, targets)
     assert logprobs == pytest.approx(logits.double().log_softmax(1)[range(70), targets].tolist(), abs=1e-5)
-    assert is_greedy == (logits.argmax(1) == torch.tensor(targets)).tolist()
+    assert is_greedy == (logits.argmax(1) == torch.tensor(targets, device=DEVICE)).tolist()
     assert score(logits[:0], []) == ([], [])
     logits[69, 0] = math.nan
     with pytest.raises(FloatingPointError, match="bfloat16"):
         score(logits, targets)
+
+
+@pytest.mark.parametrize("with_a_processor", [False, True])
+def test_biases_and_penalties(chooser, with_a_processor):
+    """The prompt counts for the repetition penalty alone. A caller's processor puts the row on the other path."""
+    options = {
+        "repetition_penalty": 2.0,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.25,
+        "logit_bias": {0: -1, 5: 2},
+    }
+    extra = {"logits_processor": lambda _, scores: scores} if with_a_processor else {}
+    settings = resolved(vocab_size=6, temperature=1, seed=0, logprobs=True, **options, **extra)
+    generations = [started(settings, prompt=(0, 1, 1), index=index) for index in range(60)]
+    for generation in generations:
+        for token in (1, 2, 2):
+            generation.accept(Choice(token))
+    expected = torch.tensor([-1.0, 2 / 2 - 0.75, 3 / 2 - 1, 0.0, 1.0, 1.0]).log_softmax(0)
+    choices = chooser(torch.tensor([0.5, 2.0, 3.0, 0.0, 1.0, -1.0]).expand(60, -1), generations)
+    assert {each.token: each.sampled_logprob for each in choices} == pytest.approx(
+        dict(enumerate(expected.tolist())), abs=1e-5
+    )

@@ -4,11 +4,23 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import torch
 from triton.runtime import interpreter
 
 _prepared: set[str] = set()  # the modules whose functions have been called
+_DTYPES = {
+    "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn,
+}  # fmt: skip
+
+
+def _convert(data: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarray:
+    """Rounds to the nearest, as a GPU does. The interpreter cuts bits off, and loses the carry in FP8."""
+    raw = torch.from_numpy(np.array(data).reshape(-1).view(np.uint8)).view(_DTYPES[source.name])
+    converted = raw.to(_DTYPES[target.name]).view(torch.uint8).numpy()
+    return converted.view(f"u{target.primitive_bitwidth // 8}").reshape(data.shape)
 
 
 @contextlib.contextmanager
@@ -29,7 +41,10 @@ def interpreting() -> Iterator[None]:
 
     functions.__call__, builder.options = call_prepared, dataclasses.replace(options, sanitize_overflow=options.debug)
     try:
-        with np.errstate(all="ignore"):  # a GPU does not warn of a NaN either
+        with (
+            mock.patch.object(interpreter, "_convert_float", _convert),
+            np.errstate(all="ignore"),
+        ):  # a GPU does not warn of a NaN either
             yield
     finally:
         functions.__call__, builder.options = call, options

@@ -177,7 +177,8 @@ def fetch(m, group, columns, begin, depth, UNITS: tl.constexpr, UNIT: tl.constex
 def _quad(x):
     """[units, 4 words, 4] -> the inputs for each of a word's bytes"""
     even, odd = tl.split(tl.reshape(x, (x.shape[0], 4, 2, 2)))
-    (first, third), (second, fourth) = tl.split(even), tl.split(odd)
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
     return first, second, third, fourth
 
 
@@ -192,7 +193,7 @@ def _add_bytes(total, m, words, quad, SHIFT: tl.constexpr):
         if m.CODE != "None":
             bits, x = words << 24 - 8 * byte >> 4 & -0x78100000, inputs[byte] * 2.0**56
         else:
-            bits = words >> byte // 2 * 16 & (1 << m.BITS) - 1 << byte % 2 * 8 + SHIFT
+            bits = words >> byte // 2 * 16 & (2**m.BITS - 1) * 2 ** (byte % 2 * 8 + SHIFT)
             x = inputs[byte] * 2.0 ** (85 - byte % 2 * 8 - SHIFT)
         total += bits.to(tl.float32, bitcast=True) * x[None, :, :]
     return total

@@ -76,6 +76,17 @@ def _shared_prefix(sharing, segment, group, QUERIES: tl.constexpr):
 
 
 @triton.jit
+def _prefetch_keys(pages, table, begin, end, page_stride, slot_stride, PAGE_SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    """The first ones, which the weights have pushed out of the L2 cache since the last step."""
+    at, lines = (
+        begin + tl.arange(0, 128),
+        tl.arange(0, 4)[None, :] * (1024 // pages.dtype.element_ty.primitive_bitwidth),
+    )
+    keys = pages + find_entries(table, at, at < end, page_stride, slot_stride, PAGE_SIZE, 1)
+    prefetch(keys[:, None] + lines, (at < end)[:, None] & (lines < WIDTH))
+
+
+@triton.jit
 def _merge(
     parts, log_weights, out, present, count, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, SPLITS: tl.constexpr
 ):
@@ -145,13 +156,8 @@ def _attend(
     present, table = members < length * GROUP, tables + segment.to(tl.int64) * table_stride
     tokens, heads = tl.minimum(members // GROUP, length - 1), head * GROUP + members % GROUP
     pages += head * WIDTH
-    if KIND == "single":  # nothing has read its keys since the last step
-        at, lines = (
-            begin + tl.arange(0, 128),
-            tl.arange(0, 4)[None, :] * (1024 // pages.dtype.element_ty.primitive_bitwidth),
-        )
-        early = pages + find_entries(table, at, at < end, page_stride, slot_stride, PAGE_SIZE, 1)
-        prefetch(early[:, None] + lines, (at < end)[:, None] & (lines < WIDTH))
+    if KIND == "single":
+        _prefetch_keys(pages, table, begin, end, page_stride, slot_stride, PAGE_SIZE, WIDTH)
     take_turn()
     if KIND == "prompt":
         keys_end = load_source_length(segments, segment) if CROSS else position + length

@@ -129,7 +129,7 @@ def _multiply_row(
     tile, start, pair = tl.program_id(0), 0, tl.program_id(1)
     if ids is not None:
         x += (pair // choices).to(tl.int64) * token_stride + pair % choices * choice_stride
-    for number in tl.static_range(len(matrices)):
+    for number in tl.static_range(len(widths)):
         if (tile >= 0) & (tile * COLUMNS < widths[number]):
             _row_with(
                 matrices[number], up, up_first, x, ids, None if bias is None else bias + start, out + start, tile,
@@ -204,7 +204,7 @@ def _multiply_tile(
     inputs = x + (
         pairs * token_stride if ids is None else pairs // choices * token_stride + pairs % choices * choice_stride
     )
-    for number in tl.static_range(len(matrices)):
+    for number in tl.static_range(len(widths)):
         if (tile >= 0) & (tile * COLUMNS < widths[number]):
             _tile_with(
                 matrices[number], up, up_first, inputs, None if bias is None else bias + start, out + start, partials,

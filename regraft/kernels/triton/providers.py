@@ -18,7 +18,7 @@ SETTING = "REGRAFT_PROVIDERS"
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FlashAttention:
     library: Any
 

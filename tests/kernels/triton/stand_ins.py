@@ -62,9 +62,7 @@ def called_as(real, body):
 
 
 def flash_attn():
-    entries = "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"
-    real = functions("flash_attn", "attention_ref", "construct_local_mask", *entries)
-    page_multiple = limit("flash_attn", "flash_api.cpp", r"page_block_size % (\d+) == 0")
+    real = functions("flash_attn", "attention_ref", "construct_local_mask", "flash_attn_func")
     widest = limit("flash_attn", "flash_api.cpp", r"head_size <= (\d+), \"FlashAttention forward")
     head_multiple = limit("flash_attn", "flash_api.cpp", r"TORCH_CHECK\(head_size % (\d+) == 0")
 
@@ -76,26 +74,7 @@ def flash_attn():
         inputs = q.float() * scaled, k.float(), v.float()
         return real.attention_ref(*inputs, causal=causal, window_size=window, softcap=softcap)[0].to(q.dtype)
 
-    def on_pages(queries, k, v, lengths, block_table, **settings):
-        assert k.shape[1] % page_multiple == 0
-        assert block_table.dtype == lengths.dtype == torch.int32
-        assert block_table.stride(-1) == k.stride(-1) == v.stride(-1) == 1
-        for q, length, table in zip(queries, lengths.tolist(), block_table, strict=True):
-            keys, values = (x[table[: -(-length // k.shape[1])]].flatten(0, 1)[None, :length] for x in (k, v))
-            yield attend(q[None], keys, values, **settings)[0]
-
-    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **settings):
-        assert cu_seqlens_q.dtype == torch.int32
-        assert cu_seqlens_q.is_contiguous()
-        assert cu_seqlens_k.is_contiguous()
-        assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
-        return torch.cat(list(on_pages(q.split(cu_seqlens_q.diff().tolist()), k, v, cu_seqlens_k.diff(), **settings)))
-
-    def with_kvcache(q, k_cache, v_cache, cache_seqlens, **settings):
-        return torch.stack(list(on_pages(q, k_cache, v_cache, cache_seqlens, **settings)))
-
-    bodies = zip(entries, (attend, varlen, with_kvcache), strict=True)
-    return SimpleNamespace(**{name: called_as(getattr(real, name), body) for name, body in bodies})
+    return SimpleNamespace(flash_attn_func=called_as(real.flash_attn_func, attend))
 
 
 def mamba_ssm():

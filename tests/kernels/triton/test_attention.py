@@ -54,6 +54,8 @@ CASES = {
     "latent": Case(19, 1, 576, 512, scale=0.04, spans=((17, 2), (20, 1))),
     "split decodes": Case(3, 1, sinks=True, spans=((700, 1),)),
     "split beside short": Case(2, 1, page_size=24, spans=((3, 1), (4, 3), (1100, 1))),
+    "long prompt": Case(2, 1, dtype=torch.float16, spans=((200, 150), (0, 300))),
+    "long window": Case(2, 1, mask_spec=ops.MaskSpec(window=290), spans=((400, 70),)),
     "window": Case(mask_spec=ops.MaskSpec(window=19)),
     "window of one": Case(2, 1, mask_spec=ops.MaskSpec(window=1), page_size=1),
     "window over splits": Case(1, 1, mask_spec=ops.MaskSpec(window=270), spans=((600, 1),)),
@@ -73,6 +75,37 @@ def test_write_and_attend(case):
     (out, pages), (expected, expected_pages) = case.run(own_kernels()), case.run(REFERENCE)
     torch.testing.assert_close(pages, expected_pages, rtol=0, atol=0, equal_nan=True)
     assert_near(out, expected)
+
+
+@pytest.mark.parametrize(("query_heads", "sinks"), [(4, False), (48, True)])
+def test_a_shared_prefix_is_read_once_for_each_run_of_requests(query_heads, sinks, monkeypatch):
+    monkeypatch.setattr("regraft.kernels.batch.LEAST_SAVED", 1)
+    spans = [(300, 1), (290, 1), (330, 1), (300, 1), (140, 3), (200, 1), (150, 1), (170, 1), (3, 1)]
+    pages = filled_pages(spans, (16, 2, 16, 16))
+    tables, batch = pages.batch.page_tables[1], pages.batch
+    tables[1:4, :18], tables[5:8, :8] = tables[0, :18], tables[4, :8]
+    batch.fill(batch.segments, [[[], table.tolist()] for table in tables])
+    queries, keys = noise(11, query_heads, 16), noise(11, 2, 16)
+    REFERENCE.run(ops.CacheWrite(pages), keys, keys)
+    batch.page_tables[0] = -1
+    batch.share_prefixes(16)
+    assert batch.on_device(DEVICE).sharing[1, [0, 4, 7, 8]].tolist() == [[0, 4, 288], [4, 1, 0], [5, 3, 128], [8, 1, 0]]
+    op = ops.PagedAttention(pages, ops.Scoring(0.3, 0, noise(query_heads) if sinks else None), ops.MaskSpec())
+    expected = REFERENCE.run(op, queries)
+    tables[1:4, :18], tables[6:8, :8] = 0, 0  # a page of NaN, for whoever reads the prefix again
+    batch._uploaded = False
+    assert_near(own_kernels().run(op, queries), expected)
+
+
+def test_pages_of_fp8():
+    pages = filled_pages([(20, 5), (70, 1)], (16, 2, 32, 32), torch.bfloat16)
+    own, plain = (dataclasses.replace(pages, data=pages.data.to(torch.float8_e4m3fn)) for _ in range(2))
+    queries, keys, values = noise(6, 4, 32, dtype=torch.bfloat16), *noise(2, 6, 2, 32, dtype=torch.bfloat16, seed=1)
+    values[0, 0, 0] = 1000
+    own_kernels().run(ops.CacheWrite(own), keys, values), REFERENCE.run(ops.CacheWrite(plain), keys, values)
+    assert_near(own.data.float().nan_to_num(7), plain.data.float().nan_to_num(7), 1e-6)
+    op = ops.PagedAttention(own, ops.Scoring(0.2), ops.MaskSpec())
+    assert_near(own_kernels().run(op, queries), REFERENCE.run(op, queries))
 
 
 def test_more_requests_than_one_search_reads(monkeypatch):

@@ -49,3 +49,10 @@ def test_all_tokens_to_one_expert_in_float32_from_narrow_weights():
 def test_experts_past_two_to_the_31_elements(tokens):
     matrices = far_apart(3, 20 * 24, torch.float16).unflatten(1, (20, 24)).copy_(noise(3, 20, 24))
     check(matrices, None, noise(tokens, 1, 24, dtype=torch.float16), torch.tensor([[2, 0]] * tokens, device=DEVICE))
+
+
+@pytest.mark.parametrize("tokens", [9, 1500])
+def test_pairs_are_listed_by_expert(tokens):
+    op = pytest.importorskip("regraft.kernels.triton.fused_operations").SortByExpert(5)
+    ids = noise(tokens, 7).topk(3).indices - 1
+    assert torch.equal(own_kernels().run(op, ids), op.reference(ids))

@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from regraft.kernels import operations as ops
-from tests.kernels.triton.harness import REFERENCE, assert_near, far_apart, noise, own_kernels
+from tests.kernels.codes import INTEGER_FORMS, random_codes
+from tests.kernels.triton.harness import DEVICE, REFERENCE, assert_near, far_apart, noise, own_kernels
 
 fused = pytest.importorskip("regraft.kernels.triton.fused_operations")
+products = pytest.importorskip("regraft.kernels.triton.products")
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +54,28 @@ def test_rows_past_two_to_the_31_elements():
     x = far_apart(3, 32, torch.float16).copy_(noise(3, 32))
     op = fused.Products((own_kernels().pack(noise(20, 32, dtype=torch.float16)),))
     assert_near(own_kernels().run(op, x), op.reference(x))
+
+
+@pytest.mark.parametrize(("rows", "splits"), [(5, 2), (40, 4)])
+def test_a_depth_that_is_split(rows, splits, monkeypatch):
+    monkeypatch.setattr("regraft.kernels.triton.products._tile", lambda *_: products.Tile(32, 32, 64, 4, 2, splits, 2))
+    backend, x = own_kernels(), noise(rows, 300, dtype=torch.float16)
+    op = fused.Products(tuple(backend.pack(noise(n, 300, dtype=torch.float16, seed=n)) for n in (50, 9)), noise(59))
+    for _ in range(2):  # the counters must be left at zero
+        assert_near(backend.run(op, x), op.reference(x))
+
+
+@pytest.mark.parametrize("form", [None, INTEGER_FORMS[0], INTEGER_FORMS[4], "FP8 channels"], ids=str)
+@pytest.mark.parametrize("tokens", [1, 2, 9])
+@pytest.mark.parametrize("with_experts", [False, True])
+def test_a_gate_between_the_halves_of_one_weight(form, tokens, with_experts):
+    groups, backend = 9 if with_experts else 1, own_kernels()
+    weight = (
+        random_codes(form, groups, 38, 200, DEVICE)[0]
+        if form
+        else backend.pack(noise(groups, 38, 200, dtype=torch.bfloat16))
+    )
+    op = fused.Products((weight,), noise(groups, 38).squeeze(0), "silu")
+    x = noise(tokens, 200, dtype=torch.bfloat16) / 8
+    inputs = (x[:, None], noise(tokens, 10).topk(2).indices) if with_experts else (x,)
+    assert_near(backend.run(op, *inputs), op.reference(*inputs))

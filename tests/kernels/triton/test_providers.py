@@ -13,8 +13,9 @@ from tests.kernels.triton.harness import DEVICE, REFERENCE, assert_near, own_ker
 from tests.kernels.triton.test_attention import Case, plain_inputs
 
 providers = pytest.importorskip("regraft.kernels.triton.providers")
+long_prompts = pytest.importorskip("regraft.kernels.triton.long_prompts")
 
-FLASH = Case(2, 1, page_size=256, dtype=torch.float16, spans=((0, 1), (250, 9), (300, 1)))
+FLASH = Case(2, 1, dtype=torch.float16, spans=((0, 1), (50, 29), (30, 2)))
 
 
 def installed(name):
@@ -37,30 +38,57 @@ def backend_with(**given):
     return backend
 
 
+def with_long_prompts(monkeypatch, provider, wins=True):
+    monkeypatch.setattr(long_prompts.LongPrompts, "SHORTEST", 20)
+    monkeypatch.setattr(long_prompts, "LEAST_GAIN", 1e-9 if wins else 1e9)
+    return backend_with(long_prompts=long_prompts.LongPrompts([provider]))
+
+
 @pytest.mark.parametrize(
-    ("changes", "provider"),
+    ("changes", "is_served"),
     [
-        ({}, "flash-attn"),
-        ({"spans": ((0, 1), (300, 1)), "softcap": 1.5, "dtype": torch.bfloat16}, "flash-attn"),
-        ({"mask_spec": ops.MaskSpec(window=70), "query_heads": 6, "heads": 2}, "flash-attn"),
-        ({"mask_spec": ops.MaskSpec(window=1), "spans": ((3, 1),)}, "flash-attn"),
-        ({"mask_spec": ops.MaskSpec(window=5, causal=False), "spans": ((0, 20), (0, 2))}, "flash-attn"),
-        ({"page_size": 128}, "Triton"),
-        ({"dtype": torch.float32}, "Triton"),
-        ({"sinks": True}, "Triton"),
-        ({"scale": -0.3}, "Triton"),
-        ({"mask_spec": ops.MaskSpec(chunk=24)}, "Triton"),
-        ({"value_dim": 24}, "Triton"),
-        ({"key_dim": 12, "value_dim": 12}, "Triton"),
-        ({"key_dim": 264, "value_dim": 264}, "Triton"),
+        ({}, True),
+        ({"softcap": 1.5, "dtype": torch.bfloat16, "page_size": 5}, True),
+        ({"mask_spec": ops.MaskSpec(window=17), "query_heads": 6, "heads": 2}, True),
+        ({"mask_spec": ops.MaskSpec(window=5, causal=False), "spans": ((0, 20), (0, 2))}, True),
+        ({"spans": ((0, 19), (0, 19))}, False),
+        ({"dtype": torch.float32}, False),
+        ({"sinks": True}, False),
+        ({"scale": -0.3}, False),
+        ({"mask_spec": ops.MaskSpec(chunk=24)}, False),
+        ({"value_dim": 24}, False),
+        ({"key_dim": 12, "value_dim": 12}, False),
+        ({"key_dim": 264, "value_dim": 264}, False),
     ],
     ids=str,
 )
-def test_flash_attn_serves_the_pages_that_it_can(flash, changes, provider):
-    case = dataclasses.replace(FLASH, **changes, **({"spans": ((3, 2),)} if provider == "Triton" else {}))
-    backend = backend_with(flash=flash)
+def test_flash_attn_serves_the_long_prompts_that_it_can(flash, changes, is_served, monkeypatch):
+    case, backend = dataclasses.replace(FLASH, **changes), with_long_prompts(monkeypatch, flash)
     assert_near(case.run(backend)[0], case.run(REFERENCE)[0])
-    assert f"paged attention: {provider}" in backend.description
+    assert ("flash-attn for long prompts" in backend.description) == is_served
+
+
+def test_a_provider_that_is_slower_is_not_used(flash, monkeypatch):
+    FLASH.run(backend := with_long_prompts(monkeypatch, flash, wins=False))
+    assert "flash-attn" not in backend.description
+
+
+def test_a_provider_that_is_wrong_gives_way_with_one_warning(monkeypatch):
+    library = types.SimpleNamespace(flash_attn_func=lambda queries, *_, **__: queries)
+    backend = with_long_prompts(monkeypatch, providers.FlashAttention(library))
+    with pytest.warns(UserWarning, match="not using flash-attn for long prompts") as caught:
+        outputs = [FLASH.run(backend)[0] for _ in range(2)]
+    assert len(caught) == 1
+    assert_near(outputs[0], FLASH.run(REFERENCE)[0])
+
+
+@pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("position", [0, 7])
+def test_cudnn_serves_a_prompt_with_nothing_cached(position, monkeypatch):
+    case = Case(4, 2, 64, 64, scale=0.125, dtype=torch.bfloat16, spans=((9, 1), (position, 300)))
+    backend = with_long_prompts(monkeypatch, long_prompts.CuDnn())
+    assert_near(case.run(backend)[0], case.run(REFERENCE)[0])
+    assert ("cuDNN" in backend.description) == (position == 0)
 
 
 @pytest.mark.parametrize(("tokens", "causal", "served"), [(30, True, True), (1, False, True), (7, True, False)])
