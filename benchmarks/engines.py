@@ -19,12 +19,13 @@ from benchmarks.models import GGUF_MODELS, gguf_path
 from benchmarks.workloads import Request
 
 Run = Callable[[list[Request]], list[list[int]]]
+SAMPLED = {"temperature": 0.8, "top_k": 0, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
-def generate(engine: Any, batch: list[Request]) -> list[list[int]]:
+def generate(engine: Any, batch: list[Request], **fields: Any) -> list[list[int]]:
     from regraft import Sampling
 
-    sampling = [Sampling(max_new_tokens=r.new_tokens, temperature=0, ignore_eos=True) for r in batch]
+    sampling = [Sampling(max_new_tokens=r.new_tokens, ignore_eos=True, **fields or {"temperature": 0}) for r in batch]
     return [list(c.token_ids) for c in engine.generate([r.prompt for r in batch], sampling, progress=False)]
 
 

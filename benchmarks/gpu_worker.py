@@ -99,30 +99,49 @@ def vllm(config: Any, device: str) -> Iterator[Run]:
 ENGINES = {"regraft": regraft, "generate": stock_generate, "generate_batch": generate_batch, "vllm": vllm}
 
 
+class Work:
+    """The requests for one model. Every run has other ids, so no prefix is reused."""
+
+    def __init__(self, name: str, tiny: bool) -> None:
+        self.config, self.shrink, self._choices, lengths = (
+            config_of(name, tiny),
+            16 if tiny else 1,
+            random.Random(0),
+            random.Random(0),
+        )
+        self.solo = 128 // self.shrink
+        sizes = ((lengths.randint(16, 384), lengths.randint(16, 192)) for _ in range(BATCH // self.shrink))
+        self.mix = [(size // self.shrink, new // self.shrink) for size, new in sizes]
+
+    def requests(self, shapes: list[tuple[int, int]]) -> list[Request]:
+        return [Request(self._choices.choices(range(1, self.config.vocab_size), k=size), new) for size, new in shapes]
+
+    def seconds(self, run: Run, shapes: list[tuple[int, int]]) -> float:
+        batch, started = self.requests(shapes), time.perf_counter()
+        outputs = run(batch)
+        elapsed = time.perf_counter() - started
+        if list(map(len, outputs)) != [new for _, new in shapes]:
+            raise RuntimeError("it did not generate the lengths that were asked for")
+        return elapsed
+
+    def solo_rate(self, run: Run) -> float | None:
+        """Tokens per second after the first. On tiny shapes, noise can leave none."""
+        self.seconds(run, [(self.solo, 4)])
+        whole, prompt = (min(self.seconds(run, [(self.solo, new)]) for _ in range(2)) for new in (self.solo + 1, 1))
+        return self.solo / (whole - prompt) if whole > prompt else None
+
+    def batch_rate(self, run: Run) -> float:
+        return sum(new for _, new in self.mix) / self.seconds(run, self.mix)
+
+
 def measure(engine: str, name: str, device: str, tiny: bool, report: Callable[[dict], Any]) -> None:
-    """Reports tokens per second as soon as it has each figure. Every run has other ids, so no prefix is reused."""
-    config, choices, lengths, shrink = config_of(name, tiny), random.Random(0), random.Random(0), 16 if tiny else 1
-    solo = 128 // shrink
-    mix = [(lengths.randint(16, 384) // shrink, lengths.randint(16, 192) // shrink) for _ in range(BATCH // shrink)]
-
-    with ENGINES[engine](config, device) as run:
-
-        def seconds(shapes: list[tuple[int, int]]) -> float:
-            batch = [Request(choices.choices(range(1, config.vocab_size), k=size), new) for size, new in shapes]
-            started = time.perf_counter()
-            outputs = run(batch)
-            elapsed = time.perf_counter() - started
-            if list(map(len, outputs)) != [new for _, new in shapes]:
-                raise RuntimeError("it did not generate the lengths that were asked for")
-            return elapsed
-
-        seconds([(solo, 4)])
-        whole, prompt = (min(seconds([(solo, new)]) for _ in range(2)) for new in (solo + 1, 1))
-        result = {"solo": solo / (whole - prompt) if whole > prompt else None}  # on tiny shapes, noise can be greater
-        report(result)
+    """Reports tokens per second as soon as it has each figure."""
+    work = Work(name, tiny)
+    with ENGINES[engine](work.config, device) as run:
+        report(result := {"solo": work.solo_rate(run)})
         # An engine that batches continuously meets each batch size as requests end, and may compile for it.
-        seconds([(size, 2) for size, _ in mix] if engine == "generate" else mix)
-        report(result | {"batch": sum(new for _, new in mix) / seconds(mix)})
+        work.seconds(run, [(size, 2) for size, _ in work.mix] if engine == "generate" else work.mix)
+        report(result | {"batch": work.batch_rate(run)})
 
 
 if __name__ == "__main__":

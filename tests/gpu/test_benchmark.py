@@ -19,6 +19,11 @@ def test_the_shapes_have_their_published_sizes():
     assert [round(gpu.bytes_per_token(name, False) / 2e9, 2) for name in names] == [1.24, 7.5, 0.88]
 
 
+def test_the_roofline_of_the_batch():
+    """By hand: 0.885 s for the prompts, 0.70 s for the weights and 0.22 s for the keys, of 26,976 tokens."""
+    assert gpu.batch_limit("llama-3.1-8b", False, 4.1e12, 8e14) == pytest.approx(14900, rel=0.04)
+
+
 def test_the_table_gives_shares_ratios_and_failures():
     failed = gpu.run_cell(sys.executable, ["too few arguments"], 60)
     results = {
@@ -26,6 +31,6 @@ def test_the_table_gives_shares_ratios_and_failures():
         ("m", "generate"): {"batch": 1500},
         ("m", "vllm"): failed,
     }
-    rows = gpu.table(results, {"m": 2e9}, 1e12).splitlines()
-    assert rows[2] == "| m | regraft | 300 | 60% | 9000 | 6.0 |  |"
+    rows = gpu.table(results, {"m": 2e9}, 1e12, {"m": 12000}).splitlines()
+    assert rows[2] == "| m | regraft | 300 | 60% | 9000 | 75% | 6.0 |  |"
     assert "failed: ValueError" in rows[4]

@@ -54,13 +54,14 @@ class Matrix(NamedTuple):
         )  # fmt: skip
 
 
-def unit_of(weight: Weight) -> int | None:
-    """How many inputs 16 bytes of a column stand for. None unless `fetch` and `weigh` can read it in such units."""
+def unit_of(weight: Weight, x: torch.Tensor) -> int | None:
+    """How many inputs 16 bytes of a column stand for. None unless `fetch` and `weigh` can take these."""
     if not isinstance(weight, Codes):
         return 8 if weight.data.stride(2) == 1 and weight.data.itemsize == 2 else None
     format = weight.format
     is_simple = format.bits in (4, 8) and not format.table and format.float8 in (None, torch.float8_e4m3fn)
-    return 128 // format.bits if is_simple and weight.order is None else None
+    in_quads = x.itemsize == 2 and weight.depth % 4 == x.stride(0) % 4 == x.data_ptr() % 8 == 0
+    return 128 // format.bits if is_simple and in_quads and weight.order is None else None
 
 
 @triton.jit
@@ -79,7 +80,8 @@ def _widen(x, KIND: tl.constexpr):
 def _of_runs(part, m, group, columns, starts, size):
     """[columns, starts], from a part that has one number for each `size` inputs. Past its end it repeats the last."""
     lines = part + (group * m.columns + columns) * (m.padded // size)
-    return tl.load(lines[:, None] + (tl.minimum(starts, m.padded - 1) // size)[None, :])
+    places = lines[:, None] + (tl.minimum(starts, m.padded - 1) // size)[None, :]
+    return tl.reshape(tl.load(tl.ravel(places)), places.shape)  # or neighbouring threads would take columns
 
 
 @triton.jit
@@ -158,13 +160,13 @@ def prefetch_columns(m, columns, begin, end, LINES: tl.constexpr):
 
 @triton.jit
 def fetch(m, group, columns, begin, depth, UNITS: tl.constexpr, UNIT: tl.constexpr):
-    """What `weigh` needs of the weights from `begin` on: their data [columns, UNITS, ...], a scale and an offset."""
-    lines, units = _lines(m, group, columns)[:, None, None], tl.arange(0, UNITS)
+    """What `weigh` needs of the weights from `begin` on: floats or words, and each unit's scale and offset."""
+    lines = _lines(m, group, columns)[:, None]
     if m.BITS == 0:
-        at = (begin + units[:, None] * UNIT + tl.arange(0, UNIT)[None, :])[None, :, :]
+        at = (begin + tl.arange(0, UNITS * UNIT))[None, :]
         data, scale, offset = tl.load(lines + at, at < depth, 0.0, eviction_policy="evict_first"), 1.0, 0.0
     else:
-        at, starts = ((begin // UNIT + units[:, None]) * 4 + tl.arange(0, 4)[None, :])[None, :, :], begin + units * UNIT
+        at, starts = (begin // UNIT * 4 + tl.arange(0, UNITS * 4))[None, :], begin + tl.arange(0, UNITS) * UNIT
         data = tl.load(lines + at, at < m.column_stride, 0, eviction_policy="evict_first")
         scale, offset = _scale_and_offset(m, group, columns, starts)
         offset += scale * m.LOWEST
@@ -174,43 +176,33 @@ def fetch(m, group, columns, begin, depth, UNITS: tl.constexpr, UNIT: tl.constex
 
 
 @triton.jit
-def _quad(x):
-    """[units, 4 words, 4] -> the inputs for each of a word's bytes"""
-    even, odd = tl.split(tl.reshape(x, (x.shape[0], 4, 2, 2)))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
+def weigh(m, fetched, x, begin, depth):
+    """The products of what `fetch` gave with the row `x`, as float32 [columns, terms that are still to be summed].
 
-
-@triton.jit
-def _add_bytes(total, m, words, quad, SHIFT: tl.constexpr):
-    """Adds the products with a field of each byte. A code is multiplied where it lies, as a denormal number.
-
-    That takes one instruction to decode it. The inputs are made large, and the sum is short of a factor.
+    A code is multiplied where it lies in its word, as a denormal number, so one instruction decodes it. The inputs are
+    made large for that, and the sum is short of a factor. They are read four at a time, for the bytes of a word.
     """
-    inputs = _quad(quad)
-    for byte in tl.static_range(4):
-        if m.CODE != "None":
-            bits, x = words << 24 - 8 * byte >> 4 & -0x78100000, inputs[byte] * 2.0**56
-        else:
-            bits = words >> byte // 2 * 16 & (2**m.BITS - 1) * 2 ** (byte % 2 * 8 + SHIFT)
-            x = inputs[byte] * 2.0 ** (85 - byte % 2 * 8 - SHIFT)
-        total += bits.to(tl.float32, bitcast=True) * x[None, :, :]
-    return total
-
-
-@triton.jit
-def weigh(m, fetched, x):
-    """The products of what `fetch` gave with inputs [units, UNIT], summed in each unit. float32 [columns, units]"""
     data, scale, offset = fetched
+    COLUMNS: tl.constexpr = data.shape[0]
+    WIDTH: tl.constexpr = data.shape[1]
+    at = tl.arange(0, WIDTH)  # with one axis, so that the inputs take the layout of the weights, and not the reverse
     if m.BITS == 0:
-        total = tl.sum(data.to(tl.float32) * x.to(tl.float32)[None, :, :], 2)
+        total = data.to(tl.float32) * tl.load(x + begin + at, begin + at < depth, 0.0)[None, :].to(tl.float32)
     else:
-        total, x = tl.zeros(data.shape, tl.float32), x.to(tl.float32)
-        if m.BITS == 8:
-            total = _add_bytes(total, m, data, tl.reshape(x, (x.shape[0], 4, 4)), 0)
-        else:
-            low, high = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 4, 2, 4)), (0, 1, 3, 2)))
-            total = _add_bytes(_add_bytes(total, m, data, low, 0), m, data, high, 4)
-        total = tl.sum(total, 2) * 2.0**64 * scale + offset * tl.sum(x, 1)[None, :]
+        total, inputs = tl.zeros(data.shape, tl.float32), tl.zeros((1, WIDTH), tl.float32)
+        for field in tl.static_range(8 // m.BITS):
+            quads = begin // 4 + at * (8 // m.BITS) + field
+            quad = tl.load(x.to(tl.pointer_type(tl.int64)) + quads, quads < depth // 4, 0)[None, :]
+            for byte in tl.static_range(4):
+                one = (quad >> 16 * byte).to(tl.int16).to(x.dtype.element_ty, bitcast=True).to(tl.float32)
+                inputs += one
+                if m.CODE != "None":
+                    bits, one = data << 24 - 8 * byte >> 4 & -0x78100000, one * 2.0**56
+                else:
+                    bits = data >> byte // 3 * 8 & (2**m.BITS - 1) * 2 ** ((byte - byte // 3) * 8 + 4 * field)
+                    one *= 2.0 ** (85 - (byte - byte // 3) * 8 - 4 * field)
+                total += bits.to(tl.float32, bitcast=True) * one
+        total = tl.sum(tl.reshape(total, (COLUMNS, WIDTH // 4, 4)), 2) * 2.0**64 * scale
+        if m.CODE == "None":
+            total += offset * tl.sum(tl.reshape(inputs, (1, WIDTH // 4, 4)), 2)
     return total

@@ -100,15 +100,12 @@ def _row_with(
         if ACTIVATION is not None:
             prefetch_columns(up, columns + up_first, UNITS * UNIT, depth, LINES)
         take_turn()
-    at = tl.arange(0, UNITS)[:, None] * UNIT + tl.arange(0, UNIT)[None, :]
-    inputs = tl.load(x + at, at < depth, 0.0)
-    total = weigh(m, first, inputs)
-    second = total if ACTIVATION is None else weigh(up, first_up, inputs)
+    total = weigh(m, first, x, 0, depth)
+    second = total if ACTIVATION is None else weigh(up, first_up, x, 0, depth)
     for begin in range(UNITS * UNIT, depth, UNITS * UNIT):
-        inputs = tl.load(x + begin + at, begin + at < depth, 0.0)
-        total += weigh(m, fetch(m, group, columns, begin, depth, UNITS, UNIT), inputs)
+        total += weigh(m, fetch(m, group, columns, begin, depth, UNITS, UNIT), x, begin, depth)
         if ACTIVATION is not None:
-            second += weigh(up, fetch(up, group, columns + up_first, begin, depth, UNITS, UNIT), inputs)
+            second += weigh(up, fetch(up, group, columns + up_first, begin, depth, UNITS, UNIT), x, begin, depth)
     total, second = tl.sum(total, 1)[:, None], tl.sum(second, 1)[:, None]
     if ids is not None:
         total, second, group = (
@@ -247,7 +244,7 @@ def products(
     given = matrices[: len(widths)], widths, *up, op.bias, out
     strides, sizes = (x.stride(0), choice_stride, choices), (sum(widths), weight.depth, weight.groups)
     is_sorted = ids is not None and needs_sorting(ids, weight.groups)
-    unit, *others = {unit_of(each) for each in op.weights}
+    unit, *others = {unit_of(each, x) for each in op.weights}
 
     if unit and not others and (count == 1 if ids is None else not is_sorted):
         tile = _row_tile(op, unit, count, device)

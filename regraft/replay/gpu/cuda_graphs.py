@@ -5,6 +5,7 @@ live on the scratch page and slot, and all that changes reaches the kernels thro
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,8 +47,9 @@ class Capturer:
 
     def capture(self, work: Work, room: int) -> Work:
         """Does not do the work. The pool gets one block of `room` bytes, which later graphs of any size can share."""
-        graph = torch.cuda.CUDAGraph()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
         try:
+            gc.disable()  # an old engine that was freed now would spoil the capture
             with self._aside():
                 # Other threads of the user's may go on using the GPU meanwhile.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -59,6 +61,9 @@ class Capturer:
         except BaseException:
             self._pool = torch.cuda.graph_pool_handle()  # a pool dies with its last graph, which this may be
             raise
+        finally:
+            if collects:
+                gc.enable()
         return graph.replay
 
     @contextlib.contextmanager

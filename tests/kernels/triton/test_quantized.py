@@ -42,7 +42,7 @@ def test_every_format_is_decoded_exactly(form):
 @every_form
 def test_every_format_with_one_row(form):
     codes, _ = random_codes(form, 1, 9, 4400, DEVICE)
-    check(ops.Linear(codes), noise(1, 4400))
+    check(ops.Linear(codes), noise(1, 4400, dtype=torch.float16) / 16)
 
 
 @pytest.mark.skipif(
