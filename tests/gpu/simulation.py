@@ -4,6 +4,7 @@ A capture runs no kernel and changes no tensor. A replay runs none of the captur
 and launch on the very tensors, with the very numbers, that it had in the capture.
 """
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 from regraft.kernels.triton.interpreting import interpreting
+from regraft.runtime.stepper import Stepper
 
 aten = torch.ops.aten
 
@@ -79,3 +81,58 @@ class Capturer:
 
     def capture(self, work, room):
         return Graph(work)
+
+
+@contextlib.contextmanager
+def counting_calls():
+    """Gives the names of the operators, kernels and graphs that the host calls. What those do inside is not listed."""
+    found, depth = [], [0]
+
+    def counted(name, function):
+        def call(*args, **kwargs):
+            found.extend([name] * (not depth[0]))
+            depth[0] += 1
+            try:
+                return function(*args, **kwargs)
+            finally:
+                depth[0] -= 1
+
+        return call
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return (func if func.is_view else counted(str(func), func))(*args, **kwargs or {})
+
+    with (
+        mock.patch.object(InterpretedFunction, "run", counted("kernel", InterpretedFunction.run)),
+        mock.patch.object(Graph, "__call__", counted("graph", Graph.__call__)),
+        Operators(),
+    ):
+        yield found
+
+
+@contextlib.contextmanager
+def without_reads_by_the_host():
+    """While a step is launched or its sampling starts. On a GPU, PyTorch itself reports whatever waits for it."""
+
+    class Guard(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func in (Tensor.tolist, Tensor.item, Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.nonzero):
+                raise HostAccessError(func.__name__)
+            return func(*args, **kwargs or {})
+
+    def guarded(function):
+        def call(*args):
+            if not torch.cuda.is_available():
+                with Guard():
+                    return function(*args)
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return function(*args)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return call
+
+    with mock.patch.multiple(Stepper, _launch=guarded(Stepper._launch), _start_results=guarded(Stepper._start_results)):
+        yield

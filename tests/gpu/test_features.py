@@ -1,14 +1,18 @@
 """The features that the other folders test on a CPU, each once on a GPU."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import regraft
-from tests.conform import TOLERANCE
+from regraft.kernels import device_memory
+from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import GREEDY, all_logprobs, assert_matches, assert_scores_match, either_mode, gap, ids
-from tests.gpu.harness import ON_GPU
+from tests.gpu.harness import ON_GPU, executor_of
 from tests.kernels.triton.harness import DEVICE
 from tests.zoo import tiny_model
 
@@ -73,4 +77,33 @@ def test_fallback_mode():
     model, moved = on_both("bloom")
     with either_mode(moved) as engine:
         assert engine.report.mode == "fallback"
+        assert_matches(engine, model)
+
+
+@pytest.mark.checkpoint
+def test_a_real_checkpoint():
+    name, prompts = "EleutherAI/pythia-14m", ["The capital of France is", "def main():", "It was a dark night. " * 30]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    with regraft.load(name, dtype="float32", strict=True, **SMALL) as engine:
+        for each in engine.generate(prompts, max_new_tokens=40, **GREEDY):
+            # Its attention scores reach tens of thousands, so float32 itself differs between devices.
+            assert deviation(model, each.prompt_token_ids, each) < 0.05
+        assert "decode steps: CUDA graphs" in engine.report.kernels
+    with regraft.wrap(AutoModelForCausalLM.from_pretrained(name, device_map="cuda"), strict=True, **SMALL) as engine:
+        assert "decode steps: CUDA graphs" in engine.report.kernels
+
+
+def test_the_cache_takes_memory_as_it_grows_and_gives_it_back():
+    model, moved = on_both("llama")
+    with regraft.wrap(moved, cache_tokens=1 << 22, max_batch_tokens=64) as engine:
+        storage, cache = executor_of(engine).storage, engine._loop.stepper.scheduler.cache
+        (pool,), addresses = storage.page_pools, weakref.ref(storage._reservations[0]._addresses)
+        assert len(addresses()._blocks) * device_memory.BLOCK < pool.nbytes / 4
+        cache._pools[0][0].extent = len(pool) // 2  # as if half had been handed out
+        assert_matches(engine, model)
+        assert pool.nbytes / 2 < len(addresses()._blocks) * device_memory.BLOCK < pool.nbytes
+        del storage, pool
+        engine.release()
+        gc.collect()
+        assert addresses() is None
         assert_matches(engine, model)
