@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from benchmarks.models import GGUF_MODELS, gguf_path
+from benchmarks.models import GGUF_MODELS, gguf_path, openvino_path
 from benchmarks.workloads import Request
 
 Run = Callable[[list[Request]], list[list[int]]]
@@ -79,13 +79,35 @@ def vllm(model: str, path: str, dtype: str = "bfloat16") -> Iterator[Run]:
 
 
 @contextmanager
-def llama_cpp(model: str, path: str, slots: int = 32, more: str = "") -> Iterator[Run]:
+def openvino(model: str, path: str, weights: str) -> Iterator[Run]:
+    import numpy as np
+    import openvino as ov
+    import openvino_genai as genai
+
+    scheduler = genai.SchedulerConfig()
+    scheduler.cache_size, scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 2, 512, True
+    threads = {"INFERENCE_NUM_THREADS": len(os.sched_getaffinity(0))}
+    pipeline = genai.ContinuousBatchingPipeline(str(openvino_path(model, weights)), scheduler, "CPU", threads)
+
+    def run(batch: list[Request]) -> list[list[int]]:
+        prompts = [ov.Tensor(np.array([r.prompt], dtype=np.int64)) for r in batch]
+        configs = [genai.GenerationConfig(max_new_tokens=r.new_tokens, ignore_eos=True) for r in batch]
+        # It reuses a prefix only once that is in its cache, so the first of prompts that share one goes ahead.
+        if len(batch) > 1 and batch[0].prompt[:64] == batch[1].prompt[:64]:
+            pipeline.generate(prompts[:1], [genai.GenerationConfig(max_new_tokens=1)])
+        return [list(result.m_generation_ids[0]) for result in pipeline.generate(prompts, configs)]
+
+    yield run
+
+
+@contextmanager
+def llama_cpp(model: str, path: str, slots: int = 32, more: str = "", suffix: str = "") -> Iterator[Run]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url, threads = f"http://127.0.0.1:{port}", len(os.sched_getaffinity(0))
     flags = f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {max(8192, 1152 * slots)} --cache-ram 0"
-    command = [os.environ["LLAMA_SERVER"], "-m", str(gguf_path(model)), *flags.split(), *more.split()]
+    command = [os.environ["LLAMA_SERVER"], "-m", str(gguf_path(model + suffix)), *flags.split(), *more.split()]
     server = subprocess.Popen(command + os.environ.get("LLAMA_FLAGS", "").split())
     loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -111,7 +133,12 @@ def llama_cpp(model: str, path: str, slots: int = 32, more: str = "") -> Iterato
         server.wait()
 
 
+OPENVINO = {"openvino": "fp16", "openvino-int8": "int8", "openvino-int4": "int4"}  # each with its export's weights
+LLAMA_CPP_FILES = {"llama.cpp-Q8_0": "-Q8_0", "llama.cpp-Q4_0": "-Q4_0"}  # each with the end of its file's name
 ENGINES = {
+    **{name: partial(openvino, weights=weights) for name, weights in OPENVINO.items()},
+    **{name: partial(llama_cpp, suffix=suffix) for name, suffix in LLAMA_CPP_FILES.items()},
+    **{f"{name}-1": partial(llama_cpp, slots=1, suffix=suffix) for name, suffix in LLAMA_CPP_FILES.items()},
     "regraft": regraft,
     "regraft-int8": partial(regraft, quantization="int8"),
     "regraft-int4": partial(regraft, quantization="int4"),

@@ -1,17 +1,22 @@
 """The least time that each workload can take on this machine's CPU.
 
 Prefill is charged its matrix arithmetic; each decode step the larger of its arithmetic and the bytes of weights and
-cache it must read. Experts are taken as chosen uniformly, so a skewed router can do a little better. The two ceilings
-are measured through PyTorch, and hand-written kernels can exceed them.
+cache it must read. Experts are taken as chosen uniformly, so a skewed router can do a little better. The limit's two
+ceilings are measured through PyTorch, and hand-written kernels can exceed them. The tight limit's are from
+ceilings.cpp, which has no AMX loop.
 """
 
+import os
+import subprocess
 import timeit
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from statistics import median
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.models import CACHE
 from benchmarks.workloads import SHARED_PREFIX, Request, requests
 
 
@@ -27,6 +32,19 @@ def ceilings() -> tuple[float, float]:
     # Without bfloat16 instructions the full-size product takes minutes, so a small one rules out a hopeless dtype.
     trials = {dtype: _matrix_rate(dtype, 256) for dtype in (torch.bfloat16, torch.float32)}
     return bandwidth, max(_matrix_rate(dtype, 2048) for dtype in trials if 4 * trials[dtype] > max(trials.values()))
+
+
+@cache
+def _loops() -> Path:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    flags, source = ["-O2", "-march=native", "-fopenmp"], Path(__file__).with_name("ceilings.cpp")
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", CACHE / "ceilings"], check=True)
+    return CACHE / "ceilings"
+
+
+def tight_ceilings() -> tuple[float, float]:
+    bandwidth, rate = map(float, subprocess.check_output([_loops()]).split())
+    return bandwidth, rate
 
 
 def floor(path: str, batch: list[Request], shared: int, bandwidth: float, rate: float) -> tuple[float, float]:
@@ -56,8 +74,8 @@ def floor(path: str, batch: list[Request], shared: int, bandwidth: float, rate: 
     return seconds, weight_bytes
 
 
-def limit(path: str, workload: str) -> dict[str, float]:
-    bandwidth, rate = ceilings()
+def limit(path: str, workload: str, tight: bool) -> dict[str, float]:
+    bandwidth, rate = tight_ceilings() if tight else ceilings()
     shared = SHARED_PREFIX if workload == "prefix" else 0
     seconds, weight_bytes = floor(path, requests(workload, path), shared, bandwidth, rate)
     return {"seconds": seconds, "weight_bytes": weight_bytes, "bandwidth": bandwidth, "flops": rate}

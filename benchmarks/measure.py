@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import regraft
-from benchmarks.engines import generate
+from benchmarks.engines import SAMPLED, generate
 from benchmarks.models import GGUF_MODELS, gguf_path, model_path
 from benchmarks.results import Cell, command_line, in_fresh_process
 from benchmarks.workloads import WARM_UP, Request, passage, requests
@@ -68,6 +68,17 @@ def scheduling(path: str) -> Figures:
         generate(engine, queue)
         total, part = engine.stats.seconds, engine.stats.scheduling_seconds
     return {"10,000 requests, seconds": total, "scheduling, seconds": part, "scheduling, %": 100 * part / total}
+
+
+def sampling(path: str) -> Figures:
+    """64 requests in int8 with short prompts, so that choosing tokens has its greatest share. The sides take turns."""
+    rng, times = random.Random(0), []
+    with load(path, dtype="bfloat16", quantization="int8") as engine:
+        for _ in range(8):
+            batches = [([Request(passage(path, rng, 16), 64) for _ in range(64)], fields) for fields in ({}, SAMPLED)]
+            times.append([timeit.timeit(partial(generate, engine, x, **fields), number=1) for x, fields in batches])
+    greedy, sampled = map(median, zip(*times[1:], strict=True))
+    return {"greedy, seconds": greedy, "top_p and a penalty, seconds": sampled, "ratio": sampled / greedy}
 
 
 def watching(path: str) -> Figures:
@@ -155,6 +166,7 @@ MEASURES = {
     "codes": (codes, list(GGUF_MODELS)),
     "scale": (scale, ["dense"]),
     "scheduling": (scheduling, ["dense"]),
+    "sampling": (sampling, ["dense"]),
     "watching": (watching, ["dense"]),
     "embed": (embed, ["minilm"]),
     "accuracy": (accuracy, ["dense", "moe", "gpt2"]),

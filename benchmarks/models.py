@@ -103,6 +103,10 @@ def gguf_path(name: str) -> Path:
     return CACHE / f"{name}.gguf"
 
 
+def openvino_path(name: str, weights: str) -> Path:
+    return CACHE / f"ov-{name}-{weights}"
+
+
 def _write_random(fields: dict, folder: Path) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer

@@ -1,25 +1,17 @@
-"""Quantised weights against bfloat16, and against llama.cpp's Q8_0 and Q4_0. docs/quantisation.md has the method.
-
-python -m benchmarks.quantisation --text FILE     # perplexity
-python -m benchmarks.quantisation                 # speed
-"""
+"""What quantising does to a model's perplexity, and what calibration costs. docs/quantisation.md has the method."""
 
 import argparse
 import math
-import os
-import sys
-from contextlib import ExitStack, closing
+import time
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
-from benchmarks.models import gguf_path, model_path
+from benchmarks.models import model_path
 from benchmarks.results import in_fresh_process
-from benchmarks.worker import Worker
-from benchmarks.workloads import WARM_UP, Request, requests
 
 WINDOW = 512  # tokens that are scored together
 MODELS = ("dense", "moe")
-PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def round_as_llama_cpp(model, format: str) -> None:
@@ -56,7 +48,7 @@ def losses(path: str, format: str, text: str, tokens: int) -> list[float]:
 def perplexity(model: str, text: str, tokens: int) -> None:
     base = in_fresh_process(losses, model_path(model), "bfloat16", text, tokens)
     print(f"{model:6} bfloat16  perplexity {math.exp(sum(base) / len(base)):.3f}", flush=True)
-    for format in ("int8", "int4", "Q4_0"):
+    for format in ("int8", "int4", "fp8", "Q4_0"):
         ours = in_fresh_process(losses, model_path(model), format, text, tokens)
         gaps = [mine - theirs for mine, theirs in zip(ours, base, strict=True)]
         mean = sum(gaps) / len(gaps)
@@ -64,75 +56,35 @@ def perplexity(model: str, text: str, tokens: int) -> None:
         print(f"{model:6} {format:9} rise {math.expm1(mean):+.2%}, standard error {error:.2%}", flush=True)
 
 
-def start(stack: ExitStack, engine: str, name: str, path: str) -> Worker:
-    worker = stack.enter_context(closing(Worker(engine, name, path, sys.executable, {})))
-    worker.time(WARM_UP[:1])
-    return worker
+def calibration_cost(path: str, runs: int = 3) -> float:
+    """In prompts of 2,048 tokens in bfloat16. The two take turns."""
+    import regraft
+    from regraft.adapter.prepared_model import PreparedModel
 
+    def timed(function, *args, **kwargs):
+        started = time.perf_counter()
+        function(*args, **kwargs)
+        seconds.append(time.perf_counter() - started)
 
-def solo(workers: dict[str, Worker], path: str, runs: int) -> dict[str, str]:
-    """Decoding takes what a request takes beyond one that ends at its first token. The formats take turns."""
-    times: dict[str, list[tuple[float, float]]] = {format: [] for format in workers}
-    for seed in range(runs):
-        (request,), (other,) = requests("solo", path, seed), requests("solo", path, runs + seed)
-        for format, worker in workers.items():
-            times[format].append((worker.time([request]), worker.time([Request(other.prompt, 1)])))
-    medians = {format: [median(column) for column in zip(*pairs, strict=True)] for format, pairs in times.items()}
-    return {
-        format: f"{whole:.2f} s, decoding {(request.new_tokens - 1) / (whole - first):.1f} tokens/s"
-        for format, (whole, first) in medians.items()
-    }
-
-
-def speed(model: str, runs: int, give_up: float) -> None:
-    path = model_path(model)
-    files = {format: f"{model}-{format}" for format in PEERS.values()}
-    files = {
-        format: name for format, name in files.items() if os.environ.get("LLAMA_SERVER") and gguf_path(name).exists()
-    }
-    if len(files) < len(PEERS):
-        print(f"llama.cpp needs LLAMA_SERVER, and files such as {gguf_path(f'{model}-Q4_0')}", file=sys.stderr)
-
-    def show(workload: str, figures: dict[str, str]) -> None:
-        for format, text in figures.items():
-            print(f"{model:6} {workload:6} {format:9} {text}", flush=True)
-
-    with ExitStack() as stack:
-        ours = {"bfloat16": start(stack, "regraft", model, path)}
-        ours |= {format: start(stack, f"regraft-{format}", model, path) for format in PEERS}
-        show("start", {format: f"{worker.start_seconds:.1f} s" for format, worker in ours.items()})
-        show("solo", solo(ours, path, runs))
-        for format, name in files.items():
-            with ExitStack() as peer:
-                show("solo", solo({format: start(peer, "llama.cpp-1", name, path)}, path, 1))
-        for format, rival in PEERS.items():
-            seconds = ours[format].time(requests("batch", path))
-            show("batch", {format: f"{seconds:.1f} s"})
-            if rival in files:
-                with ExitStack() as peer:
-                    taken = start(peer, "llama.cpp", files[rival], path).time(
-                        requests("batch", path), give_up * seconds
-                    )
-                show("batch", {rival: f"{'over ' * (taken >= give_up * seconds)}{taken:.1f} s"})
+    engine, calibrate, seconds = regraft.load(path, dtype="bfloat16", prefix_cache=False), PreparedModel._calibrate, []
+    with mock.patch.object(PreparedModel, "_calibrate", lambda *args: timed(calibrate, *args)):
+        for _ in range(runs):
+            regraft.load(path, dtype="bfloat16", quantization="int4").close()
+            timed(engine.generate, list(range(100, 2148)), max_new_tokens=1)
+    return median(seconds[::2]) / median(seconds[1::2])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--runs", type=int, default=3, help="of regraft on solo; default: %(default)s")
-    parser.add_argument(
-        "--give-up", type=float, default=math.inf, metavar="K", help="stop llama.cpp's batch at K times ours"
-    )
-    parser.add_argument("--text", type=Path, help="measure perplexity on this file, and not speed")
+    parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=4096, help="of the text; default: %(default)s")
     args = parser.parse_args()
-    if args.runs < 1 or args.tokens < 2 or not args.give_up > 0:
-        parser.error("--runs and --give-up must be positive, and --tokens at least 2")
+    if args.tokens < 2:
+        parser.error("--tokens must be at least 2")
     for model in args.models:
-        if args.text:
-            perplexity(model, args.text.read_text(encoding="utf-8"), args.tokens)
-        else:
-            speed(model, args.runs, args.give_up)
+        perplexity(model, args.text.read_text(encoding="utf-8"), args.tokens)
+        print(f"{model:6} calibration takes {in_fresh_process(calibration_cost, model_path(model)):.1f} prompts")
 
 
 if __name__ == "__main__":

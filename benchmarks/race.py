@@ -12,9 +12,9 @@ from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
-from benchmarks.engines import LLAMA_CPP, TRANSFORMERS, VLLM
-from benchmarks.models import GGUF_MODELS, RACE_MODELS, gguf_path, model_path
-from benchmarks.results import Cell, Results, Row, command_line, fastest_peer
+from benchmarks.engines import LLAMA_CPP, LLAMA_CPP_FILES, OPENVINO, TRANSFORMERS, VLLM
+from benchmarks.models import GGUF_MODELS, RACE_MODELS, gguf_path, model_path, openvino_path
+from benchmarks.results import LIMITS, Cell, Results, Row, command_line, fastest_peer
 from benchmarks.worker import EngineError, Worker
 from benchmarks.workloads import WARM_UP, WORKLOADS, requests
 
@@ -22,7 +22,10 @@ START = "start"  # in the place of a workload: the first token from a cold proce
 REPEAT_WITHIN = 1.5  # a peer whose first run takes more than this times the best peer's is not run again
 SHORTEST_CUT_OFF = 10  # seconds
 LONGEST_WARM_UP = 5  # seconds, for transformers, which compiles nothing
-PEER_SETTINGS = dict.fromkeys(LLAMA_CPP, "LLAMA_SERVER") | dict.fromkeys(VLLM, "VLLM_PYTHON")
+SERVERS = (*LLAMA_CPP, *LLAMA_CPP_FILES)
+INTERPRETERS = dict.fromkeys(VLLM, "VLLM_PYTHON") | dict.fromkeys(OPENVINO, "OPENVINO_PYTHON")
+PEER_SETTINGS = dict.fromkeys(SERVERS, "LLAMA_SERVER") | INTERPRETERS
+WIDTHS = {"int8": ("openvino-int8", "llama.cpp-Q8_0"), "int4": ("openvino-int4", "llama.cpp-Q4_0")}  # with their peers
 HELD_TO_AVX2 = {
     "REGRAFT_CPU_LEVEL": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -45,7 +48,13 @@ SUITES = {
         "Seconds, against the peers and the limit",
         RACE_MODELS,
         (*WORKLOADS, START),
-        ("regraft", "limit", "llama.cpp", *VLLM, *TRANSFORMERS),
+        ("regraft", *LIMITS, "llama.cpp", "openvino", *VLLM, *TRANSFORMERS),
+    ),
+    "quantised": Suite(
+        "Seconds with quantised weights",
+        ("dense", "moe"),
+        WORKLOADS,
+        ("regraft", *(engine for width, peers in WIDTHS.items() for engine in (f"regraft-{width}", *peers))),
     ),
     "gguf": Suite("Seconds from the same GGUF files", tuple(GGUF_MODELS), ("solo", "batch"), ("regraft", *LLAMA_CPP)),
     "hybrids": Suite(
@@ -99,13 +108,15 @@ class Entrant:
 
     def _variant(self, workload: str) -> str:
         """llama.cpp is fastest with 32 slots for `batch`, and otherwise with one, where it reuses a prefix."""
-        return f"{self.engine}-1" if self.engine in LLAMA_CPP and workload != "batch" else self.engine
+        return f"{self.engine}-1" if self.engine in SERVERS and workload != "batch" else self.engine
 
     def _start(self, variant: str) -> Worker:
         self.close()
         if self._failure:
             raise self._failure
-        python = os.path.abspath(os.environ["VLLM_PYTHON"]) if self.engine in VLLM else sys.executable
+        python = (
+            os.path.abspath(os.environ[INTERPRETERS[self.engine]]) if self.engine in INTERPRETERS else sys.executable
+        )
         try:
             self._worker = Worker(variant, self.model, self.path, python, SUITES[self.suite].environment)
         except EngineError as error:
@@ -137,32 +148,38 @@ class Heat:
             self.results.record(Cell(*self.place, engine), **middle, runs=[row["seconds"] for row in runs])
 
     def _turn(self, entrant: Entrant, seed: int) -> Row:
-        if entrant.engine == "limit":
+        if entrant.engine in LIMITS:
             from benchmarks.limit import limit
 
-            return limit(entrant.path, self.workload)
+            return limit(entrant.path, self.workload, tight=entrant.engine == "tight-limit")
         if self.workload == START:
             return entrant.time_start()
         latest = self.results.timed(*self.place) | {engine: runs[-1] for engine, runs in self._runs.items() if runs}
-        yardstick = latest.get("regraft") or latest.get("limit")  # so that a failure of regraft does not cost hours
-        allowed = self.effort.give_up * yardstick["seconds"] if yardstick and entrant.engine != "regraft" else math.inf
+        ours = next((f"regraft-{width}" for width, peers in WIDTHS.items() if entrant.engine in peers), "regraft")
+        yardstick = latest.get(ours) or latest.get("limit")  # so that a failure of regraft does not cost hours
+        is_peer = not entrant.engine.startswith("regraft")
+        allowed = self.effort.give_up * yardstick["seconds"] if yardstick and is_peer else math.inf
         return entrant.time(self.workload, seed, allowed)
 
     def _is_repeated(self, engine: str) -> bool:
         firsts = self.results.timed(*self.place) | {name: runs[0] for name, runs in self._runs.items()}
-        if engine == "limit" or self.workload == START:
+        if engine in LIMITS or self.workload == START:
             return engine not in VLLM  # it takes minutes to start
         first, best = firsts[engine], fastest_peer(firsts)
-        in_contention = engine == "regraft" or (best and first["seconds"] <= REPEAT_WITHIN * best["seconds"])
+        in_contention = engine.startswith("regraft") or (best and first["seconds"] <= REPEAT_WITHIN * best["seconds"])
         return bool(in_contention) and not first["cut_off"] and first["seconds"] < self.effort.once_over
 
 
 def _missing(engine: str, model: str) -> str | None:
     if engine in PEER_SETTINGS and not os.access(os.environ.get(PEER_SETTINGS[engine], ""), os.X_OK):
         return f"{PEER_SETTINGS[engine]} does not name a program"
-    if (engine in LLAMA_CPP or model in GGUF_MODELS) and not gguf_path(model).exists():
-        return f"there is no {gguf_path(model)}"
-    return None
+    if engine in OPENVINO:
+        file = openvino_path(model, OPENVINO[engine])
+    elif engine in SERVERS or model in GGUF_MODELS:
+        file = gguf_path(model + LLAMA_CPP_FILES.get(engine, ""))
+    else:
+        return None
+    return None if file.exists() else f"there is no {file}"
 
 
 def _slower_vllm() -> str:
@@ -200,7 +217,7 @@ def main() -> None:
         return [name for name in offered if name in wanted]
 
     def is_due(cell: Cell) -> bool:
-        return (args.again or cell not in args.results.rows) and (cell.engine, cell.workload) != ("limit", START)
+        return (args.again or cell not in args.results.rows) and not (cell.engine in LIMITS and cell.workload == START)
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # a paused worker cannot notice that the race has gone
         signal.signal(number, signal.default_int_handler)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from benchmarks.models import CACHE
 
 Row = dict[str, Any]
+LIMITS = ("limit", "tight-limit")
 
 
 class Cell(NamedTuple):
@@ -43,7 +44,7 @@ class Results:
 
 def fastest_peer(rows: dict[str, Row]) -> Row | None:
     """The peer with the least time, or least bound: no peer took less."""
-    peers = [row for engine, row in rows.items() if engine not in ("regraft", "limit")]
+    peers = [row for engine, row in rows.items() if not (engine.startswith("regraft") or engine in LIMITS)]
     return min(peers, key=lambda row: (row["seconds"], row["cut_off"]), default=None)
 
 

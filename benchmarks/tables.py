@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from benchmarks.engines import TRANSFORMERS
 from benchmarks.models import RACE_MODELS
-from benchmarks.race import START, SUITES
+from benchmarks.race import START, SUITES, WIDTHS
 from benchmarks.results import Cell, Results, Row, command_line, fastest_peer
 from benchmarks.workloads import WORKLOADS
 
@@ -56,6 +56,12 @@ def _line(results: Results, suite: str, model: str, workload: str) -> dict[str, 
             rate = limit["weight_bytes"] / ours["seconds"]
             line["weights read, GB/s"] = f"{rate / 1e9:.1f}"
             line["share of bandwidth"] = f"{rate / limit['bandwidth']:.0%}"
+    if ours and (limit := timed.get("tight-limit")):
+        line["share of tight limit"] = f"{limit['seconds'] / ours['seconds']:.0%}"
+    for width, peers in WIDTHS.items():
+        own, rival = timed.get(f"regraft-{width}"), fastest_peer({name: timed[name] for name in peers if name in timed})
+        for title, other in (("bfloat16", ours), ("its fastest peer", rival)):
+            line |= {f"{width} over {title}": _speed_up([own], [other])} if own and other else {}
     if ours and fastest and suite in ("main", "gguf") and workload != START:
         line["speed over fastest peer"] = _speed_up([ours], [fastest])
     if ours and (stock := _faster_transformers(timed)):

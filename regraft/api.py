@@ -92,7 +92,9 @@ def wrap(model: torch.nn.Module, tokenizer: Any = None, **options: Unpack[Engine
             max_length: The most tokens of prompt and output together.
             prefix_cache: Whether requests reuse the work of earlier ones that began alike.
             frozen: A promise that the model will not change, which saves each call the search for changes.
-            quantization: "int8" or "int4", to hold and multiply the weights as integers.
+            quantization: "int8", "int4" or "fp8", to hold and multiply the weights in so few bits.
+            calibration: Texts, or lists of token ids, by which int4 is rounded. By default the model writes its own.
+            cache_dtype: "int8" on a CPU, or "fp8" on a GPU, to cache keys and values in 8 bits.
             speculation: "ngram", `Draft(model)` or `Medusa(path)`. The output stays the same.
             tensor_parallel: Split each layer over this many ranks, started by `torchrun` or `accelerate launch`.
             pipeline_parallel: Split the layers into this many stages, each of `tensor_parallel` ranks.

@@ -3,8 +3,10 @@
 import dataclasses
 import difflib
 import numbers
+import operator
 import os
-from collections.abc import Callable, Hashable, Mapping
+import reprlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
@@ -15,6 +17,7 @@ _T = TypeVar("_T")
 
 _COUNTS = "page_size cache_tokens max_batch_tokens max_requests max_length tensor_parallel pipeline_parallel".split()
 _LARGEST = {"page_size": 1 << 12, "max_batch_tokens": 1 << 20, "max_requests": 1 << 16}  # each sizes a buffer
+FEWEST_CALIBRATION_TOKENS, MOST_CALIBRATION_TOKENS = 256, 1 << 15  # one pass holds the activations of them all
 _LOAD_ONLY = ("dtype", "device", "revision", "token", "trust_remote_code", "config_overrides")
 
 
@@ -67,6 +70,7 @@ class EngineKeywords(TypedDict, total=False):
     prefix_cache: bool | None
     frozen: bool | None
     quantization: Quantization | None
+    calibration: str | Iterable[str | Sequence[int]] | None
     cache_dtype: CacheDtype | None
     speculation: Literal["ngram", "mtp"] | Draft | Medusa | None
     tensor_parallel: int | None
@@ -89,6 +93,7 @@ class EngineOptions:
     prefix_cache: bool = True
     frozen: bool = False
     quantization: str | None = None
+    calibration: Any = field(default=None, repr=False)  # once the engine has its tokenizer, each text's ids
     cache_dtype: str | None = None
     speculation: str | Draft | Medusa | None = None
     tensor_parallel: int = 1
@@ -102,12 +107,32 @@ class EngineOptions:
             raise ValueError(f"rank_timeout must be a positive number of seconds, not {timeout!r}")
         if self.expert_parallel and self.tensor_parallel == 1:
             raise ValueError("expert_parallel deals experts out to the ranks of tensor_parallel; set that to 2 or more")
+        if self.calibration is not None and self.quantization != "int4":
+            raise ValueError('calibration is the text by which weights are rounded to int4; set quantization="int4"')
         if self.speculation is not None and self.pipeline_parallel > 1:
             raise ValueError("speculation does not work with pipeline_parallel; leave it out, or use tensor_parallel")
 
     @property
     def ranks(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
+
+    def with_tokenized_calibration(self, tokenizer: Any) -> "EngineOptions":
+        if (given := self.calibration) is None:
+            return self
+        texts, room = [], MOST_CALIBRATION_TOKENS
+        for text in given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]:
+            if isinstance(text, str) and tokenizer is None:
+                raise ValueError("calibration has text, and there is no tokenizer. Give one, or lists of token ids.")
+            try:
+                ids = tokenizer(text, verbose=False)["input_ids"] if isinstance(text, str) else text
+                texts.append(tuple(map(operator.index, ids)))
+            except TypeError:
+                raise TypeError(f"calibration takes texts, or lists of token ids, not {reprlib.repr(text)}") from None
+            if (room := room - len(texts[-1])) < 0:
+                raise ValueError(f"calibration can have at most {MOST_CALIBRATION_TOKENS} tokens; give fewer texts")
+        if (count := MOST_CALIBRATION_TOKENS - room) < FEWEST_CALIBRATION_TOKENS:
+            raise ValueError(f"calibration has {count} tokens, and needs {FEWEST_CALIBRATION_TOKENS}; give more text")
+        return dataclasses.replace(self, calibration=tuple(texts))
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "EngineOptions":

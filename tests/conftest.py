@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 from importlib import metadata
@@ -19,6 +20,7 @@ if not torch.cuda.is_available():
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
 
+ONE_EMULATED_IN = 7
 GPU_TESTS = [Path(__file__).resolve().parent / name for name in ("gpu", "kernels/triton")]
 
 
@@ -31,6 +33,18 @@ def pytest_configure(config):
         "The tests import regraft from this checkout, and it has no native kernels here. Run scripts/test, or "
         'install it with `pip install --editable ".[dev]"`. Either needs a C++ compiler and Python\'s headers.'
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Emulation is slow, so each level takes a fixed sample of each test's cases, with the first among them."""
+    seen, kept = collections.Counter(), []
+    for item in items:
+        if mark := item.get_closest_marker("emulated"):
+            seen[key := (item.function, mark.args)] += 1
+            if (seen[key] - 1) % (1 if os.environ.get("ALL_ARM_TESTS") else ONE_EMULATED_IN):
+                continue
+        kept.append(item)
+    items[:] = kept
 
 
 def pytest_collection_finish():

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import torch
@@ -25,17 +25,20 @@ from regraft.adapter.lora.names import Names
 from regraft.adapter.media.encoder import MediaEncoder
 from regraft.adapter.media.inputs import writes_text
 from regraft.adapter.paged_model import PagedModel, rounds_inputs
+from regraft.adapter.rewrite.calibration import calibrate, given_rows, sampled_rows
 from regraft.adapter.rewrite.modules import Rewrite
 from regraft.adapter.rewrite.peft_layers import expert_layers, keep_low_rank, settle_peft_layers
 from regraft.adapter.rewrite.quantizing import require_quantized
 from regraft.adapter.rewrite.twin import twin
-from regraft.errors import UnsupportedModelError, describe
+from regraft.errors import CheckpointError, RequestError, UnsupportedModelError, describe, warn
 from regraft.kernels import choose_backend
 from regraft.kernels.backend import FLOAT_DTYPES, Backend
 from regraft.kernels.derived import Derived
 from regraft.layers.lora import selecting
 from regraft.options import EngineOptions
 from regraft.torch_compat import pre_hooks_of
+
+_DIVERGENCE = "_divergence"  # on a model that was calibrated in place, for later builds
 
 
 def _token_embedding(model: Any) -> Any:
@@ -70,6 +73,7 @@ class PreparedModel:
 
     rewrite: Rewrite | None
     unpaged: Any  # an ordinary transformers model, on the same kernels
+    _calibrated: tuple[set[int], Callable[[], float | None]] | None = None  # weights' ids, and how to do it again
     _media: MediaEncoder | None = None
     _updates: Updates | None = None  # None if any change takes a rebuild
 
@@ -103,6 +107,7 @@ class PreparedModel:
         self.parameters = sum(parameter.numel() for parameter in source.parameters())
         self.adapters: dict[str, int] = {}
         self._source, self._owned = source, owned
+        self.divergence: float | None = vars(source).get(_DIVERGENCE)
         self._followed: set[int] = set()  # the tensors whose new values need no rebuild
         watch = watch or (None if owned else ModelWatch(source))  # before any weight is read
         if watch and not owned and watch.has_users_code:
@@ -122,6 +127,8 @@ class PreparedModel:
         self._borrowed = [] if device.type == "cpu" else [tensor.detach() for tensor in self.watch.tensors]
         if quantization:
             require_quantized(model, self.rewrite.left if self.rewrite else None)
+        if self.rewrite and self.rewrite.sources:
+            self._calibrate(model, self.rewrite.sources, options)
         if original is not None and not self._is_faithful(original, model):
             model, self.rewrite = faithfulness.keep_weights_private(original, self.backend), None
         self._rewritten: tuple[Any, str | None] = model, self.reason
@@ -141,6 +148,31 @@ class PreparedModel:
         if settle_peft_layers(model):  # experts that keep their own code, merged from an adapter that is packed by now
             self._followed = set()
         return derived
+
+    def _calibrate(self, model: Any, sources: dict, options: EngineOptions) -> None:
+        """A live model's sources are kept, so that it can be done again for new values."""
+        is_whole = options.ranks == 1 and not model.config.is_encoder_decoder
+        try:
+            if options.calibration and not is_whole:
+                raise UnsupportedModelError("it is split over ranks, or is an encoder-decoder")
+            if options.calibration:
+                rows = given_rows(options.calibration, self.backend.device, self.trained_length, self.vocabulary)
+            elif is_whole and model.can_generate():
+                rows = sampled_rows(model, self.backend, self.vocabulary, self.trained_length)
+            else:
+                return
+            again = functools.partial(calibrate, model, dict(sources), self.backend, rows)
+            self.divergence = vars(model)[_DIVERGENCE] = again()
+            self._calibrated = None if self._owned else (set(map(id, sources)), again)
+        except (MemoryError, torch.OutOfMemoryError, CheckpointError, RequestError):
+            raise
+        except Exception as error:  # the model's code may need other inputs
+            cause = f"{type(model).__name__} cannot be calibrated: {describe(error)}."
+            if options.calibration:
+                raise UnsupportedModelError(f"{cause} Leave calibration out.") from error
+            warn(f"{cause} Its weights are rounded to the nearest, which changes its answers more.")
+        finally:
+            sources.clear()
 
     def _finish(self, adapters: Mapping[str, LoraFile], checked: Collection[str], quantized: bool = False) -> None:
         """All that follows the rewrite. `checked` names the adapters that have passed their check on this model."""
@@ -229,6 +261,9 @@ class PreparedModel:
         """Takes up new values in place. Returns the ids of all tensors and weights that have them."""
         assert self._updates is not None
         changed = self._updates.take(changes.tensors)
+        if self._calibrated and not changed.isdisjoint(self._calibrated[0]):
+            self.divergence = self._calibrated[1]()
+            changed |= self._calibrated[0]
         self.watch.accept(changes)
         self.hooks.note_update()
         if self._media:

@@ -32,7 +32,7 @@ class Loading:
     max_length: Annotated[int | None, Option(min=1, help="The most tokens of prompt and output together.")] = None
     max_requests: Annotated[int | None, Option(min=1, help="The most requests that run at once.")] = None
     cache_tokens: Annotated[int | None, Option(min=1, help="The size of the cache.")] = None
-    quantization: Annotated[str | None, Option(help="int8 or int4.")] = None
+    quantization: Annotated[str | None, Option(help="int8, int4 or fp8.")] = None
     speculation: Annotated[Literal["ngram"] | None, Option(help="Guess tokens from the text so far.")] = None
 
     def checkpoint(self, model: str) -> Checkpoint:

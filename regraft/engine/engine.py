@@ -77,7 +77,7 @@ class Engine:
         self._sentences: SentenceEncoder | None = None
         if isinstance(options.speculation, Mtp):
             options.speculation.checkpoint = checkpoint
-        given = base_of(model), options, owned
+        given = base_of(model), options.with_tokenized_calibration(tokenizer), owned
         self._loop = Loop(Lifecycle(*given)) if options.ranks == 1 else RanksLoop(RanksLifecycle(*given))
 
     @property

@@ -50,6 +50,7 @@ class Report:
         replaced: How many modules of each kind run on them.
         left: The classes that keep their own code although their kind is usually replaced, each with the reason.
         dequantized: How many tensors of each quantised type are held as floats, for want of a kernel.
+        divergence: Of a calibrated int4 model from the unquantised one: the mean KL divergence of a token, in nats.
         error: The greatest relative error that the self-check saw.
     """
 
@@ -63,6 +64,7 @@ class Report:
     replaced: dict[str, int]
     left: dict[str, str]
     dequantized: dict[str, int] = field(default_factory=dict)
+    divergence: float | None = None
     error: float
 
     def lines(self) -> list[tuple[str, str]]:
@@ -76,6 +78,7 @@ class Report:
             ("replaced", ", ".join(f"{count} {name}" for name, count in self.replaced.items()) or "nothing"),
             *(("left", f"{name}: {reason}") for name, reason in self.left.items()),
             *([("dequantised", expanded)] if expanded else []),
+            *([] if self.divergence is None else [("divergence", f"{self.divergence:.3f} nats from unquantised")]),
             ("self-check error", f"{self.error:.1e}"),
         ]
 
@@ -109,5 +112,6 @@ def report_on(stepper: AnyStepper) -> Report:
         replaced=replaced,
         left=dict(rewrite.left) if rewrite else {},
         dequantized=dict(vars(model.module).get(DEQUANTIZED, {})),
+        divergence=prepared.divergence,
         error=error,
     )

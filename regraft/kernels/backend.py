@@ -25,6 +25,7 @@ class Backend(ABC):
     description: str  # for the report
     device: torch.device
     rounds_for_codes = False  # whether a product with a quantised weight rounds its inputs to integers
+    code_widths: tuple[int, ...] = (4, 5, 6, 8)  # the bits of integer codes that its products are fast with
 
     def run(self, operation: Operation, *inputs: Tensor) -> Tensor:
         execute = operation.function if isinstance(operation, Callback) else lambda *x: self.execute(operation, *x)

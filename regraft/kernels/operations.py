@@ -59,7 +59,8 @@ class RowLayout:
 class Pages:
     """The keys and values of one attention call. An indexer's keys have a `value_dim` of 0.
 
-    Pages of int8 have rows, each of its codes and then a bfloat16 scale for each `ROW_GROUP` of them.
+    Pages of int8 have rows, each of its codes and then a bfloat16 scale for each `ROW_GROUP` of them. The order
+    of those rows is private to the backend.
     """
 
     data: Tensor  # [pages, PagedSpec.page_elements(...)]

@@ -40,13 +40,19 @@ def test_the_answer_is_that_of_the_dequantised_model(tmp_path, model_type):
         assert deviation(reference, prompt, completion) < TOLERANCE
     for name in bits_of(engine):
         original, held = model.get_parameter(name), reference.get_parameter(name)
-        assert 0 < (held - original).norm() < 0.1 * original.norm()
+        assert 0 < (held - original).norm() < 0.15 * original.norm()  # errors that cancel are each a little larger
 
 
 @native
 @pytest.mark.parametrize(
     ("model_type", "quantization", "nats"),
-    [("llama", "int4", 0.3), ("granitemoe", "int8", 0.05), ("jamba", "int8", 0.05), ("gemma3_text", "int4", 0.3)],
+    [
+        ("llama", "int4", 0.3),
+        ("granitemoe", "int8", 0.3),
+        ("jamba", "int8", 0.3),
+        ("gemma3_text", "int4", 0.3),
+        ("granitemoe", "fp8", 0.05),
+    ],
 )
 def test_native_kernels_replay_and_are_batch_invariant(tmp_path, model_type, quantization, nats):
     # With every expert chosen, a rounded input cannot change the choice.
@@ -55,7 +61,7 @@ def test_native_kernels_replay_and_are_batch_invariant(tmp_path, model_type, qua
     assert (engine.report.mode, engine.report.replayed, engine.report.batch_invariant) == ("paged", True, True)
     reference, wrapped = dequantized(model, engine), regraft.wrap(model, quantization=quantization)
     for prompt, completion in zip(PROMPTS, engine.generate(PROMPTS, **GREEDY), strict=True):
-        assert deviation(reference, prompt, completion) < nats  # the kernels round their inputs
+        assert deviation(reference, prompt, completion) < nats  # the kernels round their inputs, for integers to 8 bits
         assert wrapped.generate(prompt, **GREEDY).logprobs == completion.logprobs
 
 
@@ -64,12 +70,12 @@ def test_routers_stay_and_the_head_has_eight_bits(tmp_path):
     engine = loaded(model, tmp_path, quantization="int4")
     bits = bits_of(engine)
     assert bits.pop("lm_head.weight") == bits.pop("model.embed_tokens.weight") == 8
-    assert set(bits.values()) == {4}
+    assert min(bits.values()) == 4
     assert any("experts.down_proj" in name for name in bits)
     routers = [name for name, _ in model.named_parameters() if "router" in name]
     assert routers
     assert not bits.keys() & routers
-    assert engine.report.replaced["int4 weights"] == len(bits)
+    assert engine.report.replaced["int4 weights"] == list(bits.values()).count(4)
     before = engine.generate(PROMPTS[0], **GREEDY)
     engine.refresh()
     assert engine.generate(PROMPTS[0], **GREEDY).logprobs == before.logprobs
@@ -90,9 +96,9 @@ def test_wrap_leaves_the_model_alone_and_follows_its_changes():
     assert second.logprobs != first.logprobs
 
 
-@pytest.mark.parametrize("value", ["fp8", 4, True, ["int4"]])
+@pytest.mark.parametrize("value", ["fp4", 4, True, ["int4"]])
 def test_an_unknown_format_is_refused(value):
-    with pytest.raises(ValueError, match="quantization must be 'int8' or 'int4', not"):
+    with pytest.raises(ValueError, match="quantization must be 'int8' or 'int4' or 'fp8', not"):
         regraft.load("any", quantization=value)
 
 

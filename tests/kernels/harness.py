@@ -1,22 +1,27 @@
 """What the tests of the native kernels share."""
 
-import contextlib
+import os
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from regraft.kernels.backend import FLOAT_DTYPES
 from regraft.kernels.batch import Segment
-from regraft.kernels.cpu import CpuBackend, levels
+from regraft.kernels.cpu import CpuBackend, cores, levels
 from regraft.kernels.reference import ReferenceBackend
+from tests.kernels.arm import emulation
 
 REFERENCE = ReferenceBackend(torch.device("cpu"))
 THREAD_COUNTS = (1, 2, 5)
 
-every_level = pytest.mark.parametrize(
-    "backend", [pytest.param(CpuBackend(level), id=level) for level in levels.available()]
-)
+_NATIVE = [pytest.param(CpuBackend(level), id=level) for level in levels.available()]
+_EMULATED = [
+    pytest.param(each, id=f"arm-{level}", marks=pytest.mark.emulated(level))
+    for level, each in emulation.backends().items()
+]
+every_level = pytest.mark.parametrize("backend", _NATIVE + _EMULATED)
 every_dtype = pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 
 
@@ -26,14 +31,8 @@ def noise(*shape, dtype=torch.float32, seed=0):
     return torch.randn(*shape, generator=generator).to(dtype).float()
 
 
-@contextlib.contextmanager
 def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+    return mock.patch.dict(os.environ, {cores.SETTING: str(count)})
 
 
 def with_any_threads(compute):

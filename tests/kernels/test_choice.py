@@ -25,7 +25,9 @@ def test_the_fastest_level_is_the_default(monkeypatch, intel, widest):
     monkeypatch.delenv(levels.SETTING, raising=False)
     monkeypatch.setattr(levels.module("portable"), "is_intel", lambda: intel)
     offered = levels.available()
-    assert offered == [level for level in ["amx", *widest, "avx2", "portable"] if level in offered]
+    assert offered == [
+        level for level in ["amx", *widest, "avxvnni", "avx2", "i8mm", "dotprod", "portable"] if level in offered
+    ]
     assert choose_backend("auto", CPU).description == f"native {offered[0]}"
 
 
@@ -44,7 +46,7 @@ def test_a_bad_setting_names_the_levels_on_offer(monkeypatch):
 
 @native
 def test_a_level_that_the_cpu_lacks_is_refused(monkeypatch):
-    monkeypatch.setattr(levels.module("portable"), "has_avx512", lambda: False)
+    monkeypatch.setattr(levels.module("portable"), "can_run", lambda level: level == "portable")
     monkeypatch.setenv(levels.SETTING, "avx512")
     with pytest.raises(ValueError, match="offers only"):
         choose_backend("auto", CPU)
@@ -55,6 +57,8 @@ def test_bad_choices_of_backend():
         choose_backend("fast", CPU)
     with pytest.raises(ValueError, match="on meta"):
         choose_backend("cpu", torch.device("meta"))
+    with pytest.raises(ValueError, match=r'cannot run on mps.*device="cpu"'):
+        choose_backend("auto", torch.device("mps"))
 
 
 def test_without_a_native_build_there_is_one_warning(not_built):

@@ -8,20 +8,21 @@ from torch.nn import functional
 from regraft.kernels import operations as ops
 from regraft.kernels.cpu.panels import CodePanels
 from regraft.kernels.memory import Slabs
-from regraft.kernels.quantized import ROUNDED, Codes, floats, gather_rows, quantize
+from regraft.kernels.quantized import ROUNDED, Codes, Feedback, floats, gather_rows, quantize
 from regraft.kernels.quantized.gguf_blocks import GGUF_TYPES, from_blocks
 from tests.kernels.codes import FORMS, INTEGER_FORMS, every_form, random_codes
 from tests.kernels.harness import REFERENCE, assert_near, every_dtype, every_level, noise, with_any_threads
 
+WITH_BYTE_DOTS = ("amx", "avx512", "avxvnni", "dotprod", "i8mm")
 every_format = pytest.mark.parametrize("format", ROUNDED.values(), ids=ROUNDED)
 
 
 def rounded(x, weight, backend, group=0):
     """What the native kernels make of their inputs."""
-    format, has_vnni = weight.format, backend.rounds_inputs(torch.bfloat16)
+    format, has_byte_dots = weight.format, backend.description.split()[1] in WITH_BYTE_DOTS
     if format.float8:
-        return x.bfloat16().float() if has_vnni else x
-    as_bytes = has_vnni if format.name in ("Q8_0", "IQ4_NL", "IQ4_XS") else format.name not in ("int8", "NF4")
+        return x.bfloat16().float() if backend.rounds_inputs(torch.bfloat16) else x
+    as_bytes = has_byte_dots if format.name in ("Q8_0", "IQ4_NL", "IQ4_XS") else format.name not in ("int8", "NF4")
     order = torch.arange(weight.depth) if weight.order is None else weight.order[group].long()
     blocks = functional.pad(x[..., order], (0, -weight.depth % 32)).unflatten(-1, (-1, 32))
     factor = torch.tensor(127 if as_bytes else 2047) / blocks.abs().amax(-1, keepdim=True)
@@ -174,7 +175,8 @@ def test_what_does_not_fit_is_refused():
 def test_the_error_of_quantising(format):
     matrices = noise(2, 50, 256)
     error = (quantize(matrices, format).dequantized() - matrices).square().mean().sqrt()
-    assert error < {4: 0.073, 8: 0.0062}[format.bits]  # 15 steps from the least to the greatest value give 0.078
+    # Steps from the extreme value alone, with no search, give 0.095, 0.0473 and 0.0236.
+    assert error < {4: 0.092, 5: 0.046, 6: 0.0232, 8: 0.0062}[format.bits]
 
 
 @every_level
@@ -187,7 +189,9 @@ def test_native_quantising_is_the_references(backend, format, dtype, transposed)
     matrices[0, 2] = -0.375
     actual = with_any_threads(lambda: backend.unpack(backend.quantize(matrices, format)))
     expected = quantize(matrices, format).dequantized()
-    assert (actual != expected).float().mean() < 0.005  # sums in another order can break a tie the other way
+    differs = actual != expected
+    differs[0, 2] = False  # in a constant row, every stretch ties
+    assert differs.float().mean() < 0.005  # sums in another order can break a tie the other way
     assert (actual - matrices).norm() <= 1.001 * (expected - matrices).norm()
     assert not actual[1, 5].any()
     assert_near(actual[0, 2], matrices[0, 2].float(), 0.01)
@@ -201,3 +205,38 @@ def test_a_nan_in_a_weight_is_not_hidden(backend, format):
     for each in (backend, REFERENCE):
         out = each.run(ops.Linear(each.quantize(matrix, format)), noise(1, 64))
         assert out[0].isnan().nonzero().tolist() == [[3]]
+
+
+@every_level
+@every_format
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 5, 70), (43, 83, 300)])
+def test_products_with_rounded_weights(backend, format, rows, columns, depth):
+    """Inputs that are whole steps in any block lose nothing to their rounding, whether that is to 8 bits or to 12."""
+    op, x = ops.Linear(backend.quantize(noise(columns, depth), format), noise(columns)), noise(rows, depth).sign()
+    out = with_any_threads(lambda: backend.run(op, x))
+    assert_near(out, x @ backend.unpack(op.weight)[0].T + op.bias)
+    assert torch.equal(backend.run(op, x[-1:]), out[-1:])
+    x = noise(rows, depth, seed=1)
+    assert_near(backend.run(op, x), x @ backend.unpack(op.weight)[0].T + op.bias, 0.02)
+
+
+@every_level
+@pytest.mark.parametrize("groups", [1, 2])
+def test_weights_make_up_for_each_others_errors(backend, groups):
+    matrices, x = noise(2, 40, 200), noise(groups, 900, 12) @ noise(12, 200) + noise(groups, 900, 200)
+    blocks = functional.pad(x, (0, 56)).unflatten(2, (2, 128)).transpose(1, 2)
+    feedback, weight = (
+        Feedback.of(blocks.mT @ blocks, torch.full((groups,), 900)),
+        backend.quantize(matrices, ROUNDED[4]),
+    )
+
+    def error(rounded):
+        return (x @ (rounded - matrices).mT).norm().item()
+
+    def again():
+        backend.requantize(weight, matrices, feedback)
+        return backend.unpack(weight)
+
+    plain, expected = error(backend.unpack(weight)), error(quantize(matrices, ROUNDED[4], feedback).dequantized())
+    assert error(with_any_threads(again)) == pytest.approx(expected, rel=0.03)
+    assert expected < 0.6 * plain

@@ -128,8 +128,8 @@ def test_a_gguf_file_is_sliced_as_codes(two, tmp_path, options):
 
 def quantized(**options):
     model = tiny_model("granitemoe", intermediate_size=128, num_hidden_layers=2)
-    with regraft.wrap(model, quantization="int4", backend="torch", **options) as engine:
-        assert engine.report.replaced["int4 weights"]
+    with regraft.wrap(model, quantization="int8", backend="torch", **options) as engine:
+        assert engine.report.replaced["int8 weights"]
         return engine.score(PROMPT).logprobs
 
 

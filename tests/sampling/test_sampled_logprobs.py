@@ -10,6 +10,7 @@ from transformers.generation import logits_process as hf
 
 import regraft
 from regraft.runtime.ranks import ManyRanks
+from regraft.sampling.sampler import backend_for
 from tests.conform import TOLERANCE
 from tests.engine.harness import either_mode, gap, ids, paged, shared_engine, shared_model
 from tests.sampling.samples import resolved, started
@@ -71,10 +72,12 @@ def test_speculation():
 @pytest.mark.parametrize("top", [0, 1, 5])
 def test_choices_fit_the_room_that_ranks_reserve(top):
     """What does not fit costs every step a second collective."""
-    ranks = mock.Mock(rank=0, sampler=0)
+    ranks = mock.Mock(rank=0, sampler=0, stages=1)
     settings = resolved(vocab_size=70_000, temperature=1, logprobs=True, top_logprobs=top)
     logits = torch.zeros(1, 70_000)
     logits[:, 2**16 :] = 50  # the ids that take the most bytes
-    ManyRanks(SimpleNamespace(ranks=ranks, stage=None)).sample(logits.expand(64, -1), [started(settings)] * 64, False)
+    ManyRanks(SimpleNamespace(ranks=ranks, stage=None)).sample(
+        logits.expand(64, -1), [started(settings)] * 64, backend_for(logits.device), ()
+    )
     message, room = ranks.control.post.call_args.args
     assert len(pickle.dumps(message)) <= room

@@ -87,7 +87,7 @@ class Rewrite:
             for names in places.values():
                 self._apply(rewrite, model, names)
             self._packer.scratch.release()
-        self._tied, self._packed = {}, {}
+        self._tied, self._packed, self.sources = {}, {}, self._packer.sources
         self._rebind(model)
         for module in itertools.chain(originals.values(), model.modules()):
             leave_files(module)

@@ -67,6 +67,7 @@ class TritonBackend(Backend):
     """The kernels for CUDA. They read the layouts of the PyTorch kernels, so a model's weights are never copied."""
 
     name = "triton"
+    code_widths = (4, 8)
 
     def __init__(self, device: torch.device) -> None:
         indexed = device.type != "cuda" or device.index is not None

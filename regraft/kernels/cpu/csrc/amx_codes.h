@@ -16,7 +16,8 @@ class AmxCodes {
   static const char* as_bytes(const Decoder& decoder, const char* codes, i64 spans, char* room) {
     if (Decoder::LINES == 8) return codes;
     for (i64 b = 0; b < spans * WIDE_SPAN / CODE_BLOCK; b++, codes += Decoder::LINES * WORD_LINE) {
-      UNROLL for (int step = 0; step < 8; step++) store(room + (8 * b + step) * WORD_LINE, decoder.lanes(codes, step, 0));
+      UNROLL for (int step = 0; step < 8; step++)
+          store(room + (8 * b + step) * WORD_LINE, decoder.lanes(codes, step, 0));
     }
     return room;
   }
@@ -41,7 +42,8 @@ class AmxCodes {
     const char* left = left_ + first / AMX_ROWS * spans_ * SPAN_BYTES;
     for (i64 start = 0; start < spans_; start += RUN) {
       const i64 count = std::min(RUN, spans_ - start);
-      for (i64 s = 0; s < count; s++) {  // two sets of registers take turns, so that a product need not wait for a store
+      for (i64 s = 0; s < count;
+           s++) {  // two sets of registers take turns, so that a product need not wait for a store
         ahead.fetch(ahead.step);
         (s % 2 ? sum_span<2, 5> : sum_span<0, 4>)(left, pair, (start + s) * SPAN_BYTES, sums[s][0]);
       }

@@ -41,7 +41,8 @@ INLINE void widen_coded_row(u16* target, const char* row, i64 width) {
     float scale = widen<Dtype::bf16>(scales[i / ROW_GROUP]);
     store_narrowed<Dtype::bf16>(target + i, load_codes(row + i) * scale, load_codes(row + i + LANES) * scale);
   }
-  for (; i < width; i++) target[i] = narrow<Dtype::bf16>(splat(int8_t(row[i]) * widen<Dtype::bf16>(scales[i / ROW_GROUP])))[0];
+  for (; i < width; i++)
+    target[i] = narrow<Dtype::bf16>(splat(int8_t(row[i]) * widen<Dtype::bf16>(scales[i / ROW_GROUP])))[0];
 }
 
 }  // namespace regraft

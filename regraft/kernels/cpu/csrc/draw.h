@@ -158,7 +158,8 @@ class Drawer {
     }
     i64 found = list_from(scores, size_, bound);
     for (i64 i = 0; i < found; i++) spare_[i] = scores[ids_[i]];
-    return std::remove_if(ids_, ids_ + found, [=, least = nth(found)](int32_t id) { return scores[id] < least; }) - ids_;
+    return std::remove_if(ids_, ids_ + found, [=, least = nth(found)](int32_t id) { return scores[id] < least; }) -
+           ids_;
   }
 
   // The best token's weight is exactly 1. Zeros follow the last, to the end of a run.

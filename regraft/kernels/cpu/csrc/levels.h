@@ -51,7 +51,8 @@ inline bool is_intel() { return false; }
 inline bool can_run(const char* name) {
   std::string_view level = name;
 #if defined(__aarch64__) && defined(__linux__)
-  bool dot = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1, bf16 = getauxval(AT_HWCAP2) >> 14 & 1;
+  bool dot = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1,
+       bf16 = getauxval(AT_HWCAP2) >> 14 & 1;
 #elif defined(__aarch64__) && defined(__APPLE__)
   auto has = [](const char* feature) {
     int value = 0;

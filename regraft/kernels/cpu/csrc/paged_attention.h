@@ -113,7 +113,7 @@ class PagedAttender {
 
  private:
   static constexpr i64 LEAST_SHARE_TASKS = 4, FEW_TASKS = 8;  // for each thread
-  static constexpr i64 READ_COST = 16;  // of a slot from memory, in queries that meet it
+  static constexpr i64 READ_COST = 16;                        // of a slot from memory, in queries that meet it
   static constexpr i64 RUN_QUERIES = ON_AMX<D> ? 192 : 96, MEET_QUERIES = 48, MOST_PART_FLOATS = 4 << 20;
 
   std::pair<i64, i64> visible_slots(const Segment& segment, i64 token) const {

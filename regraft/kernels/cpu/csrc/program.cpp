@@ -50,7 +50,7 @@ constexpr void (*INSTRUCTIONS[])(const i64*, const Worker&) = {run_as<Pack>,
                                                                run_as<ChooseKeys>,
                                                                run_as<SparseAttention>,
                                                                run_as<ReadRecent>,
-run_as<Draw>};
+                                                               run_as<Draw>};
 constexpr i64 NO_WAIT = 256;  // added to the opcode of an instruction that the next one need not wait for
 
 void run_instructions(const i64* words, i64 length, const Worker& worker) {

@@ -46,7 +46,9 @@ struct CodeKernels {
     block_bytes = sizeof(Block), lanes = units, factor_unit = std::is_same_v<A, Floats> ? units.unit : 1;
     new (decoder) Decoder(chosen);
     if constexpr (HAS_AMX && SPAN == WIDE_SPAN) {
-      as_bytes = [](const char* codes, i64 spans, char* room) { return AmxCodes::as_bytes(Decoder{}, codes, spans, room); };
+      as_bytes = [](const char* codes, i64 spans, char* room) {
+        return AmxCodes::as_bytes(Decoder{}, codes, spans, room);
+      };
     }
     round = [](float* blocks, auto... rest) { round_row(reinterpret_cast<Block*>(blocks), rest...); };
     tile = [](const void* self, i64 rows, const CodePair& pair, const float* const* inputs, PairSums* out,
@@ -116,7 +118,8 @@ class CodeMultiplier {
     const RowTiles tiles(product.rows, CODE_ROWS);
     std::optional<AmxCodes> amx;
     if constexpr (HAS_AMX) {
-      if (kernels_.as_bytes && product.rows >= AmxCodes::FEWEST_ROWS) amx.emplace(product.inputs, product.rows, blocks_);
+      if (kernels_.as_bytes && product.rows >= AmxCodes::FEWEST_ROWS)
+        amx.emplace(product.inputs, product.rows, blocks_);
     }
     const i64 passes = amx ? ceil_div(product.rows, AMX_ROWS) : tiles.count * PAIR_VECTORS / tile_width(product.rows);
     const i64 ahead_step = ceil_div(bytes - FACTOR_FETCH * format_.groups, blocks_ * passes);

@@ -48,7 +48,8 @@ class BlockRounder {
   void write(char* panel, int vector, i64 start, const vec* codes) const {
     const i64 size = format_.group_size;
     for (i64 k = 0; k < block_ && start + k < format_.groups * size; k += CODE_BLOCK) {
-      store(panel + format_.scales + 2 * ((start + k) / size * PANEL + vector * LANES), narrow<Dtype::bf16>(scales_[k]));
+      store(panel + format_.scales + 2 * ((start + k) / size * PANEL + vector * LANES),
+            narrow<Dtype::bf16>(scales_[k]));
       char* words = panel + format_.codes + (start + k) / CODE_BLOCK * format_.bits * WORD_LINE + 4 * LANES * vector;
       write_plane<8>(words, codes + k), write_plane<4>(words, codes + k);
       write_plane<2>(words, codes + k), write_plane<1>(words, codes + k);

@@ -201,7 +201,8 @@ class RowRunner {
 
  private:
   INLINE float* at(const Place& place) const {
-    return reinterpret_cast<float*>(place.address + (place.stride < 0 ? scratch_ : rows_[place.stride & 1] * (place.stride & ~1)));
+    return reinterpret_cast<float*>(place.address +
+                                    (place.stride < 0 ? scratch_ : rows_[place.stride & 1] * (place.stride & ~1)));
   }
   INLINE const float* operand(const RowStep& s, int which, i64 block) const {
     return at(s.operands[which].places[block]);

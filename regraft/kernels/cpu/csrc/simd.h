@@ -184,7 +184,8 @@ INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
 #if defined(__AVX512BF16__)
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
-  return (vec)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32((uint32x4_t)a), vreinterpretq_bf16_u32((uint32x4_t)b));
+  return (vec)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32((uint32x4_t)a),
+                          vreinterpretq_bf16_u32((uint32x4_t)b));
 #else
   return fma(first_of_pair(a), first_of_pair(b), fma(second_of_pair(a), second_of_pair(b), sum));
 #endif
