@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import regraft
 from regraft.kernels import device_memory
+from tests.adapter.test_quantizing import dequantized
 from tests.conform import TOLERANCE, deviation
 from tests.engine.harness import GREEDY, all_logprobs, assert_matches, assert_scores_match, either_mode, gap, ids
 from tests.gpu.harness import ON_GPU, executor_of
@@ -48,13 +49,12 @@ def test_speculation(model_type):
         assert_matches(engine, model, [ids(5) * 6, ids(3)], new_tokens=40)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_quantised_weights_give_what_the_pytorch_kernels_give(quantization):
-    results = []
-    for model, backend in zip(on_both("llama"), ("torch", "auto"), strict=True):
-        with regraft.wrap(model, quantization=quantization, backend=backend, **SMALL) as engine:
-            results.append(engine.generate(ids(30), max_new_tokens=8, **GREEDY).logprobs)
-    assert gap(*results) < TOLERANCE
+@pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
+def test_quantised_weights_give_what_they_stand_for(quantization, tmp_path):
+    (model := tiny_model("llama")).save_pretrained(tmp_path)
+    with regraft.load(tmp_path, quantization=quantization, **SMALL) as engine:
+        assert_matches(engine, dequantized(model, engine))
+        assert (engine.report.divergence is not None) == (quantization == "int4")
 
 
 def test_a_patched_generate():
