@@ -2,8 +2,8 @@
 
 Prefill is charged its matrix arithmetic; each decode step the larger of its arithmetic and the bytes of weights and
 cache it must read. Experts are taken as chosen uniformly, so a skewed router can do a little better. The limit's two
-ceilings are measured through PyTorch, and hand-written kernels can exceed them. The tight limit's are from
-ceilings.cpp, which has no AMX loop.
+ceilings are measured through PyTorch, and hand-written kernels can exceed them. The tight limit's are the better
+of those and ceilings.cpp's, which has no AMX loop.
 """
 
 import os
@@ -44,7 +44,8 @@ def _loops() -> Path:
 
 def tight_ceilings() -> tuple[float, float]:
     bandwidth, rate = map(float, subprocess.check_output([_loops()]).split())
-    return bandwidth, rate
+    by_torch = ceilings()
+    return max(bandwidth, by_torch[0]), max(rate, by_torch[1])
 
 
 def floor(path: str, batch: list[Request], shared: int, bandwidth: float, rate: float) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from regraft.cache.specs import CacheSpecs, PagedSpec, StateSpec
 from regraft.cache.spill import HostPages
 from regraft.kernels.backend import Backend
 from regraft.kernels.batch import Batch
-from regraft.kernels.device_memory import DeviceReservation, can_reserve
+from regraft.kernels.device_memory import DeviceReservation, reserve
 from regraft.kernels.memory import Reservation
 from regraft.kernels.operations import Pages, States
 
@@ -122,8 +122,8 @@ class Storage:
         reservation: Reservation | DeviceReservation | None = None
         if device.type == "cpu":
             reservation = Reservation(size)
-        elif size > GROWS_FROM and can_reserve(device):
-            reservation = DeviceReservation(size, scratch * record.stride, device)
+        elif size > GROWS_FROM:
+            reservation = reserve(size, scratch * record.stride, device)
         self._reservations.append(reservation)
         return reservation.bytes.view(shape) if reservation else torch.empty(shape, dtype=torch.uint8, device=device)
 

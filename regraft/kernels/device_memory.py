@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regraft.errors import describe, warn
+
 BLOCK = 64 << 20  # bytes that are taken at a time: a multiple of any card's granule
 _OUT_OF_MEMORY, _HAS_VIRTUAL_ADDRESSES = 2, 102
 _PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
@@ -27,7 +29,7 @@ def _call(name: str, *arguments: Any) -> None:
         raise RuntimeError(f"CUDA's {name} failed with error {status}.")
 
 
-def can_reserve(device: torch.device) -> bool:
+def _can_reserve(device: torch.device) -> bool:
     if device.type != "cuda" or torch.version.hip:
         return False
     _call("cuDeviceGetAttribute", byref(found := c_int()), _HAS_VIRTUAL_ADDRESSES, device.index)
@@ -86,3 +88,19 @@ class DeviceReservation:
         if size > self._claimed:
             self._addresses.hold(self._claimed, size)
             self._claimed = -(-size // BLOCK) * BLOCK
+
+
+def reserve(size: int, tail: int, device: torch.device) -> DeviceReservation | None:
+    """None where the card cannot, and the memory must be taken at once."""
+    try:
+        if not _can_reserve(device):
+            return None
+        reservation = DeviceReservation(size, tail, device)
+        if reservation.bytes[:: size - 1].fill_(1).tolist() != [1, 1]:
+            raise RuntimeError("reserved memory does not keep what is written to it")
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, RuntimeError) as error:
+        warn(f"regraft is not using a cache that grows, and takes its memory at once: {describe(error)}")
+        return None
+    return reservation

@@ -276,10 +276,10 @@ class Executor:
         other = self._rehearsal(kind, 5, [1, 2, 4])
         expected, actual = self._forward(other, module), replay.run(other.named, 1)
         require_same_outputs("the replayed step", actual, expected, model.rounded or model.dtype != torch.float32)
-        if stops:
-            stops.end_rehearsals()
         in_graphs = self._limits.tokens, self._limits.logit_rows if head else self._limits.tokens
         replay.use_graphs(self.storage, in_graphs, lambda: self._rehearsal(kind, min(4, in_graphs[0]), [0]).named)
+        if stops:
+            stops.end_rehearsals()
         return replay
 
 

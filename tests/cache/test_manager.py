@@ -13,9 +13,19 @@ PROMPT = list(range(30))
 class Simulation:
     """Stands in for the kernels. Each position and state stores the tokens that led to it, and reads are checked."""
 
-    def __init__(self, groups=(FULL,), pages=64, slots=0, idle_pages=64):
-        self.manager = CacheManager(Capacity(PAGE, groups, pages, idle_pages, slots, slots))
-        self.cells, self.states = {}, {}
+    def __init__(self, groups=(FULL,), pages=64, slots=0, idle_pages=64, spilled=0):
+        self.manager = CacheManager(Capacity(PAGE, groups, pages, idle_pages, slots, slots, spilled))
+        self.cells, self.states, self.on_host = {}, {}, {}
+
+    def move_spilled(self):
+        for group, spill in enumerate(self.manager.spills):
+            for page, place, to_host in spill.moves:
+                cells = [(group, page, offset) for offset in range(PAGE)]
+                if to_host:
+                    self.on_host[group, place] = list(map(self.cells.get, cells))
+                else:
+                    self.cells.update(zip(cells, self.on_host[group, place], strict=True))
+            spill.moves.clear()
 
     def open(self, tokens, others=(), **options):
         sequence = CachedSequence(list(tokens), len(tokens), **options)
@@ -27,6 +37,7 @@ class Simulation:
         count = self.manager.reserve(sequence, min(most, len(sequence.tokens) - start))
         if not count:
             return 0
+        self.move_spilled()
         *page_extents, slot_extent = self.manager.extents
         for group, mask_spec in enumerate(capacity.groups):
             for position in range(mask_spec.first_visible(start), start + count):
@@ -61,6 +72,7 @@ class Simulation:
         child = CachedSequence(list(parent.tokens), parent.prompt_length, parent.salt)
         if (copies := self.manager.fork(parent, child)) is None:
             return None
+        self.move_spilled()
         for group, source, target in copies:
             for offset in range(PAGE):
                 self.cells[group, target, offset] = self.cells.get((group, source, offset))
@@ -185,7 +197,7 @@ def test_random_traffic_reads_only_its_own_past_and_leaks_nothing(seed):
     rng, most_running = random.Random(seed), 4
     groups = rng.sample([FULL, WINDOW, CHUNK], rng.randint(0, 3))
     slots = 2 * most_running + rng.randint(0, 3) if not groups or rng.random() < 0.5 else 0
-    cache, running = Simulation(groups, rng.randint(10, 30), slots, idle_pages=rng.randint(0, 30)), []
+    cache, running = Simulation(groups, rng.randint(10, 30), slots, rng.randint(0, 30), spilled=seed % 3 * 8), []
     history, computed = [PROMPT], 0
     for _ in range(400):
         action, has_room = rng.random(), len(running) < most_running

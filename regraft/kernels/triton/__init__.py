@@ -16,6 +16,7 @@ from regraft.kernels.backend import Backend
 from regraft.kernels.draws import DrawRow, Draws
 from regraft.kernels.quantized import QuantizedWeight, has_quantized_weight
 from regraft.kernels.reference import attention as torch_attention
+from regraft.kernels.reference import draws as torch_draws
 from regraft.kernels.reference import linear as torch_linear
 from regraft.kernels.sparse_operations import ChooseKeys, ReadRecent, SparseAttention
 from regraft.kernels.triton import (
@@ -39,6 +40,7 @@ from regraft.kernels.triton.common import INTERPRETED
 from regraft.kernels.triton.interpreting import interpreting
 from regraft.kernels.triton.long_prompts import CuDnn, LongPrompts
 from regraft.kernels.triton.plain_attention import plain_attention
+from regraft.kernels.triton.trials import TOLERANCE, Trials, require_close, require_same_draws
 
 Kernel = Callable[..., Any]
 
@@ -75,6 +77,7 @@ class TritonBackend(Backend):
         self.served: dict[str, set[str]] = {}  # the providers of each operation that has run
         self._counters: dict[int | None, Tensor] = {}  # by stream
         self._allowed = providers.allowed() if device.type == "cuda" else set()
+        self.trials = Trials(enabled=device.type == "cuda")
 
     @property
     def description(self) -> str:  # type: ignore[override]
@@ -114,7 +117,9 @@ class TritonBackend(Backend):
         return products.is_fastest(weight, x) and not large_products.multiplies_in_float8(weight, x)
 
     def large_products(self, linears: Sequence[ops.Linear], x: Tensor) -> list[Tensor]:
-        if all(large_products.multiplies_in_float8(each.weight, x) for each in linears):
+        if all(
+            large_products.multiplies_in_float8(each.weight, x) and self._float8_passes(each, x) for each in linears
+        ):
             name, kernel, inputs = "FP8 products", large_products.float8_linear, self.execute(fused.RoundToFloat8(), x)
         elif has_quantized_weight(linears[0]):
             name, kernel, inputs = "quantised products", large_products.decoded_linear, (x,)  # type: ignore[assignment]
@@ -129,7 +134,16 @@ class TritonBackend(Backend):
         return LongPrompts.SHORTEST if self.long_prompts.may_serve else scans.ANY_LENGTH
 
     def draw(self, logits: Tensor, rows: Sequence[DrawRow]) -> Draws:
-        return self._launch("sampling", "Triton", draws.draw, logits, rows)
+        own = functools.partial(self._launch, "sampling", "Triton", draws.draw)
+        trial = functools.partial(require_same_draws, logits, own, torch_draws.draw)
+        if self.trials.passes("sampling", (logits.shape[1], logits.dtype), trial):
+            return own(logits, rows)
+        return self._launch("sampling", "PyTorch", torch_draws.draw, logits, rows)
+
+    @property
+    def can_capture(self) -> bool:
+        """Whether steps may become graphs. PyTorch's stand-ins for these kernels follow the host's view of a step."""
+        return self.trials.failed.isdisjoint(("grouped products", "paged attention"))
 
     def cache_dtype(self, name: str) -> torch.dtype:
         if name != "fp8":
@@ -158,11 +172,38 @@ class TritonBackend(Backend):
     def _products(self, op: fused.Products, x: Tensor, *routing: Tensor) -> Tensor:
         if len(routing) == 1:
             routing += (self.execute(fused.SortByExpert(op.weights[0].groups), routing[0].contiguous()),)
-        kind = "quantised" if isinstance(op.weights[0], QuantizedWeight) else "grouped" if routing else "dense"
-        return self._launch(f"{kind} products", "Triton", products.products, self._arrivals(), op, x, *routing)
+        name = f"{'grouped' if routing else 'dense'} products"
+        shown = "quantised products" if isinstance(op.weights[0], QuantizedWeight) else name
+        own = functools.partial(self._launch, shown, "Triton", products.products, self._arrivals(), op, x, *routing)
+
+        def trial() -> None:
+            rows = slice(None, None, max(len(x) // 4, 1))
+            require_close(own()[rows], op.reference(x[rows], *(ids[rows] for ids in routing[:1])))
+
+        kind = op.widths, op.weights[0].depth, type(op.weights[0]), x.dtype, len(x).bit_length()
+        if self.trials.passes(name, kind, trial):
+            return own()
+        return self._launch(shown, "PyTorch", op.reference, x, *routing[:1])
+
+    def _float8_passes(self, op: ops.Linear, x: Tensor) -> bool:
+        def trial() -> None:
+            actual = large_products.float8_linear(op, *self.execute(fused.RoundToFloat8(), x))
+            with self._context():
+                require_close(actual, large_products.decoded_linear(op, x), 4 * TOLERANCE)
+
+        return self.trials.passes("FP8 products", op.bias is None, trial)
 
     def _paged_attention(self, op: ops.PagedAttention, queries: Tensor, *extras: Tensor) -> Tensor:
         own = functools.partial(paged_attention.paged_attention, self._arrivals())
+
+        def trial() -> None:
+            with self._context():
+                require_close(own(op, queries, *extras), torch_attention.paged_attention(op, queries, *extras))
+
+        pages, batch = op.pages, op.pages.batch
+        kind = queries.shape[1:], queries.dtype, pages.data.dtype, op.mask_spec, batch.single_rows, batch.shares
+        if not self.trials.passes("paged attention", kind, trial):
+            return self._launch("paged attention", "PyTorch", torch_attention.paged_attention, op, queries, *extras)
         with self._context():
             provider = None if extras else self.long_prompts.provider_for(op, queries, own)
         if provider:

@@ -55,14 +55,15 @@ class Products(Operation):
         return (sum(columns) // 2,) if self.activation else columns
 
     def reference(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
-        groups = range(self.weights[0].groups)
-        whole = Weight.plain(
-            torch.cat([torch.stack([each.rows(g).float() for g in groups]) for each in self.weights], 1)
-        )
-        if ids is None:
-            out = linear.linear(Linear(whole, self.bias), x.float()).to(x.dtype)
-        else:
-            out = linear.grouped_linear(GroupedLinear(whole, self.bias), x.float(), ids).to(x.dtype)
+        columns, wide = [weight.columns for weight in self.weights], x.float()
+        biases = [None] * len(columns) if self.bias is None else self.bias.split(columns, -1)
+        parts = [
+            linear.linear(Linear(*each), wide)
+            if ids is None
+            else linear.grouped_linear(GroupedLinear(*each), wide, ids)
+            for each in zip(self.weights, biases, strict=True)
+        ]
+        out = torch.cat(parts, -1).to(x.dtype)
         return GatedActivation(self.activation).reference(*out.chunk(2, -1)) if self.activation else out
 
 

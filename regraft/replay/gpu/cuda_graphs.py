@@ -112,11 +112,13 @@ class StepGraphs:
         device: torch.device,
         largest: tuple[int, int],
         token_bytes: int,
+        can_capture: Callable[[], bool],
     ) -> None:
         self.failure: str | None = None  # why no more graphs are captured
         self.most_rows, self._most_logit_rows = largest[0], min(largest)
         self._storage, self._device, self._token_bytes = storage, device, token_bytes
         self._capturer, self._graphs = capturer_for(device), dict[Bucket, Work]()
+        self._can_capture = can_capture
 
         def buffer(form: Form, rows: int) -> Tensor:
             return torch.zeros(rows, *form.shape[1:], dtype=form.dtype, device=device)
@@ -129,7 +131,7 @@ class StepGraphs:
 
     @property
     def description(self) -> str:
-        return f"replay, since a capture failed with {self.failure}" if self.failure else self._capturer.description
+        return f"replay, since {self.failure}" if self.failure else self._capturer.description
 
     def run(self, launch: Launch, inputs: Mapping[str, Any]) -> list[Tensor]:
         """What `launch` gives for the step that fills the batch. The host does not wait for it."""
@@ -188,10 +190,12 @@ class StepGraphs:
                 buffer[: len(output)] = output
 
         work()
+        if not self._can_capture():  # there has been a warning
+            self.failure = "a kernel failed its trial"
         if self.failure:
             return
         room = self._token_bytes * min(2 << ((bucket.rows - 1).bit_length() & -2), self.most_rows)
         try:
             self._graphs[bucket] = self._capturer.capture(work, room)
         except RuntimeError as error:  # also for lack of memory: the step has been done
-            self.give_up(describe(error))
+            self.give_up(f"a capture failed with {describe(error)}")

@@ -75,12 +75,13 @@ class GpuReplay(Replay):
         if self._after or "media" in self._inputs:  # their buffers are wide
             largest = min(largest[0], MOST_WIDE_ROWS), largest[1]
         inputs, outputs = {name: forms[x] for name, x in self._inputs.items()}, [forms[x] for x in self._outputs]
-        self.graphs = StepGraphs(inputs, outputs, storage, self._device, largest, self._token_bytes())
+        backend, room = self._triton, self._token_bytes()
+        self.graphs = StepGraphs(inputs, outputs, storage, self._device, largest, room, lambda: backend.can_capture)
         self.has_graphs = True
-        if self._has_collectives:  # the first run is the plain one, and the second the graph's
+        if backend.trials.enabled or self._has_collectives:  # the first run is the plain one, the second the graph's
             plain, captured = (self.run(rehearse(), 1).float().clone() for _ in range(2))
             if not self.graphs.failure and (captured - plain).abs().max() > plain.abs().max() / 50:
-                self.graphs.give_up("a step with collectives gives another result from a graph")
+                self.graphs.give_up("a step gives another result from a graph")
 
     def _token_bytes(self) -> int:
         """About the most that a step holds at once, for each token: a few of its widest values."""

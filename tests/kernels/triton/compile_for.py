@@ -159,20 +159,8 @@ def other_kernels(batch, rows):
         BACKEND.run(fused.RoundToFloat8(), half(rows, 4096))
         attention(batch, rows, 32, 8, 128, cached=torch.float8_e4m3fn)
     row_programs()
-    draws._draw[(rows,)](
-        half(rows, 128256),
-        full(9).to(torch.int32),
-        full(9),
-        full(9).to(torch.float64),
-        full(9).to(torch.int64),
-        128256,
-        128256,
-        1 << 17,
-        5,
-        draws.LANES,
-        512,
-        num_warps=draws.WARPS,
-    )
+    tensors = half(rows, 128256), full(9).int(), full(9), full(9).double(), full(9).long()
+    draws._draw[(rows,)](*tensors, 128256, 128256, 1 << 17, 5, draws.LANES, 512, num_warps=draws.WARPS)
     batch.fill([Segment(row, 1, 4096) for row in range(32)], [[range(300)]] * 32)
     batch.share_prefixes(16)
     attention(batch, 32, 32, 8, 128)
@@ -228,7 +216,6 @@ def compile_in_place_of_launching(capability):
             seen.add(binary.hash)
             found = {
                 "kernel": f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}",
-                "name": [str(each) for each in args if not isinstance(each, torch.Tensor | tuple)][-8:],
                 "shared": binary.metadata.shared,
                 "products": "tt.dot" in binary.asm["ttir"],
                 "tensor_cores": sorted(

@@ -23,6 +23,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 def own_kernels():
     backend = choose_backend("triton", DEVICE)
     backend.flash = backend.mamba = None
+    backend.trials.enabled = False  # a wrong kernel must not give way
     return backend
 
 

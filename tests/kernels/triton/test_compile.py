@@ -11,8 +11,7 @@ from benchmarks.gpu_models import CONFIGS
 
 triton = pytest.importorskip("triton")
 
-# What a program may have on sm_86, sm_89 and sm_120. sm_80 allows 163 KiB, and sm_90 227 KiB.
-SHARED_BYTES = 99 << 10
+from tests.kernels.triton.compile_for import SHARED_BYTES  # noqa: E402
 
 
 def compiled(capability, *names):
@@ -33,13 +32,14 @@ def launched_kernels():
     return {f"{file.stem}.{name}" for file, names in found for name in names}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_in_bfloat16(capability):
+@pytest.mark.parametrize(("capability", "product"), [(80, "mma"), (90, "wgmma"), (100, "mma")])
+def test_every_kernel_compiles_in_bfloat16(capability, product):
     binaries = compiled(capability, *CONFIGS, "others")
-    assert {binary["kernel"] for binary in binaries} == launched_kernels()
+    absent = {"large_products._round_row"} if capability < 89 else set()  # there is no FP8
+    assert {binary["kernel"] for binary in binaries} == launched_kernels() - absent | {"row_programs.run"}
     for binary in binaries:
-        assert binary["shared"] <= SHARED_BYTES, binary
+        assert binary["shared"] <= SHARED_BYTES[capability], binary
         assert binary["spilled"] <= 256, binary
         assert bool(binary["tensor_cores"]) == binary["products"], binary
-    on_warp_groups = {binary["kernel"] for binary in binaries if "wgmma" in binary["tensor_cores"]}
-    assert ({"paged_attention._attend", "experts._multiply"} <= on_warp_groups) == (capability == 90)
+    on_tensor_cores = {binary["kernel"] for binary in binaries if product in binary["tensor_cores"]}
+    assert {"paged_attention._attend", "products._multiply_tile"} <= on_tensor_cores

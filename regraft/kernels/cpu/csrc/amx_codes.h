@@ -12,28 +12,15 @@ class AmxCodes {
   using Block = InputBlock<Bytes, WIDE_SPAN>;
   static constexpr i64 FEWEST_ROWS = 12, SPAN_BYTES = WIDE_SPAN * PANEL;
 
-  template <typename Decoder>
-  static const char* as_bytes(const Decoder& decoder, const char* codes, i64 spans, char* room) {
-    if (Decoder::LINES == 8) return codes;
-    for (i64 b = 0; b < spans * WIDE_SPAN / CODE_BLOCK; b++, codes += Decoder::LINES * WORD_LINE) {
-      UNROLL for (int step = 0; step < 8; step++)
-          store(room + (8 * b + step) * WORD_LINE, decoder.lanes(codes, step, 0));
-    }
-    return room;
-  }
-
   // Copies the rows' inputs to [rows / 16][spans][16][64].
   AmxCodes(const float* const* inputs, i64 rows, i64 spans) : inputs_(inputs), spans_(spans) {
     static thread_local Scratch scratch;
-    room_ = scratch.get<char>((ceil_div(rows, AMX_ROWS) + 2) * spans * SPAN_BYTES), left_ = room(2);
+    left_ = scratch.get<char>(ceil_div(rows, AMX_ROWS) * spans * SPAN_BYTES);
     for (i64 row = 0; row < rows; row++) {
       char* target = left_ + row / AMX_ROWS * spans * SPAN_BYTES + row % AMX_ROWS * WIDE_SPAN;
       for (i64 s = 0; s < spans; s++) std::memcpy(target + s * SPAN_BYTES, blocks(row)[s].words, WIDE_SPAN);
     }
   }
-
-  // For the bytes of one of a pair's panels.
-  char* room(int panel) const { return room_ + panel * spans_ * SPAN_BYTES; }
 
   // Up to 16 rows from `first` on, against a pair whose codes are bytes.
   NOINLINE void multiply(const CodePair& pair, i64 first, i64 rows, PairSums* out, Ahead& ahead) const {
@@ -42,8 +29,8 @@ class AmxCodes {
     const char* left = left_ + first / AMX_ROWS * spans_ * SPAN_BYTES;
     for (i64 start = 0; start < spans_; start += RUN) {
       const i64 count = std::min(RUN, spans_ - start);
-      for (i64 s = 0; s < count;
-           s++) {  // two sets of registers take turns, so that a product need not wait for a store
+      // Two sets of registers take turns, so that a product need not wait for a store.
+      for (i64 s = 0; s < count; s++) {
         ahead.fetch(ahead.step);
         (s % 2 ? sum_span<2, 5> : sum_span<0, 4>)(left, pair, (start + s) * SPAN_BYTES, sums[s][0]);
       }
@@ -77,7 +64,7 @@ class AmxCodes {
 
   const float* const* inputs_;
   i64 spans_;
-  char *room_, *left_;
+  char* left_;
 };
 
 }  // namespace regraft

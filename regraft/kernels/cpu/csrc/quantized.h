@@ -17,6 +17,7 @@ struct Quantized {
 };
 
 constexpr i64 CODE_LEAD_BYTES = 4096;
+constexpr i64 UNPACKED_FROM = 24;  // rows, for which codes are unpacked once, and not by each tile
 constexpr i64 FEW_ROWS = 2;  // each thread rounds so many for itself, which is quicker than meeting the others
 
 // The kernels for one decoder and span. The code around them is then compiled only once.
@@ -28,7 +29,7 @@ struct CodeKernels {
   void (*round)(float* blocks, const float* x, i64 depth, const i32* order, Lanes);
   void (*tile)(const void* decoder, i64 rows, const CodePair&, const float* const* inputs, PairSums*, Ahead&);
   decltype(&read_factors<Number::f32, false>) read;
-  const char* (*as_bytes)(const char* codes, i64 spans, char* room) = nullptr;  // if matrix registers can take them
+  const char* (*unpack)(const char* codes, i64 blocks, char* room) = nullptr;  // if they can be multiplied as bytes
 
   explicit CodeKernels(const Format& format) {
     with_decoder(format, [&](auto chosen, auto length, Lanes units) { take<length()>(chosen, units); });
@@ -45,11 +46,7 @@ struct CodeKernels {
     span = SPAN, block_length = Block::LENGTH;
     block_bytes = sizeof(Block), lanes = units, factor_unit = std::is_same_v<A, Floats> ? units.unit : 1;
     new (decoder) Decoder(chosen);
-    if constexpr (HAS_AMX && SPAN == WIDE_SPAN) {
-      as_bytes = [](const char* codes, i64 spans, char* room) {
-        return AmxCodes::as_bytes(Decoder{}, codes, spans, room);
-      };
-    }
+    if constexpr (BYTE_DOTS && SPAN == WIDE_SPAN) unpack = as_bytes<Decoder>;
     round = [](float* blocks, auto... rest) { round_row(reinterpret_cast<Block*>(blocks), rest...); };
     tile = [](const void* self, i64 rows, const CodePair& pair, const float* const* inputs, PairSums* out,
               Ahead& ahead) {
@@ -118,9 +115,12 @@ class CodeMultiplier {
     const RowTiles tiles(product.rows, CODE_ROWS);
     std::optional<AmxCodes> amx;
     if constexpr (HAS_AMX) {
-      if (kernels_.as_bytes && product.rows >= AmxCodes::FEWEST_ROWS)
-        amx.emplace(product.inputs, product.rows, blocks_);
+      if (kernels_.unpack && product.rows >= AmxCodes::FEWEST_ROWS) amx.emplace(product.inputs, product.rows, blocks_);
     }
+    static thread_local Scratch scratch;
+    const i64 unpacked_bytes = blocks_ * WIDE_SPAN * PANEL;
+    const bool unpacks = amx || (kernels_.unpack && product.rows >= UNPACKED_FROM);
+    char* room = unpacks ? scratch.get<char>(2 * unpacked_bytes) : nullptr;
     const i64 passes = amx ? ceil_div(product.rows, AMX_ROWS) : tiles.count * PAIR_VECTORS / tile_width(product.rows);
     const i64 ahead_step = ceil_div(bytes - FACTOR_FETCH * format_.groups, blocks_ * passes);
     const char* start = product.panels + first * bytes;
@@ -138,15 +138,22 @@ class CodeMultiplier {
       if (passes == 1) next = one + CODE_LEAD_BYTES;
       Ahead ahead{{next, next + apart}, ahead_step};
       kernels_.read(factors_, format_, {one, other}, kernels_.factor_unit, ahead);
+      for (int p = 0; unpacks && p < 2; p++) {
+        pair.codes[p] = kernels_.unpack(pair.codes[p], blocks_ * WIDE_SPAN / CODE_BLOCK, room + p * unpacked_bytes);
+      }
       if constexpr (HAS_AMX) {
-        for (int p = 0; amx && p < 2; p++) pair.codes[p] = kernels_.as_bytes(pair.codes[p], blocks_, amx->room(p));
         for (i64 row = 0; amx && row < product.rows; row += AMX_ROWS) {
           amx->multiply(pair, row, std::min(AMX_ROWS, product.rows - row), sums, ahead);
           write(sums, product.outputs + row, std::min(AMX_ROWS, product.rows - row), columns, product.columns);
         }
       }
       for (i64 tile = 0; !amx && tile < tiles.count; tile++) {
-        kernels_.tile(kernels_.decoder, tiles.rows(tile), pair, product.inputs + tiles.first(tile), sums, ahead);
+        const float* const* inputs = product.inputs + tiles.first(tile);
+        if (BYTE_DOTS && unpacks) {
+          multiply_pair<WIDE_SPAN>(Integers<8>{}, tiles.rows(tile), pair, inputs, sums, ahead);
+        } else {
+          kernels_.tile(kernels_.decoder, tiles.rows(tile), pair, inputs, sums, ahead);
+        }
         write(sums, product.outputs + tiles.first(tile), tiles.rows(tile), columns, product.columns);
       }
     }

@@ -31,6 +31,18 @@ struct Integers {
   }
 };
 
+// A panel's codes in the layout of `Integers<8>`.
+template <typename Decoder>
+const char* as_bytes(const char* codes, i64 blocks, char* room) {
+  if (Decoder::LINES == 8) return codes;
+  for (char* line = room; blocks--; codes += Decoder::LINES * WORD_LINE) {
+    UNROLL for (int step = 0; step < 8; step++, line += WORD_LINE) {
+      UNROLL for (int v = 0; v < PANEL_VECTORS; v++) store(line + 4 * LANES * v, Decoder{}.lanes(codes, step, v));
+    }
+  }
+  return room;
+}
+
 struct WidenedBytes {
   using Arithmetic = Shorts;
   static constexpr int LINES = 8;
