@@ -9,8 +9,10 @@
 
 namespace regraft {
 
-constexpr i64 DEPTH_BLOCK = 1024;
-constexpr i64 LEFT_BLOCK_BYTES = 256 << 10;  // half of the smallest common L2 cache
+// Blocks take half of the smallest common L2 cache. That is twice as large where AVX-512 has bfloat16.
+constexpr i64 CACHE_FACTOR = LANES == 16 && BF16_PRODUCTS ? 2 : 1;
+constexpr i64 DEPTH_BLOCK = CACHE_FACTOR * 1024, MOST_BLOCK_ROWS = CACHE_FACTOR * 192;
+constexpr i64 LEFT_BLOCK_BYTES = CACHE_FACTOR * (256 << 10);
 constexpr i64 STREAM_LEAD_BYTES = 1024;
 
 template <Dtype D>
@@ -27,7 +29,7 @@ class VectorMultiplier {
   template <typename Each>
   void cut(const Product& whole, Each each) const {
     i64 fitting = LEFT_BLOCK_BYTES / (std::min(depth_, DEPTH_BLOCK) * sizeof(Left<D>));
-    i64 blocks = ceil_div(whole.rows, std::min<i64>(fitting, 192) / TILE_ROWS * TILE_ROWS);
+    i64 blocks = ceil_div(whole.rows, std::min(fitting, MOST_BLOCK_ROWS) / TILE_ROWS * TILE_ROWS);
     i64 height = round_up(ceil_div(whole.rows, blocks), TILE_ROWS);
     for (i64 first = 0; first < whole.rows; first += height) {
       each(Product{whole.panels, whole.bias, whole.columns, std::min(height, whole.rows - first), whole.inputs + first,
