@@ -30,8 +30,8 @@ def main() -> None:
         gguf_path(model).parent.mkdir(parents=True, exist_ok=True)
         sys.argv = [str(converter), model_path(model), "--outtype", "bf16", "--outfile", str(gguf_path(model))]
         runpy.run_path(str(converter), run_name="__main__")
-    for name, (model, kind) in GGUF_MODELS.items():
-        subprocess.run([quantize, gguf_path(model), gguf_path(name), kind], check=True)
+    for model, kind in [*GGUF_MODELS.values(), ("dense", "Q4_0"), ("moe", "Q4_0")]:
+        subprocess.run([quantize, gguf_path(model), gguf_path(f"{model}-{kind}"), kind], check=True)
 
 
 if __name__ == "__main__":

@@ -56,6 +56,8 @@ class Decoding:
     top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None
     min_p: Annotated[float | None, Option(help="Leave out tokens below this share of the likeliest.")] = None
     repetition_penalty: Annotated[float | None, Option(help="1 is off.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Taken off each token that the output has.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="The same, for each time that it has it.")] = None
     stop_strings: Annotated[list[str] | None, Option("--stop", help="End before this text. May be repeated.")] = None
     ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on after an EOS token.")] = None
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
