@@ -1,6 +1,5 @@
 """How long a sequence may be, and whether its length changes the rotary frequencies."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,6 @@ from torch import Tensor, nn
 
 from regraft.adapter.rewrite.twin import override, twin
 from regraft.errors import UnsupportedModelError
-from regraft.kernels.derived import Derived
 from regraft.layers.rotary import RopeScaling, rotate_by_request
 
 UNLIMITED = 1 << 20
@@ -53,7 +51,7 @@ def position_offsets(model: Any) -> list[int]:
     return [0] if padding is None else [0, padding + 1]
 
 
-def _on_host(module: nn.Module, derived: list[Derived]) -> nn.Module | None:
+def _on_host(module: nn.Module) -> nn.Module | None:
     """A twin with copies of the module's buffers, unless those are on the host."""
     buffers = {
         name: each for name, each in module.named_buffers(recurse=False, remove_duplicate=False) if not each.is_cpu
@@ -62,20 +60,18 @@ def _on_host(module: nn.Module, derived: list[Derived]) -> nn.Module | None:
         return None
     copy = twin(module)
     for name, buffer in buffers.items():
-        setattr(copy, name, moved := buffer.cpu())
-        derived.append(Derived.copy_of(buffer, moved))
+        setattr(copy, name, buffer.cpu())
     return copy
 
 
-def _by_request(on_host: nn.Module | None, original: Callable) -> Callable:
+def _by_request(original: Callable) -> Callable:
     def forward(self: nn.Module, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return rotate_by_request(original.__get__(self if on_host is None else on_host), x, *args, **kwargs)
+        return rotate_by_request(original.__get__(vars(self)["_on_host"] or self), x, *args, **kwargs)
 
     return forward
 
 
-def adapt_rotary(model: nn.Module, derived: list[Derived]) -> RopeScaling:
-    """`derived` gets the copies that it makes."""
+def adapt_rotary(model: nn.Module) -> RopeScaling:
     found = set()
     for module in model.modules():
         if "rope_type" not in vars(module) or not hasattr(module, "config"):
@@ -88,7 +84,8 @@ def adapt_rotary(model: nn.Module, derived: list[Derived]) -> RopeScaling:
             elif rope["rope_type"] == "longrope" or (rope["rope_type"] != "default" and "long_mscale" in rope):
                 own.add(RopeScaling(rope["original_max_position_embeddings"]))
         if own:
-            override(module, "forward", functools.partial(_by_request, _on_host(module, derived)))
+            vars(module)["_on_host"] = _on_host(module)
+            override(module, "forward", _by_request)
         found |= own
     if len(found) > 1:
         raise UnsupportedModelError("its layers change their rotary frequencies at different lengths")

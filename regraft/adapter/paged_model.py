@@ -172,7 +172,7 @@ class PagedModel:
         # Such code slices tables by its count of rows, in other ways past their ends. A recording drops those slices.
         self.most_traced = lengths.trained_length(model) - 1 if own else lengths.UNLIMITED
         self.derived = [each for call in calls if call.latent for each in call.latent.derived]
-        self.rope_scaling = lengths.adapt_rotary(self.module, self.derived)
+        self.rope_scaling = lengths.adapt_rotary(self.module)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
             wrap_outside(head, _on_logit_rows)
         self.wide_module = widen(twin(self.module), backend)

@@ -38,7 +38,7 @@ from regraft.layers.lora import selecting
 from regraft.options import EngineOptions
 from regraft.torch_compat import pre_hooks_of
 
-_DIVERGENCE = "_divergence"  # on a model that was calibrated in place, for later builds
+_DIVERGENCE, _CALIBRATION = "_divergence", "_calibration"  # on a model that was calibrated in place, for later builds
 
 
 def _token_embedding(model: Any) -> Any:
@@ -129,6 +129,8 @@ class PreparedModel:
             require_quantized(model, self.rewrite.left if self.rewrite else None)
         if self.rewrite and self.rewrite.sources:
             self._calibrate(model, self.rewrite.sources, options)
+        elif options.calibration and vars(source).get(_CALIBRATION) is not options.calibration:
+            raise UnsupportedModelError("calibration has no use, as no weight is left to round. Leave it out.")
         if original is not None and not self._is_faithful(original, model):
             model, self.rewrite = faithfulness.keep_weights_private(original, self.backend), None
         self._rewritten: tuple[Any, str | None] = model, self.reason
@@ -163,6 +165,7 @@ class PreparedModel:
                 return
             again = functools.partial(calibrate, model, dict(sources), self.backend, rows)
             self.divergence = vars(model)[_DIVERGENCE] = again()
+            vars(model)[_CALIBRATION] = options.calibration
             self._calibrated = None if self._owned else (set(map(id, sources)), again)
         except (MemoryError, torch.OutOfMemoryError, CheckpointError, RequestError):
             raise
@@ -264,6 +267,8 @@ class PreparedModel:
         if self._calibrated and not changed.isdisjoint(self._calibrated[0]):
             self.divergence = self._calibrated[1]()
             changed |= self._calibrated[0]
+        else:
+            self.divergence = None  # it was measured on other values
         self.watch.accept(changes)
         self.hooks.note_update()
         if self._media:

@@ -100,6 +100,11 @@ class CacheManager:
         pools = [*(pool for pool, _ in self._pools), self.sources.pool][: len(self.capacity.groups)]
         return [*(pool.extent for pool in pools), self._slots.extent]
 
+    def evict_before_growing(self) -> None:
+        """From now on, no new page is taken while one holds only a prefix that no request uses."""
+        for pool, _ in self._pools:
+            pool.idle_limit = 0
+
     def announce(self, sequence: CachedSequence) -> None:
         """Learn of a prompt before it runs, so that an earlier one can leave its state where the two part."""
         sequence.keys = []

@@ -50,8 +50,8 @@ class HostPages:
     def carry_out(self, moves: list[Move]) -> None:
         """In order with the steps. The host does not wait."""
         pool, width = self._pool, self._pool.shape[1]
-        each = max(SLAB_BYTES // width, 1)
-        for number, place, to_host in moves:
+        each = max(SLAB_BYTES // max(width, 1), 1)
+        for number, place, to_host in moves if width else ():  # a pipeline's stage may have no layer of this group
             while len(self._slabs) <= place // each:
                 self._slabs.append(torch.empty(each, width, dtype=pool.dtype, device="cpu", pin_memory=pool.is_cuda))
             there, here = self._slabs[place // each][place % each], pool[number]

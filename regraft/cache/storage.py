@@ -103,7 +103,8 @@ class Storage:
         """Takes the memory of all pages and slots that have been handed out, and moves what is spilled or restored."""
         for reservation, stride, count in zip(self._reservations, self._strides, cache.extents, strict=True):
             if isinstance(reservation, DeviceReservation):
-                reservation.claim(count * stride)
+                if reservation.claim(count * stride):  # others may have taken memory since the cache was planned
+                    cache.evict_before_growing()
             elif reservation:  # on all threads at once, in runs that are enough to share out and little to waste
                 fresh = reservation.claim(count * stride, min(2 * torch.get_num_threads(), 16))
                 if fresh is not None:

@@ -29,8 +29,8 @@ _OPTIONS = frozenset(map(_plain, {
     "suppress_tokens", "sequence_bias", "generation_config", "generation_kwargs",
     "sampling_params", "min_tokens", "best_of", "stop_token_ids", "bad_words", "prompt_logprobs",
     "guided_json", "guided_regex", "guided_choice", "structured_outputs",
-    "n", "stop", "stop_sequences", "max_tokens", "max_completion_tokens", "max_output_tokens", "presence_penalty",
-    "frequency_penalty", "logit_bias", "response_format", "tool_choice",
+    "n", "stop", "stop_sequences", "max_tokens", "max_completion_tokens", "max_output_tokens",
+    "response_format", "tool_choice",
 }))  # fmt: skip
 _OTHER_INPUTS = {
     _plain(key): remedy

@@ -121,13 +121,14 @@ class Batch:
             self._device_tables = DeviceTables(*tables, sharing)
         if not self._uploaded:
             count, width = len(self.segments), self._width
-            upload(self._device_tables.segments[:count], self.segment_table[:count])
             if width and not np.array_equal(pages := self.page_tables.numpy()[:, :count, :width], self._uploaded_pages):
                 self._uploaded_pages, pages = np.empty(0), pages.copy()
                 upload(self._device_tables.pages[:, :count, :width], torch.from_numpy(pages))
                 self._uploaded_pages = pages
             if self._sharing is not None:
                 upload(self._device_tables.sharing, torch.from_numpy(self._sharing))
+            # Last, since the pages' upload may end in a kernel, with which one that starts early must not overlap.
+            upload(self._device_tables.segments[:count], self.segment_table[:count])
             self._uploaded = True
         return self._device_tables
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from regraft.errors import describe, warn
 
 BLOCK = 64 << 20  # bytes that are taken at a time: a multiple of any card's granule
+SCARCE = 0.1  # of a card's memory
 _OUT_OF_MEMORY, _HAS_VIRTUAL_ADDRESSES = 2, 102
 _PINNED, _ON_DEVICE, _READ_WRITE = 1, 1, 3
 
@@ -78,16 +79,19 @@ class DeviceReservation:
     """Bytes at a fixed address on a GPU. Only the last `tail` of them, and those that are claimed, may be touched."""
 
     def __init__(self, size: int, tail: int, device: torch.device) -> None:
-        self._addresses, self._claimed = _Addresses(size, device), 0
+        self._addresses, self._claimed, self._device = _Addresses(size, device), 0, device
         self._addresses.hold(size - tail, size)
         self.claim(1)  # CUDA is asked whose a tensor's first byte is
         self.bytes: Tensor = torch.as_tensor(self._addresses, device=device)
 
-    def claim(self, size: int) -> None:
-        """The first `size` bytes."""
-        if size > self._claimed:
-            self._addresses.hold(self._claimed, size)
-            self._claimed = -(-size // BLOCK) * BLOCK
+    def claim(self, size: int) -> bool:
+        """The first `size` bytes. Returns whether that took memory, and has left the card with little."""
+        if size <= self._claimed:
+            return False
+        self._addresses.hold(self._claimed, size)
+        self._claimed = -(-size // BLOCK) * BLOCK
+        free, total = torch.cuda.mem_get_info(self._device)
+        return free < SCARCE * total
 
 
 def reserve(size: int, tail: int, device: torch.device) -> DeviceReservation | None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from regraft.errors import RankError, describe
 
 _LENGTH = 8  # bytes in front of a message
 _UNUSED_TAG = 1
-_AWAKE_SECONDS = 0.001
+_AWAKE_SECONDS, _ABORT_SECONDS = 0.001, 2
 _KEPT_BYTES = 16 << 20  # of a buffer, once smaller tensors follow
 _LINE = 64  # bytes, at a multiple of which a buffer starts
 _NOT_YET = b"\xa5\xff\xd3\xff"  # NaN in floats of 16 and 32 bits
@@ -103,6 +104,8 @@ class Group:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # nothing has been sent
+                raise
             self.close(
                 f"Rank {self.members[self.rank]} has lost another rank, which has died, raised an error, or not made "
                 f"the same call within rank_timeout={self._timeout:g} seconds. Look at the other ranks' output, and "
@@ -116,6 +119,13 @@ class Group:
         self._buffers = _Buffers()
         if group is None:
             return
+        if self.device.type == "cpu":
+            self._hang_up(group)
+        else:  # NCCL hangs up at once, but returns only when the graphs that hold its collectives are gone
+            (thread := threading.Thread(target=self._hang_up, args=(group,), daemon=True)).start()
+            thread.join(_ABORT_SECONDS)
+
+    def _hang_up(self, group: Any) -> None:
         if self.device.type != "cpu":
             group.abort()
         # Gloo has no abort, but it drops all connections when a wait on a live one times out.
@@ -125,6 +135,15 @@ class Group:
         self._sending.clear()
         with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # the user has destroyed all groups
             dist.destroy_process_group(group)
+
+    def await_device(self, has_ended: Callable[[], bool]) -> None:
+        """For at most the timeout. PyTorch's own watchdog does not follow the collectives in a graph."""
+        deadline = time.perf_counter() + self._timeout
+        with self.talking():
+            while not has_ended():
+                if time.perf_counter() > deadline:
+                    raise RuntimeError("a step has not ended")
+                _give_way()
 
     def sum(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """The same bits on every rank."""

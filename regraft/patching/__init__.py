@@ -27,13 +27,16 @@ def patch(model: nn.Module, tokenizer: Any = None, **options: Unpack[EngineKeywo
     SentenceTransformer or a CrossEncoder.
 
     The method keeps its arguments, defaults and return types. A call that the engine does not serve goes to
-    transformers' own code. Patching again with the same arguments changes nothing; with others, it replaces the engine.
+    transformers' own code. Patching again with the same arguments changes nothing; with others, or with
+    `calibration`, it replaces the engine.
     """
     if any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__):
         model, tokenizer = _encoder_in(model), getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
     base = base_of(model := unwrapped(model))
     before = next((patched for patched in _patches_in(model) if patched.model is base), None)
-    if before and before.engine.model is not None and before.options == options:
+    # Texts can be compared only by reading them, which would use an iterator up.
+    is_comparable = before and options.get("calibration") is before.options.get("calibration") is None
+    if before and is_comparable and before.engine.model is not None and before.options == options:
         if tokenizer is not None:
             before.engine.tokenizer, before.engine.processor = tokenizer_of(tokenizer), processor_of(tokenizer)
         return before.engine

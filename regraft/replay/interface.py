@@ -30,7 +30,7 @@ class Replay(ABC):
         return self._tape.renew(changed, self._backend)
 
     def use_graphs(  # noqa: B027
-        self, storage: Storage, largest: tuple[int, int], rehearse: Callable[[], Mapping[str, Any]]
+        self, storage: Storage, largest: tuple[int, int], rehearse: Callable[[int], Mapping[str, Any]]
     ) -> None:
         """From now on, if the device has them. `rehearse` fills the batch for a step that needs no padding."""
 

@@ -277,7 +277,7 @@ class Executor:
         expected, actual = self._forward(other, module), replay.run(other.named, 1)
         require_same_outputs("the replayed step", actual, expected, model.rounded or model.dtype != torch.float32)
         in_graphs = self._limits.tokens, self._limits.logit_rows if head else self._limits.tokens
-        replay.use_graphs(self.storage, in_graphs, lambda: self._rehearsal(kind, min(4, in_graphs[0]), [0]).named)
+        replay.use_graphs(self.storage, in_graphs, lambda tokens: self._rehearsal(kind, tokens, [0]).named)
         if stops:
             stops.end_rehearsals()
         return replay

@@ -101,7 +101,14 @@ class ManyRanks(SingleRank):
             """From device to device, so that no rank's host waits for them."""
             return ranks.tensor.sum(own.ids() if own.ids else logits.new_zeros(len(logits), dtype=torch.int64))
 
-        return Pending(lambda: self.decide(own.wait, room).wait(), ids)
+        sampled = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
+
+        def wait() -> list:
+            if sampled is not None:
+                ranks.tensor.await_device(sampled.query)
+            return self.decide(own.wait, room).wait()
+
+        return Pending(wait, ids)
 
     def decide(self, compute: Callable[[], list], room: int) -> Pending:
         ranks = self._ranks

@@ -138,7 +138,9 @@ def _token_bias(pair: Any) -> tuple[int, float] | None:
     """JSON has the ids as text."""
     match pair:
         case [token, bias]:
-            token = _integer(int(token) if isinstance(token, str) and token.isdecimal() else token, least=0)
+            token = _integer(
+                int(token) if isinstance(token, str) and token.isdecimal() and len(token) < 20 else token, least=0
+            )
             bias = -math.inf if _number(bias, -math.inf, -_MOST_BIAS) else _number(bias, -_MOST_BIAS, _MOST_BIAS)
             return None if token is None or bias is None else (token, bias)
     return None

@@ -76,6 +76,11 @@ class ResolvedSampling:
         return not (self.logprobs or self.make_processors or self.stopping_criteria or self.observer)
 
     @functools.cached_property
+    def highest_biased(self) -> int:
+        """The greatest id in `logit_bias`, or -1."""
+        return max(dict((self.given and self.given.logit_bias) or ()), default=-1)
+
+    @functools.cached_property
     def inverse_temperature(self) -> float:
         """Kept finite and positive in float32, since neither 0 * inf nor -inf * 0 is a number."""
         return min(max(1 / self.temperature, 1e-30), 1e30)

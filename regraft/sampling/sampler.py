@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from regraft.errors import RequestError
 from regraft.kernels import choose_backend
 from regraft.kernels.backend import Backend
 from regraft.kernels.draws import COLUMNS, DrawRow
@@ -100,8 +101,11 @@ def _draw_row(logits: Tensor, number: int, generation: Generation, guess: Sequen
         row.wants_logprobs, row.top_count = True, min(settings.top_logprobs, logits.shape[1])
     if settings.make_processors is None:
         return row
+    if settings.highest_biased >= logits.shape[1]:  # a model's own code may cut its head's outputs
+        raise RequestError(f"logit_bias {settings.highest_biased} is outside the model's {logits.shape[1]} logits.")
     if (edits := generation.edits(logits.device)) is None or settings.observer:
-        row.scores = processed(logits[number].float(), generation).contiguous()
+        # A copy, since a processor may write the next row's scores into the same buffer.
+        row.scores = processed(logits[number].float(), generation).clone(memory_format=torch.contiguous_format)
         return row
     ids = generation.ids() + array("i", guess) if guess else generation.ids()
     for edit in edits:

@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import math
 
 import pytest
 import torch
@@ -130,3 +132,39 @@ def test_a_cache_of_int8(model_type):
 def test_a_cache_dtype_that_cannot_be_had_is_refused(model_type, cache_dtype, cause):
     with pytest.raises((ValueError, regraft.UnsupportedModelError), match=cause):
         either_mode(tiny_model(model_type), cache_dtype=cache_dtype)
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_the_default_dtype_has_no_say(default):
+    model = with_correlated_inputs()
+    expected = regraft.wrap(model, quantization="int4").score(ids(20)).logprobs
+    torch.set_default_dtype(default)
+    try:
+        assert regraft.wrap(model, quantization="int4").score(ids(20)).logprobs == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_divergence_is_never_that_of_other_values():
+    engine = regraft.wrap(model := with_correlated_inputs(), quantization="int4")
+    model.model.norm.weight.data *= 4
+    engine.score(ids(3))
+    assert engine.report.divergence is None
+    model.model.layers[0].mlp.up_proj.weight.data[0, 0] = torch.nan
+    with contextlib.suppress(FloatingPointError):
+        engine.score(ids(3))
+    assert math.isnan(engine.report.divergence)
+
+
+def test_texts_are_refused_when_nothing_is_left_to_round(tmp_path):
+    engine = loaded(with_correlated_inputs(), tmp_path, quantization="int4", calibration=[ids(300)])
+    engine.refresh()
+    with pytest.raises(regraft.UnsupportedModelError, match="calibration has no use"):
+        regraft.wrap(engine.model, quantization="int4", calibration=[ids(300, seed=1)])
+
+
+def test_patching_again_takes_the_new_texts():
+    model, texts = with_correlated_inputs(), torch.tensor([ids(300)])
+    first = regraft.patch(model, quantization="int4", calibration=texts).report.divergence
+    texts[0] = torch.tensor(ids(300, seed=1))
+    assert regraft.patch(model, quantization="int4", calibration=texts).report.divergence != first

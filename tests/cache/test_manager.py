@@ -220,3 +220,12 @@ def test_random_traffic_reads_only_its_own_past_and_leaks_nothing(seed):
         cache.manager.release(sequence)
     assert computed > 200
     assert (cache.manager.pages_in_use, cache.manager.states_in_use) == (0, 0)
+
+
+def test_when_memory_is_scarce_old_prefixes_make_way_before_the_cache_grows():
+    cache = Simulation()
+    cache.serve(PROMPT)
+    cache.manager.evict_before_growing()
+    extents = cache.manager.extents
+    cache.serve(PROMPT[::-1])
+    assert cache.manager.extents == extents

@@ -104,3 +104,19 @@ def test_an_update_records_and_captures_nothing(kind, monkeypatch):
     assert_matches(engine, engine.model, [ids(2)], new_tokens=3)
     assert versions == [parameter._version for parameter in engine.model.parameters()]
     assert ON_GPU or graphs._graphs[1, 1, 1, True, False].replays == 2
+
+
+def test_a_capture_with_no_memory_costs_only_its_own_graph(monkeypatch):
+    def refuse(work, room):
+        raise torch.OutOfMemoryError
+
+    engine = on_triton(reference("llama"), prefix_cache=False)
+    assert_matches(engine, reference("llama"), [ids(2)], new_tokens=3)
+    graphs = executor_of(engine).replay(True).graphs
+    before = dict(graphs._graphs)
+    monkeypatch.setattr(graphs._capturer, "capture", refuse)
+    engine.generate(ids(7), max_new_tokens=1)
+    with pytest.warns(UserWarning, match="8 tokens without a CUDA graph") as caught:
+        [assert_matches(engine, reference("llama"), [ids(7)], new_tokens=2) for _ in range(2)]
+    assert len(caught) == 1
+    assert before.items() < graphs._graphs.items()

@@ -1,4 +1,4 @@
-"""Collectives inside graphs. The function without `test_` runs on every rank."""
+"""Collectives inside graphs. The functions that `World` is given run on every rank."""
 
 import pytest
 import torch
@@ -59,7 +59,7 @@ def with_graphs(collective):
         return backend.run(Callback("sum", collective, place="device"), table[given["ids"]] * 2)[given["logit_rows"]]
 
     replay = record(forward, example, backend, (8, 5))
-    replay.use_graphs(storage, (8, 5), lambda: step(4, 1))
+    replay.use_graphs(storage, (8, 5), lambda tokens: step(tokens, 1))
     for _ in range(2):
         assert_near(replay.run(step(7, 3), 1), 2 * table[:3])
     return replay.graphs
@@ -88,6 +88,20 @@ def test_a_collective_that_a_graph_gets_wrong_gives_way_with_one_warning(monkeyp
     graphs, make = [], cuda_graphs.StepGraphs.__init__
     monkeypatch.setattr(cuda_graphs, "capturer_for", lambda device: Lossy())
     monkeypatch.setattr(cuda_graphs.StepGraphs, "__init__", lambda self, *x: graphs.append(self) or make(self, *x))
-    with pytest.warns(UserWarning, match="collectives gives another result") as caught:
+    with pytest.warns(UserWarning, match="gives another result") as caught:
         assert not with_graphs(torch.clone)._graphs
     assert len(caught) == 1
+
+
+def waiting_for_a_step_that_never_ends():
+    group = Group([[0, 1]], torch.device("cpu"), 60)
+    group.await_device(lambda: True)
+    group._timeout = 0.01
+    with pytest.raises(regraft.RankError) as caught:
+        group.await_device(lambda: False)
+    return "a step has not ended" in str(caught.value)
+
+
+def test_a_graph_that_waits_for_a_lost_rank_times_out():
+    with World(2) as two:
+        assert two.same(waiting_for_a_step_that_never_ends)

@@ -68,10 +68,19 @@ def test_a_graph_that_gives_another_result_is_dropped(monkeypatch):
     from regraft.replay.gpu import cuda_graphs
 
     def capture(self, work, room):
-        return lambda: [each.zero_() for each in graphs[-1]._outputs]
+        return lambda: [each.fill_(torch.nan) for each in graphs[-1]._outputs]
 
     graphs = []
     spoil(monkeypatch, cuda_graphs.StepGraphs, "run", lambda run, self, *args: graphs.append(self) or run(self, *args))
     monkeypatch.setattr(type(cuda_graphs.capturer_for(DEVICE)), "capture", capture)
     with pytest.warns(UserWarning, match="another result from a graph"):
         check(reference("llama"))
+
+
+def test_attention_that_is_wrong_only_on_long_contexts_gives_way_at_once(monkeypatch):
+    def change(kernel, arrivals, op, *inputs):
+        return kernel(arrivals, op, *inputs) + any(each.position > 100 for each in op.pages.batch.segments)
+
+    spoil(monkeypatch, kernels.paged_attention, "paged_attention", change)
+    with pytest.warns(UserWarning, match="not using its kernel for paged attention"):
+        on_triton(reference("llama"))

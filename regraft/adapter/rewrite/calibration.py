@@ -31,19 +31,16 @@ _LOUDEST = 3  # times the median row
 
 def sampled_rows(model: Any, backend: Backend, vocabulary: int, most_tokens: int) -> Tensor:
     """[rows, tokens] that the model writes at temperature 1, each from a random token. They are the same every time."""
-    generator, (model := twin(model, "eager")).generation_config = (
-        torch.Generator().manual_seed(0),
-        without_sampling(None),
-    )
+    model, generator = twin(model, "eager"), torch.Generator().manual_seed(0)
+    model.generation_config = without_sampling(None)
     ids = torch.randint(vocabulary // 64, vocabulary // 4 + 1, (SAMPLES, 1), generator=generator, device="cpu")
-    if (
-        isinstance(start := getattr(model.config.get_text_config(), "bos_token_id", None), int)
-        and 0 <= start < vocabulary
-    ):
+    start = getattr(model.config.get_text_config(), "bos_token_id", None)
+    if isinstance(start, int) and 0 <= start < vocabulary:
         ids[::2] = start
 
     def draw(_: Tensor, scores: Tensor) -> Tensor:
-        rows = [DrawRow(uniform) for uniform in torch.rand(len(scores), generator=generator, device="cpu").tolist()]
+        uniforms = torch.rand(len(scores), generator=generator, dtype=torch.float32, device="cpu")
+        rows = [DrawRow(uniform) for uniform in uniforms.tolist()]
         tokens = [[int(numbers[0])] for numbers in backend.draw(scores[:, :vocabulary], rows).wait()]
         return scores.scatter_(1, torch.tensor(tokens, device=scores.device), torch.inf)
 
@@ -64,13 +61,18 @@ def given_rows(texts: Sequence[Sequence[int]], device: torch.device, most_tokens
     )
 
 
+def _on_kept_rows(original: Callable) -> Callable:
+    return lambda self, hidden: original(self, hidden[: vars(self)["_kept_rows"]])
+
+
 @torch.no_grad()
 def calibrate(model: Any, sources: Mapping[ops.Weight, Source], backend: Backend, rows: Tensor) -> float | None:
     """Changes the weights in place. Returns the mean KL divergence of the next token, if the model predicts one."""
     kept = min(-(-KEPT_BACK // rows.shape[1]), len(rows) // 2) if model.can_generate() else 0
     model, calibrator = twin(model, "eager"), _Calibrator(sources, backend, rows.numel(), kept * rows.shape[1])
     if kept and (head := model.get_output_embeddings()) is not None:
-        wrap_outside(head, lambda original: lambda self, hidden: original(self, hidden[:kept]))
+        vars(head)["_kept_rows"] = kept
+        wrap_outside(head, _on_kept_rows)
     token = recorder.set(calibrator.run)
     try:
         with quiet_about_kernels():
@@ -81,7 +83,8 @@ def calibrate(model: Any, sources: Mapping[ops.Weight, Source], backend: Backend
         return None
     logits = exact.logits[:kept], model(input_ids=rows[:kept], use_cache=False).logits
     expected, actual = (each.flatten(0, 1).float().log_softmax(1) for each in logits)
-    return max(float((expected.exp() * (expected - actual)).nansum(1).mean()), 0.0)
+    terms = (expected.exp() * (expected - actual)).masked_fill(expected == -torch.inf, 0)
+    return float(terms.sum(1).mean().clamp(min=0))
 
 
 class _Calibrator:

@@ -32,14 +32,14 @@ class Feedback(NamedTuple):
         size = moments.shape[-1]
         squares = moments.diagonal(dim1=-2, dim2=-1)
         # Few samples show correlations that are not there.
-        doubt = (size / samples.clamp(min=1) / 2)[:, None, None]
+        doubt = (size / samples.clamp(min=1).float() / 2)[:, None, None]
         damping = doubt * squares + (_DAMPING + doubt / 4) * squares.median(-1, keepdim=True).values + 1e-20
         damping += 1e-5 * squares.amax(-1, keepdim=True)
         rising = squares.argsort(dim=-1, stable=True)
         damped = (moments + damping.diag_embed()).gather(-1, rising[..., None, :].expand_as(moments))
         root, failed = torch.linalg.cholesky_ex(damped.gather(-2, rising[..., None].expand_as(moments)))
         is_sound = (failed == 0) & root.diagonal(dim1=-2, dim2=-1).isfinite().all(-1)
-        root = root.where(is_sound[..., None, None], torch.eye(size, device=root.device))
+        root = root.where(is_sound[..., None, None], torch.eye(size, dtype=root.dtype, device=root.device))
         pivots = root.diagonal(dim1=-2, dim2=-1)
         importance = torch.empty_like(squares).scatter_(-1, rising, (pivots / pivots.amax(-1, keepdim=True)) ** 2)
         shares = (root / pivots[..., None, :]).mT.flip(-1, -2)

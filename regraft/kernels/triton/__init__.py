@@ -40,7 +40,7 @@ from regraft.kernels.triton.common import INTERPRETED
 from regraft.kernels.triton.interpreting import interpreting
 from regraft.kernels.triton.long_prompts import CuDnn, LongPrompts
 from regraft.kernels.triton.plain_attention import plain_attention
-from regraft.kernels.triton.trials import TOLERANCE, Trials, require_close, require_same_draws
+from regraft.kernels.triton.trials import TOLERANCE, Trials, on_noise, require_close, require_same_draws
 
 Kernel = Callable[..., Any]
 
@@ -63,6 +63,7 @@ _KERNELS: dict[type, tuple[str, str, Kernel]] = {
 }
 _LONG_PROMPTS = "mamba-ssm for long prompts, else Triton"
 _COUNTERS = 1 << 14
+_LONG_CONTEXTS = [(500, 40), (600, 1)]  # the first steps are too short for whole tiles, and for keys that are split
 
 
 class TritonBackend(Backend):
@@ -180,8 +181,9 @@ class TritonBackend(Backend):
             rows = slice(None, None, max(len(x) // 4, 1))
             require_close(own()[rows], op.reference(x[rows], *(ids[rows] for ids in routing[:1])))
 
-        kind = op.widths, op.weights[0].depth, type(op.weights[0]), x.dtype, len(x).bit_length()
-        if self.trials.passes(name, kind, trial):
+        formats = tuple(getattr(weight, "format", None) for weight in op.weights)
+        kind = op.widths, op.weights[0].depth, formats, x.dtype, len(x).bit_length()
+        if self.trials.passes(name if routing else shown, kind, trial):
             return own()
         return self._launch(shown, "PyTorch", op.reference, x, *routing[:1])
 
@@ -199,6 +201,8 @@ class TritonBackend(Backend):
         def trial() -> None:
             with self._context():
                 require_close(own(op, queries, *extras), torch_attention.paged_attention(op, queries, *extras))
+                long = on_noise(op, queries, _LONG_CONTEXTS)
+                require_close(own(*long), torch_attention.paged_attention(*long))
 
         pages, batch = op.pages, op.pages.batch
         kind = queries.shape[1:], queries.dtype, pages.data.dtype, op.mask_spec, batch.single_rows, batch.shares

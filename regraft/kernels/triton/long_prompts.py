@@ -3,7 +3,6 @@
 Their keys are gathered from the pages first, which takes little beside the attention itself. So any page size will do.
 """
 
-import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -16,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from regraft.errors import describe, warn
 from regraft.kernels import operations as ops
-from regraft.kernels.batch import Batch, Segment
 from regraft.kernels.triton.providers import HALF_DTYPES
+from regraft.kernels.triton.trials import on_noise
 
 LEAST_GAIN = 1.1
 
@@ -45,7 +44,7 @@ class CuDnn:
 class LongPrompts:
     """Chooses a provider for each kind of attention call, by a trial on its first long prompt."""
 
-    SHORTEST = 4096  # rows of one request in a step
+    SHORTEST = 2048  # rows of one request in a step, which the default step of a small card just holds
 
     def __init__(self, providers: list[Any]) -> None:
         self._providers = providers
@@ -53,7 +52,7 @@ class LongPrompts:
 
     @property
     def may_serve(self) -> bool:
-        return bool(self._providers)
+        return bool(self._providers) and (not self._winners or any(self._winners.values()))
 
     def provider_for(self, op: ops.PagedAttention, queries: Tensor, own: Callable) -> Any:
         """The one for the step's long prompts, or None. `own` is the kernel that it must beat."""
@@ -69,9 +68,9 @@ class LongPrompts:
             return None
         able = [each for each in self._providers if each.serves_prompt(op, queries.dtype, max(positions))]
         kind = queries.shape[1:], queries.dtype, pages.heads, mask_spec, scoring.softcap, *able
-        if able and kind not in self._winners:
-            self._winners[kind] = self._trial(able, op, queries, own)
-        return next(iter(self._winners.get(kind, ())), None)
+        if kind not in self._winners:
+            self._winners[kind] = able and self._trial(able, op, queries, own)
+        return next(iter(self._winners[kind]), None)
 
     def attend(self, provider: Any, op: ops.PagedAttention, queries: Tensor, own: Callable) -> Tensor:
         pages, out = op.pages, own(op, queries, longest=self.SHORTEST - 1)
@@ -85,11 +84,7 @@ class LongPrompts:
         return out
 
     def _trial(self, providers: list, op: ops.PagedAttention, queries: Tensor, own: Callable) -> list:
-        generator, count = torch.Generator(queries.device).manual_seed(0), -(-self.SHORTEST // op.pages.page_size)
-        data = op.pages.data.new_empty(count, op.pages.data.shape[1]).normal_(generator=generator)
-        queries = queries.new_empty(self.SHORTEST, *queries.shape[1:]).normal_(generator=generator)
-        (batch := Batch(1, count, 1)).fill([Segment(0, self.SHORTEST, 0)], [[range(count)]])
-        op = dataclasses.replace(op, pages=dataclasses.replace(op.pages, data=data, batch=batch, group=0))
+        op, queries = on_noise(op, queries, [(0, self.SHORTEST)])
         expected, seconds = own(op, queries), {}
         for provider in providers:
             run = functools.partial(self.attend, provider, op, queries, own)

@@ -9,7 +9,6 @@ import triton.language as tl
 from regraft.kernels.operations import Weight
 from regraft.kernels.quantized import GROUP_UNIT, Codes
 from regraft.kernels.quantized.format import table_on
-from regraft.kernels.triton.overlap import prefetch
 
 
 class Matrix(NamedTuple):
@@ -145,17 +144,6 @@ def load_tile(m, group, columns, begin, depth, DEPTH: tl.constexpr):
             values += offset[:, :, None]
         values = tl.reshape(values, (columns.shape[0], DEPTH))
     return values
-
-
-@triton.jit
-def prefetch_columns(m, columns, begin, end, LINES: tl.constexpr):
-    """Of the first matrix, for the inputs from `begin` to `end`: up to so many cache lines of each column."""
-    if LINES:
-        BITS: tl.constexpr = m.data.dtype.element_ty.primitive_bitwidth
-        INPUT_BITS: tl.constexpr = m.BITS if m.BITS else BITS
-        at = (begin * INPUT_BITS + tl.arange(0, LINES) * 1024)[None, :]
-        addresses = _lines(m, 0, columns)[:, None] + at // BITS
-        prefetch(addresses, tl.broadcast_to(at < end * INPUT_BITS, addresses.shape))
 
 
 @triton.jit

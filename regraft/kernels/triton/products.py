@@ -1,6 +1,6 @@
 """Products with weights of any format: dense ones, and those with an expert for each row.
 
-One launch reads up to three matrices where they lie, and starts on them while the kernel before it is still running.
+One launch reads up to three matrices where they lie. For one row, it starts on them while the kernel before it runs.
 With an activation, a program takes the same columns of a gate and of what that multiplies.
 """
 
@@ -27,7 +27,7 @@ from regraft.kernels.triton.common import (
 )
 from regraft.kernels.triton.experts import group_of, needs_sorting
 from regraft.kernels.triton.fused_operations import Products
-from regraft.kernels.triton.matrices import Matrix, fetch, load_tile, prefetch_columns, unit_of, weigh
+from regraft.kernels.triton.matrices import Matrix, fetch, load_tile, unit_of, weigh
 from regraft.kernels.triton.overlap import early_start, skip_turn, take_turn
 
 MOST_MATRICES = 3
@@ -41,10 +41,9 @@ class Tile(NamedTuple):
     warps: int
     stages: int = 1
     splits: int = 1  # of the depth
-    lines: int = 0  # of the cache, which are prefetched for each column
 
 
-def _row_tile(op: Products, unit: int, pairs: int, device: torch.device) -> Tile:
+def _row_tile(op: Products, unit: int) -> Tile:
     depth, gated = op.weights[0].depth, op.activation is not None
     units = block_for(cdiv(depth, unit), 1, 128)
     columns = (2 if unit == 8 else 8) * max(128 // units, 1) // (1 + gated)
@@ -84,7 +83,7 @@ def _store(total, second, out, bias, group, outputs, pairs, present, width, out_
 @triton.jit
 def _row_with(
     m, up, up_first, x, ids, bias, out, tile, width, out_width, depth, groups,
-    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, UNITS: tl.constexpr, UNIT: tl.constexpr, LINES: tl.constexpr,
+    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, UNITS: tl.constexpr, UNIT: tl.constexpr,
 ):  # fmt: skip
     outputs, pair, group = tile * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1).to(tl.int64), 0
     columns, is_known = tl.minimum(outputs, width - 1).to(tl.int64), True
@@ -96,9 +95,6 @@ def _row_with(
     first = fetch(m, group, columns, 0, depth, UNITS, UNIT)
     first_up = first if ACTIVATION is None else fetch(up, group, columns + up_first, 0, depth, UNITS, UNIT)
     if ids is None:
-        prefetch_columns(m, columns, UNITS * UNIT, depth, LINES)
-        if ACTIVATION is not None:
-            prefetch_columns(up, columns + up_first, UNITS * UNIT, depth, LINES)
         take_turn()
     total = weigh(m, first, x, 0, depth)
     second = total if ACTIVATION is None else weigh(up, first_up, x, 0, depth)
@@ -120,7 +116,7 @@ def _row_with(
 @triton.jit(do_not_specialize=["groups", "choices"])
 def _multiply_row(
     x, ids, matrices, widths, up, up_first, bias, out, token_stride, choice_stride, choices, out_width, depth, groups,
-    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, UNITS: tl.constexpr, UNIT: tl.constexpr, LINES: tl.constexpr,
+    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, UNITS: tl.constexpr, UNIT: tl.constexpr,
 ):  # fmt: skip
     """A program takes some columns for one row, with no tensor cores."""
     tile, start, pair = tl.program_id(0), 0, tl.program_id(1)
@@ -130,7 +126,7 @@ def _multiply_row(
         if (tile >= 0) & (tile * COLUMNS < widths[number]):
             _row_with(
                 matrices[number], up, up_first, x, ids, None if bias is None else bias + start, out + start, tile,
-                widths[number], out_width, depth, groups, ACTIVATION, COLUMNS, UNITS, UNIT, LINES,
+                widths[number], out_width, depth, groups, ACTIVATION, COLUMNS, UNITS, UNIT,
             )  # fmt: skip
         tile, start = tile - tl.cdiv(widths[number], COLUMNS), start + widths[number]
 
@@ -138,7 +134,7 @@ def _multiply_row(
 @triton.jit
 def _tile_with(
     m, up, up_first, inputs, bias, out, partials, arrivals, tile, group, pairs, present, width, out_width, depth,
-    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, LINES: tl.constexpr,
+    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
     WAITS: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = pairs.shape[0]
@@ -146,9 +142,6 @@ def _tile_with(
     columns, first = tl.minimum(outputs, width - 1).to(tl.int64), tl.program_id(1) * span
     end = tl.where(group >= 0, tl.minimum(first + span, depth), 0)
     if WAITS:
-        prefetch_columns(m, columns, first, end, LINES)
-        if ACTIVATION is not None:
-            prefetch_columns(up, columns + up_first, first, end, LINES)
         take_turn()
     total, second = tl.zeros((COLUMNS, ROWS), tl.float32), tl.zeros((COLUMNS, ROWS), tl.float32)
     for begin in range(first, end, DEPTH):
@@ -178,7 +171,6 @@ def _multiply_tile(
     x, ids, listed, matrices, widths, up, up_first, bias, out, partials, arrivals,
     token_stride, choice_stride, choices, count, column_tiles, out_width, depth, groups,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
-    LINES: tl.constexpr,
 ):  # fmt: skip
     """With `ids` and no list of them by expert, each pair has a tile to itself."""
     tile, row_tile, members = tl.program_id(0) % column_tiles, tl.program_id(0) // column_tiles, tl.arange(0, ROWS)
@@ -206,7 +198,7 @@ def _multiply_tile(
             _tile_with(
                 matrices[number], up, up_first, inputs, None if bias is None else bias + start, out + start, partials,
                 arrivals, tile, group.to(tl.int64), pairs, members < rows, widths[number], out_width, depth,
-                ACTIVATION, COLUMNS, DEPTH, SPLITS, LINES, ids is None,
+                ACTIVATION, COLUMNS, DEPTH, SPLITS, ids is None,
             )  # fmt: skip
         tile, start = tile - tl.cdiv(widths[number], COLUMNS), start + widths[number]
 
@@ -247,10 +239,10 @@ def products(
     unit, *others = {unit_of(each, x) for each in op.weights}
 
     if unit and not others and (count == 1 if ids is None else not is_sorted):
-        tile = _row_tile(op, unit, count, device)
+        tile = _row_tile(op, unit)
         columns = max(tile.columns, FEWEST_COLUMNS_ON_A_CPU) if x.is_cpu else tile.columns
         _multiply_row[sum(cdiv(width, columns) for width in widths), count](
-            x, ids, *given, *strides, *sizes, op.activation, columns, tile.depth // unit, unit, tile.lines,
+            x, ids, *given, *strides, *sizes, op.activation, columns, tile.depth // unit, unit,
             num_warps=tile.warps, num_stages=tile.stages, **early_start(x),
         )  # fmt: skip
         return out
@@ -268,7 +260,7 @@ def products(
     partials = x.new_empty(programs, splits, tile.rows, columns, dtype=torch.float32) if splits > 1 else None
     _multiply_tile[programs, splits](
         x, ids, listed if is_sorted else None, *given, partials, arrivals, *strides, count, column_tiles, *sizes,
-        op.activation, tile.rows, columns, tile.depth, splits, tile.lines,
+        op.activation, tile.rows, columns, tile.depth, splits,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x),
     )  # fmt: skip
     return out

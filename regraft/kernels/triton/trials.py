@@ -1,12 +1,16 @@
 """Checks a kernel against its plain counterpart on its first use, since it may never have run on this kind of card."""
 
+import dataclasses
+import itertools
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from regraft.errors import describe, warn
+from regraft.kernels import operations as ops
+from regraft.kernels.batch import Batch, Segment
 from regraft.kernels.draws import DrawRow, Draws
 
 TOLERANCE = 0.05  # of a row's length: several times what rounding to 16 bits gives, and far below a misread tile
@@ -44,6 +48,23 @@ def require_close(actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE
     errors, lengths = (actual - expected).norm(dim=1), expected.norm(dim=1)
     if wrong := int((lengths.isfinite() & ~(errors <= tolerance * lengths + 1e-4)).sum()):
         raise ArithmeticError(f"{wrong} of {len(errors)} rows differ from the plain path's")
+
+
+def on_noise(
+    op: ops.PagedAttention, queries: Tensor, spans: Sequence[tuple[int, int]]
+) -> tuple[ops.PagedAttention, Tensor]:
+    """A call of the same kind, on segments that have these positions and lengths in one run of random pages."""
+    pages, generator = op.pages, torch.Generator(queries.device).manual_seed(0)
+    keys, starts = max(map(sum, spans)), list(itertools.accumulate((length for _, length in spans), initial=0))
+    count = -(-keys // pages.page_size)
+
+    def noise(like: Tensor, rows: int) -> Tensor:
+        return queries.new_empty(rows, *like.shape[1:]).normal_(generator=generator).to(like.dtype)
+
+    segments = [Segment(row, size, at, source_length=keys) for row, (at, size) in zip(starts, spans, strict=False)]
+    (batch := Batch(len(spans), count, 1)).fill(segments, [[range(count)]] * len(spans))
+    pages = dataclasses.replace(pages, data=noise(pages.data, count), batch=batch, group=0)
+    return dataclasses.replace(op, pages=pages, extras=()), noise(queries, starts[-1])
 
 
 def require_same_draws(like: Tensor, *samplers: Callable[[Tensor, list[DrawRow]], Draws]) -> None:

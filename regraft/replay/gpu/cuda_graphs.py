@@ -5,7 +5,6 @@ live on the scratch page and slot, and all that changes reaches the kernels thro
 """
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft import collector
 from regraft.cache.storage import Storage
-from regraft.errors import describe, warn
+from regraft.errors import RankError, describe, warn
 from regraft.kernels.batch import Segment
 from regraft.kernels.transfers import upload
 from regraft.kernels.triton.common import INTERPRETED
@@ -47,10 +47,9 @@ class Capturer:
 
     def capture(self, work: Work, room: int) -> Work:
         """Does not do the work. The pool gets one block of `room` bytes, which later graphs of any size can share."""
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
         try:
-            gc.disable()  # an old engine that was freed now would spoil the capture
-            with self._aside():
+            with collector.paused(), self._aside():  # an old engine that was freed now would spoil the capture
                 # Other threads of the user's may go on using the GPU meanwhile.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
@@ -61,9 +60,6 @@ class Capturer:
         except BaseException:
             self._pool = torch.cuda.graph_pool_handle()  # a pool dies with its last graph, which this may be
             raise
-        finally:
-            if collects:
-                gc.enable()
         return graph.replay
 
     @contextlib.contextmanager
@@ -118,7 +114,7 @@ class StepGraphs:
         self.most_rows, self._most_logit_rows = largest[0], min(largest)
         self._storage, self._device, self._token_bytes = storage, device, token_bytes
         self._capturer, self._graphs = capturer_for(device), dict[Bucket, Work]()
-        self._can_capture = can_capture
+        self._can_capture, self._short_of_memory = can_capture, set[Bucket]()
 
         def buffer(form: Form, rows: int) -> Tensor:
             return torch.zeros(rows, *form.shape[1:], dtype=form.dtype, device=device)
@@ -197,5 +193,13 @@ class StepGraphs:
         room = self._token_bytes * min(2 << ((bucket.rows - 1).bit_length() & -2), self.most_rows)
         try:
             self._graphs[bucket] = self._capturer.capture(work, room)
-        except RuntimeError as error:  # also for lack of memory: the step has been done
+        except RankError:
+            raise
+        except torch.OutOfMemoryError:  # a capture cannot free what PyTorch keeps, so the next use tries once more
+            torch.cuda.empty_cache()
+            if bucket in self._short_of_memory:
+                self._graphs[bucket] = work
+                warn(f"regraft runs steps of {bucket.rows} tokens without a CUDA graph, for lack of memory")
+            self._short_of_memory.add(bucket)
+        except RuntimeError as error:  # the step has been done
             self.give_up(f"a capture failed with {describe(error)}")

@@ -65,10 +65,12 @@ class GpuReplay(Replay):
         for constant in filter(None, dict.fromkeys(map(_owner_of_memory, fixed_arguments(tape.calls)))):
             tape.keep(constant.tensor, constant)
         tape.forget_constants()
-        self._provided_from = backend.shortest_provided({type(call.operation) for call in tape.calls})
+        self._operations = {type(call.operation) for call in tape.calls}
         self.graphs: StepGraphs | None = None
 
-    def use_graphs(self, storage: Storage, largest: tuple[int, int], rehearse: Callable[[], Mapping[str, Any]]) -> None:
+    def use_graphs(
+        self, storage: Storage, largest: tuple[int, int], rehearse: Callable[[int], Mapping[str, Any]]
+    ) -> None:
         if self._on_host:
             return
         forms, self._batch = self._tape.forms, storage.batch
@@ -78,10 +80,12 @@ class GpuReplay(Replay):
         backend, room = self._triton, self._token_bytes()
         self.graphs = StepGraphs(inputs, outputs, storage, self._device, largest, room, lambda: backend.can_capture)
         self.has_graphs = True
-        if backend.trials.enabled or self._has_collectives:  # the first run is the plain one, the second the graph's
-            plain, captured = (self.run(rehearse(), 1).float().clone() for _ in range(2))
-            if not self.graphs.failure and (captured - plain).abs().max() > plain.abs().max() / 50:
-                self.graphs.give_up("a step gives another result from a graph")
+        if backend.trials.enabled or self._has_collectives:
+            for tokens in sorted({1, min(4, largest[0])}):  # the first run is the plain one, the second the graph's
+                plain, captured = (self.run(rehearse(tokens), 1).float().clone() for _ in range(2))
+                bound = float(plain.nan_to_num(0, 0, 0).abs().max()) / 50
+                if not (self.graphs.failure or torch.allclose(captured, plain, 0, bound, equal_nan=True)):
+                    self.graphs.give_up("a step gives another result from a graph")
 
     def _token_bytes(self) -> int:
         """About the most that a step holds at once, for each token: a few of its widest values."""
@@ -108,7 +112,8 @@ class GpuReplay(Replay):
 
     def _fits_a_graph(self, rows: int, most: int) -> bool:
         """A provider's launches depend on the lengths of the prompts that it takes."""
-        is_provided = rows >= self._provided_from and any(x.length >= self._provided_from for x in self._batch.segments)
+        shortest = self._triton.shortest_provided(self._operations)
+        is_provided = rows >= shortest and any(x.length >= shortest for x in self._batch.segments)
         return rows <= most and not is_provided
 
     def listing(self, model: nn.Module) -> list[str]:

@@ -58,7 +58,7 @@ def test_rows_past_two_to_the_31_elements():
 
 @pytest.mark.parametrize(("rows", "splits"), [(5, 2), (40, 4)])
 def test_a_depth_that_is_split(rows, splits, monkeypatch):
-    monkeypatch.setattr("regraft.kernels.triton.products._tile", lambda *_: products.Tile(32, 32, 64, 4, 2, splits, 2))
+    monkeypatch.setattr("regraft.kernels.triton.products._tile", lambda *_: products.Tile(32, 32, 64, 4, 2, splits))
     backend, x = own_kernels(), noise(rows, 300, dtype=torch.float16)
     op = fused.Products(tuple(backend.pack(noise(n, 300, dtype=torch.float16, seed=n)) for n in (50, 9)), noise(59))
     for _ in range(2):  # the counters must be left at zero

@@ -101,7 +101,9 @@ class Drawer {
   const float* edited(const float* raw, const DrawRow& row) {
     float* scores = edited_;
     std::copy_n(raw, size_, scores);
-    for (i64 i = 0; i < row.biased.count; i++) scores[row.biased.items[i]] += row.biases[i];
+    for (i64 i = 0; i < row.biased.count; i++) {
+      if (u32 token = row.biased.items[i]; token < size_) scores[token] += row.biases[i];
+    }
     penalize(scores, row);
     for (int32_t token : row.ruled_out) {
       if (token < size_) scores[token] = -INFINITY;

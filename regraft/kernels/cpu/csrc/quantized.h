@@ -18,7 +18,7 @@ struct Quantized {
 
 constexpr i64 CODE_LEAD_BYTES = 4096;
 constexpr i64 UNPACKED_FROM = 24;  // rows, for which codes are unpacked once, and not by each tile
-constexpr i64 FEW_ROWS = 2;  // each thread rounds so many for itself, which is quicker than meeting the others
+constexpr i64 FEW_ROWS = 2;        // each thread rounds so many for itself, which is quicker than meeting the others
 
 // The kernels for one decoder and span. The code around them is then compiled only once.
 struct CodeKernels {
