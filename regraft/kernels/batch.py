@@ -116,9 +116,9 @@ class Batch:
     def on_device(self, device: torch.device) -> DeviceTables:
         """Copies of the tables that never move either. The first call after `fill` uploads the part in use."""
         if self._device_tables is None:
-            tables = (torch.zeros_like(table, device=device) for table in (self.segment_table, self.page_tables))
+            segments, tables = (torch.zeros_like(x, device=device) for x in (self.segment_table, self.page_tables))
             sharing = torch.zeros(*self.page_tables.shape[:2], 3, dtype=torch.int32, device=device)
-            self._device_tables = DeviceTables(*tables, sharing)
+            self._device_tables = DeviceTables(segments, tables, sharing)
         if not self._uploaded:
             count, width = len(self.segments), self._width
             if width and not np.array_equal(pages := self.page_tables.numpy()[:, :count, :width], self._uploaded_pages):

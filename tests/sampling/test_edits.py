@@ -11,7 +11,7 @@ from regraft import RequestError
 from tests.engine.harness import all_logprobs, either_mode, ids, paged, shared_model
 from tests.zoo import tiny_model
 
-EDITS = {"logit_bias": {7: 3.0, "9": 2.5, 11: -math.inf}, "presence_penalty": 0.4, "frequency_penalty": 0.9}
+EDITS = {"logit_bias": {7: 7.0, "9": 2.5, 11: -math.inf}, "presence_penalty": 0.4, "frequency_penalty": 0.9}
 
 
 def expected_tokens(model, prompt, count):

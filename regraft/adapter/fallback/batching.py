@@ -184,7 +184,7 @@ class Batching:
     def _widest(self) -> int:
         """Past this, a padded row may leave a table of positions, or get the rotary frequencies of a longer row."""
         try:
-            unscaled = lengths.adapt_rotary(twin(self._unpaged), []).original
+            unscaled = lengths.adapt_rotary(twin(self._unpaged)).original
         except UnsupportedModelError:
             return 0
         return min(lengths.trained_length(self._unpaged), unscaled or lengths.UNLIMITED)

@@ -33,10 +33,11 @@ class CuDnn:
 
     def prompt_attention(self, op: ops.PagedAttention, *tensors: Tensor) -> Tensor:
         length = len(tensors[0])
-        padded = (functional.pad(x, (0, 0, 0, 0, 0, -length % self.LENGTH_STEP)).transpose(0, 1)[None] for x in tensors)
+        padding = (0, 0, 0, 0, 0, -length % self.LENGTH_STEP)
+        queries, keys, values = (functional.pad(x, padding).transpose(0, 1)[None] for x in tensors)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             out = functional.scaled_dot_product_attention(
-                *padded, is_causal=True, scale=op.scoring.scale, enable_gqa=True
+                queries, keys, values, is_causal=True, scale=op.scoring.scale, enable_gqa=True
             )
         return out[0, :, :length].transpose(0, 1)
 

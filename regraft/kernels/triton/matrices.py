@@ -44,7 +44,7 @@ class Matrix(NamedTuple):
         code, scale = (str(dtype).removeprefix("torch.") for dtype in (format.float8, scales.dtype))
         lowest, span = 0 if format.float8 else format.lowest, min(format.group_size, GROUP_UNIT)
         return cls(
-            words, weight.columns, *words.stride(), tl.constexpr(format.bits),
+            words, weight.columns, words.stride(0), words.stride(1), words.stride(2), tl.constexpr(format.bits),
             scales.view(torch.uint8) if "float8" in scale else scales, weight.zeros,
             scales if scales.dtype == torch.uint8 else weight.offsets, weight.super_scales, weight.super_offsets,
             table_on(format.table, scales.device) if format.table else None, weight.order,

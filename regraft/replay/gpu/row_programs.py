@@ -71,6 +71,7 @@ class _Writer:
     def block(self, item: Any) -> Any:
         if isinstance(item, Size):
             raise UnrecordableError("it depends on the number of rows")
+        key: Any
         if type(item) is Value:
             form = self._forms[item]
             key, shape, row, dtype = self.memory.get(item, item), form.shape, _row_axis(form), form.dtype

@@ -99,8 +99,8 @@ class DraftProposer(Proposer):
         room = {sequence: self._cache.reserve(sequence, counts[sequence] - 1, keep_state=True) for sequence in drafts}
         for ahead in range(max(room.values(), default=0)):
             going = [sequence for sequence in drafts if room[sequence] > ahead]
-            tokens = self._run([(each, ahead, [0]) for each in going], torch.cat([drafts[each][-1] for each in going]))
-            for sequence, token in zip(going, tokens, strict=True):
+            chosen = self._run([(each, ahead, [0]) for each in going], torch.cat([drafts[each][-1] for each in going]))
+            for sequence, token in zip(going, chosen, strict=True):
                 drafts[sequence].append(token)
         for sequence in drafts:
             self._cache.abandon(sequence)
