@@ -79,7 +79,7 @@ def test_an_update_of_all_weights(model_type, monkeypatch):
     ("dtype", "options"),
     [
         (torch.bfloat16, {}),
-        (torch.float32, {"quantization": "int4"}),
+        (torch.float32, {"quantization": "int4", "calibration": [ids(300)]}),  # else a new engine writes a new text
         (torch.float32, {"quantization": "int8", "backend": "torch"}),
     ],
 )

@@ -127,7 +127,8 @@ def test_a_gguf_file_is_sliced_as_codes(two, tmp_path, options):
 
 
 def quantized(**options):
-    model = tiny_model("granitemoe", intermediate_size=128, num_hidden_layers=2)
+    """Each rank's inputs are whole groups of 64."""
+    model = tiny_model("granitemoe", hidden_size=128, head_dim=32, intermediate_size=128, num_hidden_layers=2)
     with regraft.wrap(model, quantization="int8", backend="torch", **options) as engine:
         assert engine.report.replaced["int8 weights"]
         return engine.score(PROMPT).logprobs

@@ -26,7 +26,7 @@ def launched_kernels():
     """A function that the source launches with a grid."""
     folder = Path(__file__).parents[3] / "regraft" / "kernels" / "triton"
     found = (
-        (file, re.findall(r"^@triton.jit.*\ndef (\w+)\((?=[\s\S]*\b\1\[)", file.read_text(), re.MULTILINE))
+        (file, re.findall(r"^@triton.jit(?:\([^)]*\))?\ndef (\w+)\((?=[\s\S]*\b\1\[)", file.read_text(), re.MULTILINE))
         for file in folder.glob("*.py")
     )
     return {f"{file.stem}.{name}" for file, names in found for name in names}
