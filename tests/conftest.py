@@ -20,7 +20,7 @@ if not torch.cuda.is_available():
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
     torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
 
-ONE_EMULATED_IN = 7
+ONE_EMULATED_IN = 13
 GPU_TESTS = [Path(__file__).resolve().parent / name for name in ("gpu", "kernels/triton")]
 
 

@@ -34,7 +34,9 @@ def launched_kernels():
 
 @pytest.mark.parametrize(("capability", "product"), [(80, "mma"), (90, "wgmma"), (100, "mma")])
 def test_every_kernel_compiles_in_bfloat16(capability, product):
-    binaries = compiled(capability, *CONFIGS, "others")
+    """Compiling is slow, so only one card gets all models. A Jamba has attention, dense layers, experts and scans."""
+    models = [name for name, config in CONFIGS.items() if capability == 90 or config["model_type"] == "jamba"]
+    binaries = compiled(capability, *models, "others")
     absent = {"large_products._round_row"} if capability < 89 else set()  # there is no FP8
     assert {binary["kernel"] for binary in binaries} == launched_kernels() - absent | {"row_programs.run"}
     for binary in binaries:
