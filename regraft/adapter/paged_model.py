@@ -171,11 +171,11 @@ class PagedModel:
         self.has_position_table |= self._has_biased_keys
         # Such code slices tables by its count of rows, in other ways past their ends. A recording drops those slices.
         self.most_traced = lengths.trained_length(model) - 1 if own else lengths.UNLIMITED
-        self.derived = [each for call in calls if call.latent for each in call.latent.derived]
         self.rope_scaling = lengths.adapt_rotary(self.module)
         if self.has_head and (head := self.module.get_output_embeddings()) is not None:
             wrap_outside(head, _on_logit_rows)
         self.wide_module = widen(twin(self.module), backend)
+        self.derived = [each for call in calls if call.latent for each in call.latent.derived]
         self.derived += widened_copies(self.module, self.wide_module)
 
         errors = list(verify.check_attention(probe.attention, calls, backend, self.rounded))

@@ -58,11 +58,9 @@ class Ticket:
     def fill_in(self, ids: list[int], chunks: list[Chunk], segments: list[Segment]) -> Tensor | list[int]:
         """A later step's ids with the tokens that this one is choosing, on the device, without waiting for them."""
         places: dict[Request, int] = {request: place - len(self.samples) for place, request in enumerate(self.samples)}
-        if not (
-            found := [
-                (x.first_row, places[c.request]) for c, x in zip(chunks, segments, strict=True) if c.request in places
-            ]
-        ):
+        pairs = zip(chunks, segments, strict=True)
+        found = [(segment.first_row, places[chunk.request]) for chunk, segment in pairs if chunk.request in places]
+        if not found:
             return ids
         assert self.choices.ids is not None
         chosen = self.choices.ids()

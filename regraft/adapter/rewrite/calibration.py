@@ -56,9 +56,8 @@ def given_rows(texts: Sequence[Sequence[int]], device: torch.device, most_tokens
     if outside := [token for token in ids if not 0 <= token < vocabulary]:
         raise RequestError(f"calibration has the token {outside[0]}. Use ids from 0 to {vocabulary - 1}.")
     length = min(ROW_TOKENS, most_tokens, len(ids) // 2)
-    return torch.tensor(
-        [ids[min(at, len(ids) - length) :][:length] for at in range(0, len(ids), length)], device=device
-    )
+    starts = (min(at, len(ids) - length) for at in range(0, len(ids), length))
+    return torch.tensor([ids[start : start + length] for start in starts], device=device)
 
 
 def _on_kept_rows(original: Callable) -> Callable:

@@ -116,7 +116,8 @@ class Packer:
         if is_unread(parameter) and not format:
             return self._backend.pack_pieces(like, self.scratch.pieces(parameter, transposed))
         source = Source(as_dtype(parameter, parameter.dtype), transposed)
-        matrices = self.scratch.read(parameter).mT if transposed else self.scratch.read(parameter)
+        parameter = self.scratch.read(parameter)
+        matrices = parameter.mT if transposed else parameter
         weight = self._backend.quantize(matrices, format) if format else self._backend.pack(matrices)
         if format and self._quantization == "int4":
             self.sources[weight] = source

@@ -26,6 +26,7 @@ from regraft.kernels.triton.common import (
     only_if,
 )
 from regraft.kernels.triton.overlap import early_start, prefetch, skip_turn, take_turn
+from regraft.kernels.triton.scans import ANY_LENGTH
 from regraft.kernels.triton.softmax import (
     absorb,
     absorb_all,
@@ -38,7 +39,6 @@ from regraft.kernels.triton.softmax import (
     tiles,
 )
 
-ANY_LENGTH = 2**31 - 1
 MOST_SPLITS = 32
 MOST_SHARED_SPLITS = tl.constexpr(16)
 MERGE_BLOCK = 4096  # elements that are loaded at once

@@ -31,7 +31,7 @@ from regraft.kernels.triton.matrices import Matrix, fetch, load_tile, unit_of, w
 from regraft.kernels.triton.overlap import early_start, skip_turn, take_turn
 
 MOST_MATRICES = 3
-MOST_ROWS, MOST_ROWS_OF_CODES = 64, 256  # of a dense product. Past these, cuBLAS is faster.
+MOST_ROWS, MOST_ROWS_OF_CODES = 64, 256  # of a dense product. Past these cuBLAS serves: an estimate, as the tiles are.
 
 
 class Tile(NamedTuple):

@@ -35,6 +35,8 @@ class _Instruction(NamedTuple):
 class GpuReplay(Replay):
     """Launches a tape's fused calls one by one, or as a graph. cuBLAS chooses its kernels by shape."""
 
+    _backend: TritonBackend
+
     def __init__(self, tape: Tape, backend: TritonBackend) -> None:
         super().__init__(tape, backend)
         fold_constants(tape)
@@ -44,7 +46,7 @@ class GpuReplay(Replay):
             drop_unused(tape)
             self.fused += simplify(tape, backend)
         tape.verify()
-        self._triton, self._device, names = backend, backend.device, {x: name for name, x in tape.inputs.items()}
+        self._device, names = backend.device, {x: name for name, x in tape.inputs.items()}
         # Callbacks that need not run in their place are taken out, so that a graph can hold the rest.
         callbacks = {call: call.operation for call in tape.calls if isinstance(call.operation, ops.Callback)}
         before = [call for call, each in callbacks.items() if each.place == "before" and names.keys() >= {*call.args}]
@@ -77,7 +79,7 @@ class GpuReplay(Replay):
         if self._after or "media" in self._inputs:  # their buffers are wide
             largest = min(largest[0], MOST_WIDE_ROWS), largest[1]
         inputs, outputs = {name: forms[x] for name, x in self._inputs.items()}, [forms[x] for x in self._outputs]
-        backend, room = self._triton, self._token_bytes()
+        backend, room = self._backend, self._token_bytes()
         self.graphs = StepGraphs(inputs, outputs, storage, self._device, largest, room, lambda: backend.can_capture)
         self.has_graphs = True
         if backend.trials.enabled or self._has_collectives:
@@ -112,7 +114,7 @@ class GpuReplay(Replay):
 
     def _fits_a_graph(self, rows: int, most: int) -> bool:
         """A provider's launches depend on the lengths of the prompts that it takes."""
-        shortest = self._triton.shortest_provided(self._operations)
+        shortest = self._backend.shortest_provided(self._operations)
         is_provided = rows >= shortest and any(x.length >= shortest for x in self._batch.segments)
         return rows <= most and not is_provided
 
