@@ -1,7 +1,8 @@
 """The ways to make an engine."""
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from regraft import torch_compat
 from regraft.adapter.check.own_model import unwrapped
+from regraft.adapter.checkpoint.files import Checkpoint
 from regraft.adapter.checkpoint.gguf.files import GgufCheckpoint, open_checkpoint
 from regraft.adapter.checkpoint.loading import load_model, require_ordinary_generate
 from regraft.adapter.checkpoint.processor import load_processor, processor_of
@@ -18,10 +20,12 @@ from regraft.adapter.checkpoint.tokenizer import load_tokenizer, tokenizer_of, w
 from regraft.adapter.lora.modules import base_of
 from regraft.adapter.rewrite.quantizing import count_quantized
 from regraft.engine.engine import Engine
+from regraft.engine.exports import Origin
 from regraft.engine.ranks_lifecycle import choosing_shard, own_device
 from regraft.errors import warn
 from regraft.kernels import choose_backend
 from regraft.options import EngineKeywords, EngineOptions
+from regraft.progress import shown
 
 
 def load(
@@ -33,7 +37,13 @@ def load(
     revision: str | None = None,
     token: str | bool | None = None,
     trust_remote_code: bool = False,
+    subfolder: str | os.PathLike | None = None,
+    cache_dir: str | os.PathLike | None = None,
+    local_files_only: bool = False,
+    variant: str | None = None,
+    code_revision: str | None = None,
     config_overrides: Mapping[str, Any] | None = None,
+    progress: bool | None = None,
     **options: Unpack[EngineKeywords],
 ) -> Engine:
     """An engine for a checkpoint on the Hub or in a folder, or for a GGUF file.
@@ -43,19 +53,43 @@ def load(
         dtype: "float32", "bfloat16", "float16", or "auto" for the checkpoint's own.
         device: "auto" takes a GPU if there is one.
         config_overrides: Fields to change in the checkpoint's config.
+        progress: Whether to show a bar. By default there is one if transformers shows its own.
         options: The engine options, as for `wrap`.
+
+    The other arguments are those of transformers' `from_pretrained`.
     """
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"load takes a Hub id or a folder, not a {type(model).__name__}. For a live model, use wrap.")
     settings = EngineOptions.of(options)
+    where: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code, "gguf_file": gguf_file}
+    where |= {"subfolder": subfolder, "cache_dir": cache_dir, "local_files_only": local_files_only}
+    where |= {"variant": variant, "code_revision": code_revision}
+    how: dict[str, Any] = {"dtype": dtype, "config_overrides": config_overrides}
     place = _device(device if settings.ranks == 1 else own_device(device, settings.backend), settings.backend)
+    path = os.path.abspath(model) if os.path.exists(model) else model
+    reload = functools.partial(load, path, device=place, **where, **how)  # a pickle must not hold the token
+    with shown(progress):
+        return _load(functools.partial(open_checkpoint, model, token=token, **where), place, how, settings, reload)
+
+
+def _load(
+    open_files: Callable[[], Checkpoint],
+    place: torch.device,
+    how: dict[str, Any],
+    settings: EngineOptions,
+    reload: Callable,
+) -> Engine:
     # PyTorch emulates bfloat16 slowly on a CPU without the instructions; the native kernels do not.
     backend = choose_backend(settings.backend, place).name
     emulated = backend == "torch" and place.type == "cpu" and not torch_compat.has_avx512_bf16()
     with torch.inference_mode(False), choosing_shard(settings, place) as choose_shard:
-        checkpoint = open_checkpoint(model, revision, token, trust_remote_code, gguf_file)
-        how: dict[str, Any] = {"dtype": dtype, "device": place, "config_overrides": config_overrides}
-        how |= {"auto_float32": emulated, "choose_shard": choose_shard, "for_packing": backend == "cpu"}
+        checkpoint = open_files()
+        how |= {
+            "device": place,
+            "auto_float32": emulated,
+            "choose_shard": choose_shard,
+            "for_packing": backend == "cpu",
+        }
         if isinstance(checkpoint, GgufCheckpoint):
             module, tokenizer = checkpoint.load(**how)
         else:
@@ -65,14 +99,16 @@ def load(
     base = base_and_adapter(checkpoint)[0] if adapters else checkpoint
     if tokenizer is None and adapters:
         tokenizer = load_tokenizer(base)
-    processor = load_processor([checkpoint, base] if adapters else [checkpoint], module, tokenizer is not None)
+    beside = [base] if adapters else [checkpoint.root()] if checkpoint.subfolder else []
+    processor = load_processor([checkpoint, *beside], module, tokenizer is not None)
     # PEFT's other methods may do anything with a module, so the original stays, and the rewrite is checked against it.
     owned = all(each.peft_type == "LORA" for each in adapters)
     stored = count_quantized(module) if settings.quantization and owned else None
-    engine = Engine(module, with_any_template(tokenizer, processor), settings, owned, processor, checkpoint)
+    origin = Origin(checkpoint, sorted(checkpoint.found.values()), reload)
+    engine = Engine(module, with_any_template(tokenizer, processor), settings, owned, processor, origin)
     if stored and count_quantized(engine.model) == stored:
         warn(
-            f"All of {os.fspath(model)!r} is quantised already, so quantization={settings.quantization!r} does nothing."
+            f"All of {checkpoint.name!r} is quantised already, so quantization={settings.quantization!r} does nothing."
         )
     return engine
 

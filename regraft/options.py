@@ -18,7 +18,28 @@ _T = TypeVar("_T")
 _COUNTS = "page_size cache_tokens max_batch_tokens max_requests max_length tensor_parallel pipeline_parallel".split()
 _LARGEST = {"page_size": 1 << 12, "max_batch_tokens": 1 << 20, "max_requests": 1 << 16}  # each sizes a buffer
 FEWEST_CALIBRATION_TOKENS, MOST_CALIBRATION_TOKENS = 256, 1 << 15  # one pass holds the activations of them all
-_LOAD_ONLY = ("dtype", "device", "revision", "token", "trust_remote_code", "config_overrides")
+_LOAD_ONLY = """dtype device revision token trust_remote_code config_overrides gguf_file subfolder cache_dir
+    local_files_only variant code_revision""".split()
+# What to do in the place of an argument of `from_pretrained` or of vLLM.
+_INSTEAD = {
+    "device_map": 'Use load\'s device, such as "cuda:1", or for several GPUs tensor_parallel or pipeline_parallel',
+    "torch_dtype": "Use load's dtype",
+    "use_auth_token": "Use load's token",
+    "config": "Use load's config_overrides",
+    "attn_implementation": "The engine has its own attention; backend chooses the kernels",
+    "low_cpu_mem_usage": "load always reads one tensor at a time, so leave it out",
+    "use_safetensors": "load takes safetensors wherever a checkpoint has them, so leave it out",
+    "weights_only": "load always reads a pickle as weights only, so leave it out",
+    "max_model_len": "Use max_length",
+    "max_num_seqs": "Use max_requests",
+    **dict.fromkeys(("quantization_config", "load_in_4bit", "load_in_8bit"), 'Use quantization, such as "int4"'),
+    **dict.fromkeys(("tp_plan", "tp_size", "tensor_parallel_size", "distributed_config"), "Use tensor_parallel"),
+    **dict.fromkeys(("max_memory", "gpu_memory_utilization"), "Use cache_tokens"),
+    **dict.fromkeys(
+        ("force_download", "proxies", "offload_folder", "ignore_mismatched_sizes", "use_kernels", "key_mapping"),
+        "Give it to transformers' from_pretrained, and the model to regraft.wrap",
+    ),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,9 +163,12 @@ class EngineOptions:
         for name, value in keywords.items():
             if name in _LOAD_ONLY:
                 raise TypeError(f"{name} is an option of regraft.load. For a live model, give it to from_pretrained.")
+            if name in _INSTEAD:
+                raise TypeError(f"{name} is not an option of regraft. {_INSTEAD[name]}.")
             if name not in names:
-                close = difflib.get_close_matches(name, names, 1)
+                close = difflib.get_close_matches(name, [*names, *_LOAD_ONLY], 1)
                 hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(names)}."
+                hint += "" if close else " A field of the model's config goes in load's config_overrides."
                 raise TypeError(f"{name} is not an engine option. {hint}")
             if value is None:
                 continue

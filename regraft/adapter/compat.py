@@ -20,6 +20,7 @@ is_initialized = Attribute(_MODEL, "_is_hf_initialized")
 is_parameter = Attribute("torch.nn.parameter", "_is_param")
 peft_config_loaded = Attribute("transformers.integrations.peft", "_hf_peft_config_loaded")
 original_hash = Attribute("transformers:GenerationConfig", "_original_object_hash")
+ignored_on_save = Attribute(_MODEL, "_keys_to_ignore_on_save")
 listed_dtypes = Attribute("safetensors.torch", "_TYPES")
 
 

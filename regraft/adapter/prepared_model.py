@@ -4,10 +4,11 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
+from regraft import progress
 from regraft.adapter import compat, lengths
 from regraft.adapter.changes.hooks import HookBridge, is_hooked
 from regraft.adapter.changes.updates import Updates, followed_tensors
@@ -36,6 +37,7 @@ from regraft.kernels.backend import FLOAT_DTYPES, Backend
 from regraft.kernels.derived import Derived
 from regraft.layers.lora import selecting
 from regraft.options import EngineOptions
+from regraft.parallel_linear import PackedTensor
 from regraft.torch_compat import pre_hooks_of
 
 _DIVERGENCE, _CALIBRATION = "_divergence", "_calibration"  # on a model that was calibrated in place, for later builds
@@ -57,6 +59,10 @@ def _token_embedding(model: Any) -> Any:
     if embedding.weight.is_meta and not any(compat.accelerate_hook.name in vars(module) for module in model.modules()):
         raise UnsupportedModelError(f"{name} is on the meta device, with no weights. Load them, or use regraft.load.")
     return embedding
+
+
+def _refuse_to_save(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise UnsupportedModelError("This model's weights are packed for the kernels. Use engine.save_pretrained(folder).")
 
 
 def _private_twin(model: Any, backend: Backend) -> Any:
@@ -122,6 +128,8 @@ class PreparedModel:
             restore_stock_code(model, self.probe_ids())
         original = None if owned or quantization or devices != {device} else twin(model)
         self._derived = self._rewrite(model, quantization, devices == {device})
+        if owned and any(isinstance(each, PackedTensor) for each in model.parameters()):
+            model.save_pretrained = _refuse_to_save
         self.watch = watch or ModelWatch(source)
         # Recordings on a GPU read some tensors where they are, and the user may replace those during a stream.
         self._borrowed = [] if device.type == "cpu" else [tensor.detach() for tensor in self.watch.tensors]
@@ -131,6 +139,7 @@ class PreparedModel:
             self._calibrate(model, self.rewrite.sources, options)
         elif options.calibration and vars(source).get(_CALIBRATION) is not options.calibration:
             raise UnsupportedModelError("calibration has no use, as no weight is left to round. Leave it out.")
+        progress.stage("checking")
         if original is not None and not self._is_faithful(original, model):
             model, self.rewrite = faithfulness.keep_weights_private(original, self.backend), None
         self._rewritten: tuple[Any, str | None] = model, self.reason
@@ -153,6 +162,7 @@ class PreparedModel:
 
     def _calibrate(self, model: Any, sources: dict, options: EngineOptions) -> None:
         """A live model's sources are kept, so that it can be done again for new values."""
+        progress.stage("calibrating")
         is_whole = options.ranks == 1 and not model.config.is_encoder_decoder
         try:
             if options.calibration and not is_whole:
@@ -206,6 +216,11 @@ class PreparedModel:
             return None
         (other := copy.copy(self))._finish(adapters, checked)  # noqa: SLF001
         return other
+
+    @property
+    def rewritten(self) -> Any:
+        """The model on the kernels, with no adapter from `load_adapter`."""
+        return self._rewritten[0]
 
     @property
     def media(self) -> MediaEncoder:

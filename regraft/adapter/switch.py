@@ -31,7 +31,7 @@ _HARMLESS = frozenset({
 })  # fmt: skip
 
 
-def register() -> None:
+def _register() -> None:
     AttentionInterface.register(NAME, attend)
     # For a name with no mask function, transformers drops padding, causality and windows.
     masking_utils.AttentionMaskInterface.register(NAME, make_mask)
@@ -204,3 +204,6 @@ def _unsupported(owner: type, problem: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f'{owner.__name__} {problem}, which attn_implementation="regraft" cannot honour. Use "eager" for this model.'
     )
+
+
+_register()  # `import regraft` has this module imported along with transformers' models

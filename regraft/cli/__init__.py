@@ -5,12 +5,12 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from regraft.cli import bench, chat, check, evaluate, generate
+import regraft
+from regraft.cli import commands
 from regraft.cli.messages import explain, note
 from regraft.cli.options import with_groups
 
@@ -21,9 +21,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (generate.generate, chat.chat, check.check, bench.bench):
+for _command in (commands.generate, commands.chat, commands.serve, commands.check, commands.bench):
     app.command()(with_groups(_command))
-app.command("eval", context_settings=evaluate.SETTINGS)(evaluate.evaluate)
+app.command("eval", context_settings=commands.PASSING_ALL_ON)(commands.evaluate)
 
 
 @app.callback(invoke_without_command=True)
@@ -32,7 +32,7 @@ def _root(
 ) -> None:
     """Make any Hugging Face model fast in one call."""
     if version:
-        print(f"regraft {metadata.version('regraft')}")
+        print(f"regraft {regraft.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())

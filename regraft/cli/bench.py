@@ -3,29 +3,19 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from typer import Option
 
 from regraft import torch_compat
 from regraft.cli.messages import UsageError, visible
-from regraft.cli.options import Loading, Model
+from regraft.cli.options import Loading
 from regraft.cli.stock import Stock, name_of, passages
 
 Prompts = list[list[int]]
 
 
-def bench(
-    model: Model,
-    *,
-    prompts: Annotated[int, Option(min=2, help="The size of the batch.")] = 16,
-    prompt_tokens: Annotated[int, Option(min=1, help="The longest prompt; the shortest is a quarter of it.")] = 128,
-    new_tokens: Annotated[int, Option(min=1, help="The length of every output.")] = 32,
-    rounds: Annotated[int, Option(min=1, help="Runs of each workload. The fastest counts.")] = 1,
-    loading: Loading,
-) -> int:
-    """Time regraft and transformers' generate, on one prompt and on a batch."""
+def run(model: str, prompts: int, prompt_tokens: int, new_tokens: int, rounds: int, loading: Loading) -> int:
     mixed = [max(round(prompt_tokens * (1 - 0.75 * index / (prompts - 1))), 1) for index in range(prompts)]
     workloads = {"1 prompt": [prompt_tokens], f"{prompts} prompts": mixed}
     with loading.engine(model) as engine:

@@ -3,12 +3,10 @@
 import contextlib
 import dataclasses
 import sys
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from regraft.cli.messages import explain, note, show
-from regraft.cli.options import Decoding, Loading, Model
+from regraft.cli.options import Decoding, Loading
 from regraft.engine.engine import Engine
 from regraft.errors import RequestError
 from regraft.sampling.parameters import Sampling
@@ -19,14 +17,7 @@ _HELP = (
 )
 
 
-def chat(
-    model: Model,
-    *,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
-    decoding: Decoding,
-    loading: Loading,
-) -> int:
-    """Talk with a model, through its chat template."""
+def run(model: str, system: str | None, decoding: Decoding, loading: Loading) -> int:
     sampling, interactive, failed = decoding.sampling(), sys.stdin.isatty(), False
     opening = [] if system is None else [{"role": "system", "content": system}]
     with loading.engine(model) as engine:

@@ -1,13 +1,12 @@
 """`regraft check`: how a model is run, and how far its results are from transformers'."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from typer import Option
 
 from regraft.cli.messages import CommandError, visible
-from regraft.cli.options import Loading, Model
+from regraft.cli.options import Loading
 from regraft.cli.stock import Stock, name_of, passages
 from regraft.engine.engine import Engine
 
@@ -19,13 +18,7 @@ _ROUNDING = 1.5  # times transformers' own mean error in a narrow dtype; a sampl
 _UNANCHORED = 0.5  # the mean gap between two correct runs in a narrow dtype
 
 
-def check(
-    model: Model,
-    *,
-    show: Annotated[bool, Option("--show", help="Also print the fused step.")] = False,
-    loading: Loading,
-) -> int:
-    """Show how a model is run, and its error against transformers."""
+def run(model: str, show: bool, loading: Loading) -> int:
     with loading.engine(model) as engine:
         print(visible(repr(engine.report)), flush=True)
         _row("max length", f"{engine.max_length:,}")

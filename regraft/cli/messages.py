@@ -3,8 +3,6 @@
 import re
 import sys
 
-from tqdm import tqdm
-
 from regraft.errors import CheckpointError, RequestError, UnsupportedModelError, describe
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -12,6 +10,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _AS_FLAGS = {
     "trust_remote_code=True": "--trust-remote-code",
     "strict=True": "--strict",
+    "api_key": "--api-key",
     "device='auto'": "--device auto",
     "engine.max_length": "the length limit",
     "do_sample=True": "--do-sample",
@@ -38,6 +37,8 @@ def visible(text: str) -> str:
 
 def note(text: str) -> None:
     """One line on standard error, above any progress bar."""
+    from tqdm import tqdm
+
     tqdm.write(visible(" ".join(text.splitlines())), file=sys.stderr)
 
 

@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from regraft.adapter.checkpoint.files import Checkpoint
-from regraft.adapter.checkpoint.gguf.files import open_checkpoint
-from regraft.api import load
-from regraft.engine.engine import Engine
-from regraft.sampling.parameters import Sampling
+import regraft
+from regraft.options import Quantization
+
+if TYPE_CHECKING:
+    from regraft.adapter.checkpoint.files import Checkpoint
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id, a folder or a GGUF file.", show_default=False)]
 
@@ -23,23 +24,27 @@ class Loading:
     """Keywords of `regraft.load`."""
 
     gguf_file: Annotated[str | None, Option(metavar="NAME", help="The GGUF file to load, of those in MODEL.")] = None
-    dtype: Annotated[str, Option(help="float32, bfloat16, float16, or auto for the checkpoint's own.")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], Option(help="auto is the checkpoint's own.")
+    ] = "auto"
     device: Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")] = "auto"
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")] = None
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's own code.")] = False
-    backend: Annotated[str, Option(help="The kernels: cpu, triton or torch.")] = "auto"
+    backend: Annotated[Literal["auto", "cpu", "triton", "torch"], Option(help="The kernels.")] = "auto"
     strict: Annotated[bool, Option("--strict", help="Fail rather than fall back to the model's own cache.")] = False
     max_length: Annotated[int | None, Option(min=1, help="The most tokens of prompt and output together.")] = None
     max_requests: Annotated[int | None, Option(min=1, help="The most requests that run at once.")] = None
     cache_tokens: Annotated[int | None, Option(min=1, help="The size of the cache.")] = None
-    quantization: Annotated[str | None, Option(help="int8, int4 or fp8.")] = None
+    quantization: Annotated[Quantization | None, Option(help="Hold the weights in fewer bits.")] = None
     speculation: Annotated[Literal["ngram"] | None, Option(help="Guess tokens from the text so far.")] = None
 
-    def checkpoint(self, model: str) -> Checkpoint:
+    def checkpoint(self, model: str) -> "Checkpoint":
+        from regraft.adapter.checkpoint.gguf.files import open_checkpoint
+
         return open_checkpoint(model, self.revision, None, self.trust_remote_code, self.gguf_file)
 
-    def engine(self, model: str) -> Engine:
-        return load(model, **vars(self))
+    def engine(self, model: str) -> "regraft.Engine":
+        return regraft.load(model, **vars(self), progress=None if sys.stderr.isatty() else False)
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,9 @@ class Decoding:
     ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on after an EOS token.")] = None
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
 
-    def sampling(self, **more: Any) -> Sampling:
+    def sampling(self, **more: Any) -> "regraft.Sampling":
         fields: dict[str, Any] = vars(self) | {"stop_strings": self.stop_strings or None}
-        return Sampling(**fields, **more)
+        return regraft.Sampling(**fields, **more)
 
 
 def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,12 +15,13 @@ from torch.nn import functional
 from tqdm.auto import tqdm
 
 from regraft.adapter.check.own_model import outer_additions, require_idle_outer_modules
-from regraft.adapter.checkpoint.files import Checkpoint
-from regraft.adapter.lora.files import read_lora
+from regraft.adapter.lora.files import LoraFile, read_lora
 from regraft.adapter.lora.modules import base_of
+from regraft.engine import exports
 from regraft.engine import keywords as kw
 from regraft.engine.classifying import Classification
 from regraft.engine.embedding import Default, SentenceCall, SentenceEncoder, cut_requests
+from regraft.engine.exports import Origin
 from regraft.engine.lifecycle import Lifecycle
 from regraft.engine.loop import Loop
 from regraft.engine.ranks_lifecycle import RanksLifecycle
@@ -66,9 +67,10 @@ class Engine:
         options: EngineOptions,
         owned: bool,
         processor: Any = None,
-        checkpoint: Checkpoint | None = None,
+        origin: Origin | None = None,
     ) -> None:
-        self.tokenizer, self.processor, self._checkpoint = tokenizer, processor, checkpoint
+        self.tokenizer, self.processor, self._origin = tokenizer, processor, origin
+        self._checkpoint = origin.checkpoint if origin else None
         self.partial_results: list[Any] = []
         self._name = model.name_or_path or type(model).__name__
         self._defaults: tuple[Any, Any, SamplingDefaults] | None = None
@@ -76,7 +78,7 @@ class Engine:
         self._outer_checked: tuple = ()
         self._sentences: SentenceEncoder | None = None
         if isinstance(options.speculation, Mtp):
-            options.speculation.checkpoint = checkpoint
+            options.speculation.checkpoint = self._checkpoint
         given = base_of(model), options.with_tokenized_calibration(tokenizer), owned
         self._loop = Loop(Lifecycle(*given)) if options.ranks == 1 else RanksLoop(RanksLifecycle(*given))
 
@@ -157,17 +159,7 @@ class Engine:
     ) -> list[Completion]: ...
     async def agenerate(self, prompts: Any, sampling: Any = None, *, progress: Any = False, **fields: Any) -> Any:
         """`generate` for asyncio. Cancelling it frees its requests."""
-        loop, builder = self._loop, self.request_builder
-        requests, single = await in_background(loop, lambda: builder().generate(prompts, sampling, **fields))
-        submission = self._submit(progress=bool(progress))
-        try:
-            submission.add(requests)
-            results = {request: request.result() async for request, _ in submission}
-            submission.close()
-        except BaseException:
-            self._abandon(submission, requests)
-            raise
-        return results[requests[0]] if single else [results[request] for request in requests]
+        return await self._afinish(lambda: self.request_builder().generate(prompts, sampling, **fields), progress)
 
     @overload
     def chat(
@@ -175,14 +167,23 @@ class Engine:
     ) -> Completion: ...
     @overload
     def chat(
-        self,
-        messages: kw.Conversation | Sequence[kw.Conversation],
-        sampling: kw.Samplings = None,
-        **fields: Unpack[kw.ChatSamplesArgs],
+        self, messages: kw.Conversations, sampling: kw.Samplings = None, **fields: Unpack[kw.ChatSamplesArgs]
     ) -> list[Completion]: ...
     def chat(self, messages: Any, sampling: Any = None, *, progress: bool | None = None, **fields: Any) -> Any:
         """`generate` for one conversation or many, through the tokenizer's template. Completions have a `message`."""
         return self._finish(*self.request_builder().chat(messages, sampling, **fields), progress)
+
+    @overload
+    async def achat(
+        self, messages: kw.Conversation, sampling: kw.Samplings = None, **fields: Unpack[kw.ChatArgs]
+    ) -> Completion: ...
+    @overload
+    async def achat(
+        self, messages: kw.Conversations, sampling: kw.Samplings = None, **fields: Unpack[kw.ChatSamplesArgs]
+    ) -> list[Completion]: ...
+    async def achat(self, messages: Any, sampling: Any = None, *, progress: Any = False, **fields: Any) -> Any:
+        """`chat` for asyncio. Cancelling it frees its requests."""
+        return await self._afinish(lambda: self.request_builder().chat(messages, sampling, **fields), progress)
 
     def stream(
         self, prompt: kw.Streamed, sampling: Sampling | None = None, **fields: Unpack[kw.StreamArgs]
@@ -351,6 +352,10 @@ class Engine:
 
     _submit = functools.partialmethod(submit, look_for_changes=False)
 
+    def step(self) -> None:
+        """Runs one step for all submissions, unless another thread is running one. Errors go to the requests."""
+        self._loop.advance(lambda: False)
+
     def between_steps(self, work: Callable[[], _Result]) -> _Result:
         """The result of `work`, which runs while no step or update does, with gradients and autocast off."""
         return self._loop.between_steps(work)
@@ -363,17 +368,29 @@ class Engine:
         self._loop.exclusively(lambda: lines.extend(stepper.executor.listing()))  # it may have to record again
         return "\n".join(lines)
 
-    def load_adapter(self, path: str | os.PathLike, adapter_name: str) -> None:
+    def load_adapter(
+        self,
+        path: str | os.PathLike,
+        adapter_name: str,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        subfolder: str | None = None,
+    ) -> None:
         """Read a LoRA adapter from a PEFT folder or the Hub. `Sampling(adapter=adapter_name)` then picks it."""
         if not isinstance(adapter_name, str) or not adapter_name:
             raise ValueError(f"adapter_name must be a string that is not empty, not {adapter_name!r}")
-        self._loop.set_adapter(adapter_name, read_lora(path))
+        self._loop.set_adapter(adapter_name, read_lora(path, revision, token, subfolder))
 
     def unload_adapter(self, adapter_name: str) -> None:
         """Free an adapter from `load_adapter`. Requests that still need it end with a RequestError."""
         if adapter_name not in self.adapters:
             raise ValueError(f"There is no adapter {adapter_name!r} to unload; engine.adapters is {self.adapters}")
         self._loop.set_adapter(adapter_name, None)
+
+    def save_pretrained(self, folder: str | os.PathLike, *, max_shard_size: int | str = "2GB") -> None:
+        """Write the model, quantised if it is, with its tokenizer and processor. transformers loads it too."""
+        exports.save(self._loop, self._model, (self.tokenizer, self.processor), self._origin, folder, max_shard_size)
 
     def refresh(self) -> None:
         """Take up the changes to a `frozen` model. Any other engine does that in each call, and is rebuilt by this."""
@@ -393,6 +410,14 @@ class Engine:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple:
+        """`datasets.map` hashes this, to know whether its cache still holds."""
+        return exports.pickled(self._loop, type(self), self._model, (self.tokenizer, self.processor), self._origin)
+
+    def __setstate__(self, adapters: dict[str, LoraFile]) -> None:
+        for name, adapter in adapters.items():
+            self._loop.set_adapter(name, adapter)
 
     def __repr__(self) -> str:
         if self._loop.lifecycle.stepper is None:
@@ -417,6 +442,18 @@ class Engine:
         except BaseException:
             self._abandon(submission, requests)
             raise
+
+    async def _afinish(self, build: Callable[[], tuple[Sequence[Request], bool]], progress: Any) -> Any:
+        requests, single = await in_background(self._loop, build)
+        submission = self._submit(progress=bool(progress))
+        try:
+            submission.add(requests)
+            results = {request: request.result() async for request, _ in submission}
+            submission.close()
+        except BaseException:
+            self._abandon(submission, requests)
+            raise
+        return results[requests[0]] if single else [results[request] for request in requests]
 
     def _text_reader(self, builder: RequestBuilder, truncation: Any, add_special_tokens: bool) -> TextReader:
         cut = Truncation.of(truncation, self.tokenizer, limit_of(self.tokenizer, self.max_length))

@@ -12,6 +12,7 @@ OnePrompt = str | Sequence[int]
 Arrays = Tensor | np.ndarray | Mapping[str, Any]  # one prompt or many, as their shapes say
 Prompts = OnePrompt | Arrays | Iterable[OnePrompt | Arrays]
 Conversation = Sequence[Mapping[str, Any]]
+Conversations = Conversation | Sequence[Conversation]
 Streamed = OnePrompt | Arrays | Conversation
 Truncation = bool | Literal["longest_first", "only_first", "only_second", "do_not_truncate"] | None
 Samplings = Sampling | Sequence[Sampling] | None
@@ -56,6 +57,8 @@ class PromptArgs(TypedDict, total=False):
 
 class TemplateArgs(TypedDict, total=False):
     tools: Sequence[Any] | None
+    tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
@@ -74,6 +77,7 @@ class CutArgs(PromptArgs, total=False):
 
 class ScoreArgs(CutArgs, total=False):
     adapter: str | None
+    top_logprobs: int | None
 
 
 class EmbedArgs(CutArgs, total=False):

@@ -31,7 +31,7 @@ class Lifecycle:
     def __init__(self, model: Any, options: EngineOptions, owned: bool) -> None:
         self.model, self.options, self.counters = model, options, Counters()  # the model is None once closed
         self.stepper: AnyStepper | None = None
-        self.builds = 0
+        self.builds, self.was_edited = 0, False
         self._owned, self.adapters = owned, dict[str, LoraFile]()
         self._warned_of: str | None = None
 

@@ -26,7 +26,7 @@ from regraft.adapter.lora.files import LoraFile
 from regraft.adapter.rewrite.modules import return_freed_memory
 from regraft.engine.inbox import Inbox, calls_of, forget_fork
 from regraft.engine.lifecycle import AnyStepper, Lifecycle
-from regraft.errors import CheckpointError, RequestError, UnsupportedModelError, describe
+from regraft.errors import CheckpointError, RequestError, UnsupportedModelError
 from regraft.runtime.requests import Request, Row
 from regraft.runtime.stepper import StepDiscarded, Stepper
 
@@ -135,6 +135,7 @@ class Loop:
     def _follow_changes(self, force: bool, rebuild: bool) -> None:
         prepared = self.stepper.prepared
         changes = rebuild or prepared.changes(self.lifecycle.options.frozen and not force)
+        self.lifecycle.was_edited |= bool(changes)
         hooks_differ, seen = prepared.hooks.differ(), weakref.ref(prepared)
         del prepared  # its packed weights must be gone before new ones are made
 
@@ -351,7 +352,10 @@ class Loop:
     def _blame(self, error: Exception, outbox: deque[Request] | None) -> None:
         calls = calls_of(self._open)
         if len(calls) > 1:
-            _log.warning("A step failed (%s). regraft tries its %d calls one at a time.", describe(error), len(calls))
+            # Not its message, which may quote another caller's prompt.
+            _log.warning(
+                "A step failed (%s). regraft tries its %d calls one at a time.", type(error).__name__, len(calls)
+            )
             self._inbox.put_back(calls)
             self._open = {request: None for request in self._open if request.done}
         elif not calls or calls[0][0].outbox is outbox:

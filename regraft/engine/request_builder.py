@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from regraft.adapter.lora.modules import base_of
 from regraft.adapter.media.inputs import main_inputs
 from regraft.adapter.token_types import count_token_types, zeros_change_nothing
+from regraft.engine.keywords import TemplateArgs
 from regraft.engine.lifecycle import AnyStepper
 from regraft.engine.loop import Loop
 from regraft.engine.media_reader import MediaReader, Unread
@@ -18,7 +19,9 @@ from regraft.sampling.beams import BeamSearch
 from regraft.sampling.generation import Generation
 from regraft.sampling.parameters import Sampling, given_fields, per_prompt
 from regraft.sampling.resolution import ResolvedSampling, SamplingDefaults
+from regraft.sampling.tool_choice import ToolUse
 from regraft.text import chat, joins
+from regraft.text.messages import Reply, ReplyRules
 from regraft.text.prompts import ModelLimits, Prompt, PromptReader, refuse, with_continuations
 
 _Samples = tuple[list[GenerateRequest], bool]
@@ -28,6 +31,12 @@ _Request = TypeVar("_Request", bound=Request)
 
 def _causes(prompts: Sequence[Unread]) -> dict[int, str]:
     return {index: prompt for index, prompt in enumerate(prompts) if isinstance(prompt, str)}
+
+
+def _reply_to(request: GenerateRequest, rules: ReplyRules) -> Reply:
+    generation = request.generation
+    text_of = generation.text_of if generation.settings.skip_special_tokens else None
+    return Reply(rules, request.prompt, text_of, is_content=generation.is_answer)
 
 
 class RequestBuilder:
@@ -62,13 +71,17 @@ class RequestBuilder:
 
     def chat(self, messages: Any, sampling: Any = None, tools: Any = None, **fields: Any) -> _Samples:
         template = {name: fields.pop(name, None) for name in ("continue_final_message", "chat_template_kwargs")}
+        tokenizer, choice = self._tokenizer, (fields.pop("tool_choice", None), fields.pop("parallel_tool_calls", None))
+        use = ToolUse.of(
+            tokenizer, chat.reply_format(tokenizer, tools, template["chat_template_kwargs"]), tools, *choice
+        )
         prompts, single = chat.render(
-            self._tokenizer, messages, tools=tools, **template, max_length=self._max_length, processor=self._processor
+            tokenizer, messages, tools=use.shown, **template, max_length=self._max_length, processor=self._processor
         )
         checked = [prompt if callable(prompt) else self.reader.check(prompt) for prompt in prompts]
-        requests, sampled = self._generating(checked, sampling, fields)
+        requests, sampled = self._generating(checked, sampling, fields, use)
         for request in requests:
-            request.parse = functools.partial(chat.with_message, self._tokenizer, tools=tools)
+            request.reply = _reply_to(request, use.rules)
         return requests, single and not sampled
 
     def stream(self, prompt: Any, sampling: Any = None, **fields: Any) -> GenerateRequest:
@@ -76,16 +89,24 @@ class RequestBuilder:
         if chat.is_conversation(prompt):
             fields.pop("add_special_tokens", None)  # the template writes them
             requests, _ = self.chat(prompt, sampling, **fields)
-        elif any([fields.pop(name, None) for name in ("tools", "continue_final_message", "chat_template_kwargs")]):  # noqa: C419
+        elif any([fields.pop(name, None) for name in TemplateArgs.__annotations__]):  # noqa: C419
             raise RequestError("tools and template arguments apply only to a conversation. Give a list of messages.")
         else:
             requests, _ = self.generate(prompt, sampling, **fields)
         if len(requests) != 1:
             raise RequestError(f"A stream has one output, and this has {len(requests)}. Use engine.as_completed.")
-        requests[0].pieces = []
-        return requests[0]
+        return self.in_pieces(requests)[0]
 
-    def _generating(self, prompts: Sequence[Unread], sampling: Any, overrides: Mapping[str, Any]) -> _Samples:
+    @staticmethod
+    def in_pieces(requests: list[GenerateRequest]) -> list[GenerateRequest]:
+        """Makes a stream of each of these requests from `generate` or `chat`."""
+        for request in requests:
+            request.pieces = []
+        return requests
+
+    def _generating(
+        self, prompts: Sequence[Unread], sampling: Any, overrides: Mapping[str, Any], use: ToolUse | None = None
+    ) -> _Samples:
         """The requests, prompt by prompt, and whether `num_return_sequences` is set for any."""
         self.require_head()
         samplings, shared_seed = per_prompt(sampling, overrides, len(prompts))
@@ -94,7 +115,7 @@ class RequestBuilder:
         for index, each in enumerate(samplings):
             try:
                 repeats = settings and each is samplings[index - 1] and index - 1 not in causes
-                settings.append(settings[-1] if repeats else self._resolve(each))
+                settings.append(settings[-1] if repeats else self._resolve(each, use))
             except RequestError as error:
                 if shared_seed:
                     raise RequestError(str(error), range(len(prompts))) from None
@@ -102,10 +123,9 @@ class RequestBuilder:
                 settings.append(ResolvedSampling())
 
         def check(index: int, prompt: Prompt) -> Prompt | str:
-            constraint = settings[index].constraint if prompt.turn else None
-            checked = self.reader.check(
-                replies.at_content(self._tokenizer, prompt, constraint) if constraint else prompt
-            )
+            if use and (constraint := settings[index].constraint):
+                prompt = replies.at_content(self._tokenizer, prompt, constraint, use.rules.format)  # type: ignore[assignment]
+            checked = self.reader.check(prompt)
             more, context = (0, 1) if self._has_encoder else (1, len(checked))
             return self._input_fault(checked, more) or settings[index].refusal(context) or checked
 
@@ -160,9 +180,17 @@ class RequestBuilder:
         return self.adopt([leader, *followers], settings.adapter)
 
     def score(
-        self, prompts: Any, continuations: Any = None, add_special_tokens: bool = True, adapter: str | None = None
+        self,
+        prompts: Any,
+        continuations: Any = None,
+        add_special_tokens: bool = True,
+        adapter: str | None = None,
+        top_logprobs: int | None = None,
     ) -> tuple[list[ScoreRequest], bool]:
+        top_count = min(Sampling(top_logprobs=top_logprobs).top_logprobs or 0, self.prepared.logit_width)
         requests, single = self._scoring(prompts, continuations, add_special_tokens, self._known_adapter(adapter))
+        for request in requests:
+            request.top_count = top_count
         return self.adopt(requests, adapter), single
 
     def _scoring(
@@ -229,9 +257,11 @@ class RequestBuilder:
             raise RequestError(f"There is no adapter {name!r}{loaded}. Load it with engine.load_adapter.")
         return name
 
-    def _resolve(self, sampling: Sampling) -> ResolvedSampling:
+    def _resolve(self, sampling: Sampling, use: ToolUse | None) -> ResolvedSampling:
         self._known_adapter(sampling.adapter)
-        return self._defaults.resolve(sampling)
+        return (
+            self._defaults.resolve(use.applied_to(sampling), use.grammar) if use else self._defaults.resolve(sampling)
+        )
 
     def fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:
         if isinstance(prompt, str):

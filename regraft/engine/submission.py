@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -79,7 +79,7 @@ class Submission:
         self._progress: _Progress | None = None
         self._outbox: deque[Request] = deque()  # the loop hands ended requests in, and knows the caller by it
         self._open: dict[Request, None] = {}
-        self._streams: dict[Request, tuple[list[Piece], int]] = {}  # each one's pieces, and how many were given out
+        self._streams: dict[Any, int] = {}  # how many of each one's pieces were given out
         self._ended = 0
 
     def add(self, requests: Iterable[Request]) -> None:
@@ -94,7 +94,7 @@ class Submission:
         for request in requests:
             request.outbox, request.submitted, self._open[request] = self._outbox, True, None
             if isinstance(request, GenerateRequest) and request.pieces is not None:
-                self._streams[request] = request.pieces, 0
+                self._streams[request] = 0
         if self._progress:
             self._progress.bar.total += len(requests)
         elif self._wants_progress and requests:
@@ -135,34 +135,36 @@ class Submission:
     def __iter__(self) -> Iterator[Update]:
         while self._open:
             self.wait(self._has_news)
-            yield from self._news()
+            yield from self.news()
 
     async def __aiter__(self) -> AsyncIterator[Update]:
         while self._open:
             if not self._has_news():
                 await asyncio.shield(asyncio.wrap_future(self._loop.advance_in_background()))
                 self._show_progress()
-            for update in self._news():
+            for update in self.news():
                 yield update
 
     def _show_progress(self) -> None:
         if self._progress:
             self._progress.show(self._ended)
 
-    def _stream_with_news(self) -> Request | None:
-        return next((request for request, (pieces, given) in self._streams.items() if given < len(pieces)), None)
-
     def _has_news(self) -> bool:
-        return bool(self._outbox or (self._streams and self._stream_with_news()))
+        return bool(self._outbox) or any(given < len(request.pieces) for request, given in self._streams.items())
 
-    def _news(self) -> Iterator[Update]:
-        while self._has_news():
-            if request := self._stream_with_news():
-                pieces, given = self._streams[request]
-                self._streams[request] = pieces, given + 1
-                yield Update(request, pieces[given])
-            elif (request := self._outbox.popleft()) in self._open:  # an interrupt may hand one in twice
+    def news(self) -> Iterator[Update]:
+        """The updates that have come so far. It runs no step."""
+        for request in list(self._streams):
+            yield from self._new_pieces(request)
+        while self._outbox:
+            yield from self._new_pieces(request := self._outbox.popleft())
+            if request in self._open:  # an interrupt may hand one in twice
                 del self._open[request]
                 self._streams.pop(request, None)
                 self._ended += 1
                 yield Update(request)
+
+    def _new_pieces(self, request: Any) -> Iterator[Update]:
+        while (given := self._streams.get(request)) is not None and given < len(request.pieces):
+            self._streams[request] = given + 1
+            yield Update(request, request.parsed(request.pieces[given]))

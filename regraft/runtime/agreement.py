@@ -29,11 +29,13 @@ def fingerprint(requests: Sequence[Request]) -> bytes:
     digest, seeds = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=_SEED_BYTES)
     for request in requests:
         facts: list = [type(request).__name__, request.prompt.token_ids, request.adapter]
-        facts += [getattr(request, name, None) for name in ("targets", "pooling")]
+        facts += [getattr(request, name, None) for name in ("targets", "top_count", "pooling")]
         if isinstance(request, GenerateRequest | BeamRequest):
             settings = request.generation.settings
             facts += [request.generation.limit, sorted(settings.eos_token_ids)]
             facts += [getattr(settings, name) for name in _SETTINGS]
+            if calls := settings.constraint and settings.constraint.calls:
+                facts += [calls.functions, calls.is_optional, calls.is_parallel]
             if settings.given:
                 facts += [getattr(settings.given, name) for name in _GIVEN]
                 seeds.update(f"{settings.given.seed},".encode())

@@ -4,10 +4,9 @@ Ctrl-C may come between any two lines, so each kind commits its progress with on
 derives everything else from that.
 """
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,8 @@ from regraft.cache.manager import CachedSequence
 from regraft.cache.sources import CachedSource
 from regraft.sampling.beams import BeamSearch
 from regraft.sampling.generation import Generation
-from regraft.sampling.sampler import Choice, token_scores
+from regraft.sampling.sampler import Choice, TokenScore, token_scores
+from regraft.text.messages import Reply
 from regraft.text.prompts import Prompt
 from regraft.text.results import Completion, Piece, Score
 
@@ -109,7 +109,7 @@ class GenerateRequest(Request):
         super().__init__(generation.index, prompt)
         self.generation = generation
         self.pieces: list[Piece] | None = None  # of a stream: all so far, but for the last
-        self.parse: Callable[[Completion], Completion] | None = None  # adds the message of a chat
+        self.reply: Reply | None = None  # of a chat
 
     def restart(self) -> None:
         self.generation.recover()
@@ -147,15 +147,18 @@ class GenerateRequest(Request):
     def last_piece(self) -> Piece:
         """The piece that ends a stream, and holds the result."""
         self._require_success()
-        piece = self._take_piece()
-        return dataclasses.replace(piece, completion=self.parse(piece.completion)) if self.parse else piece
+        return self.parsed(self._take_piece())
+
+    def parsed(self, piece: Piece) -> Piece:
+        """For each piece in turn. It is left to the reader, so that a step which is interrupted loses nothing."""
+        return self.reply.with_delta(piece) if self.reply else piece
 
     def _take_piece(self) -> Any:
         return self.generation.take_piece(self.cached_tokens or 0)
 
     def _result(self) -> Completion:
         completion = self.generation.completion(self.cached_tokens or 0)
-        return self.parse(completion) if self.parse else completion
+        return self.reply.with_message(completion) if self.reply else completion
 
 
 class BeamRequest(Request):
@@ -164,7 +167,7 @@ class BeamRequest(Request):
     def __init__(self, prompt: Prompt, search: BeamSearch, rank: int) -> None:
         super().__init__(search.generation.index, prompt)
         self.search, self.rank, self.generation = search, rank, search.generation
-        self.parse: Callable[[Completion], Completion] | None = None
+        self.reply: Reply | None = None
 
     @property
     def complete(self) -> bool:
@@ -177,17 +180,20 @@ class BeamRequest(Request):
     def last_piece(self) -> Piece:
         """The only piece of a stream, since any token may change until the search ends."""
         completion = self.result()
-        return Piece(completion.text, completion.token_ids, completion)
+        piece = Piece(completion.text, completion.token_ids, completion, completion.logprobs, completion.top_logprobs)
+        return self.reply.with_delta(piece) if self.reply else piece
 
     def _result(self) -> Completion:
         completion = self.generation.with_output(self.search.best(self.rank).choices).completion(
             self.cached_tokens or 0
         )
-        return self.parse(completion) if self.parse else completion
+        return self.reply.with_message(completion) if self.reply else completion
 
 
 class PrefillRequest(Request):
     """A request whose tokens are all known in advance, and which only reads their outputs."""
+
+    top_count = 0  # of the likeliest tokens in each place that its result names
 
     @abstractmethod
     def summary(self, outputs: Tensor) -> Any:
@@ -209,7 +215,7 @@ class ScoreRequest(PrefillRequest):
     def __init__(self, index: int, prompt: Prompt, targets: list[int]) -> None:
         super().__init__(index, prompt)
         self.targets = targets
-        self._scores: list[tuple[float, bool]] = []
+        self._scores: list[TokenScore] = []
 
     @property
     def _given(self) -> int:
@@ -229,18 +235,20 @@ class ScoreRequest(PrefillRequest):
     def first_wanted(self) -> int:
         return self._given - 1 + len(self._scores)
 
-    def summary(self, outputs: Tensor) -> list[tuple[float, bool]] | Exception:
+    def summary(self, outputs: Tensor) -> list[TokenScore] | Exception:
         try:
-            scores = token_scores(outputs, self.targets[len(self._scores) : len(self._scores) + len(outputs)])
-            return list(zip(*scores, strict=True))
+            first = len(self._scores)
+            return token_scores(outputs, self.targets[first : first + len(outputs)], self.top_count)
         except FloatingPointError as error:
             return error
 
-    def _advance(self, summary: list[tuple[float, bool]]) -> None:
+    def _advance(self, summary: list[TokenScore]) -> None:
         self._scores += summary
 
     def _result(self) -> Score:
-        return Score(self.targets, [logprob for logprob, _ in self._scores], all(best for _, best in self._scores))
+        logprobs, is_greedy = [each[0] for each in self._scores], all(each[1] for each in self._scores)
+        likeliest = [each[2] or {} for each in self._scores] if self.top_count else None
+        return Score(self.targets, logprobs, is_greedy, likeliest)
 
 
 class EmbedRequest(PrefillRequest):

@@ -265,7 +265,7 @@ class Stepper:
         self._counters.scheduling_seconds += time.perf_counter() - started
         if prefills := ticket.prefills:
             outputs = self._logits(ticket.outputs) if next(iter(prefills)).head else ticket.outputs
-            room = sum(32 + 16 * (rows.stop - rows.start) for rows in prefills.values())
+            room = sum(32 + (20 + 16 * x.top_count) * (rows.stop - rows.start) for x, rows in prefills.items())
             ticket.summaries = self._ranks.on_outputs(lambda: [x.summary(outputs[prefills[x]]) for x in prefills], room)
         if beams := [(beam.search, beam.tokens) for beam in ticket.beams]:
             logits = self._rows_of(ticket.outputs, list(ticket.beams.values()))

@@ -1,4 +1,4 @@
-"""Output that follows a JSON schema, a regular expression or a list of choices, on llguidance."""
+"""Output that follows a JSON schema, a regular expression, a list of choices or a choice of tools, on llguidance."""
 
 import dataclasses
 import functools
@@ -18,9 +18,11 @@ from regraft.sampling import schemas
 from regraft.sampling.edits import Edit
 from regraft.sampling.parameters import Processor
 from regraft.sampling.processors import Factory, Target
+from regraft.sampling.tool_choice import CallGrammar
 from regraft.sampling.vocabulary import Vocabulary
 
-FIELDS = ("json_schema", "regex", "choices")
+FIELDS = ("json_schema", "regex", "choices")  # of Sampling
+KINDS = ("tool_choice", *FIELDS)  # the first is a CallGrammar, and may come with one of the others
 # A checkpoint's settings that force or ban tokens, which only the constraint may do.
 OVERRULED = """forced_bos_token_id forced_eos_token_id min_length min_new_tokens no_repeat_ngram_size suppress_tokens
     begin_suppress_tokens encoder_no_repeat_ngram_size bad_words_ids exponential_decay_length_penalty""".split()
@@ -58,7 +60,9 @@ class Grammars:
         return eos or (self._tokenizer.eos_token_id,)
 
     def constrain(self, given: Mapping[str, Any], eos: tuple[int, ...], then: Factory | None) -> "Constraint":
-        (name,) = (name for name in FIELDS if name in given)
+        calls, name = given.get("tool_choice"), [name for name in KINDS if name in given][-1]
+        if calls and name != "tool_choice" and not calls.is_optional:
+            raise RequestError(f"tool_choice asks for a call, so {name} would have nothing to hold. Leave one out.")
         try:
             import llguidance
 
@@ -73,8 +77,13 @@ class Grammars:
         except ValueError as error:
             raise RequestError(f"{name} cannot be used with this tokenizer ({describe(error)}).") from None
         try:
-            json.dumps(value, ensure_ascii=False).encode()  # raises for a lone surrogate
-            body = _body(llguidance, name, value)
+            body = None
+            if name != "tool_choice":
+                json.dumps(value, ensure_ascii=False).encode()  # raises for a lone surrogate
+                body = _body(llguidance, name, value)
+            body = calls.rules(_json_rule, self._special_id, body) if calls else f"body: {body}"
+        except ImportError as error:
+            raise RequestError(f"{name} needs {error.name}. Install regraft with its `structured` extra.") from None
         except ValueError as error:
             raise RequestError(f"{name} is not valid ({describe(error)}). Correct it.") from None
         _require_tokens(vocabulary, name, value)
@@ -88,8 +97,14 @@ class Grammars:
 
         bare, spaced = start("body"), start('" " body') if vocabulary.drops_first_space else None
         if not (bare.allowed.any() or (spaced and spaced.allowed.any())):
-            raise RequestError(f"{name} is not valid, or uses what llguidance does not support: {bare.cause}.")
-        return Constraint(bare, spaced, vocabulary.anchor, given.get("regex"), then)
+            what = name if not calls else "A tool's schema" if name == "tool_choice" else f"{name} or a tool's schema"
+            raise RequestError(f"{what} is not valid, or uses what llguidance does not support: {bare.cause}.")
+        return Constraint(bare, spaced, vocabulary.anchor, given.get("regex"), then, calls, name != "tool_choice")
+
+    def _special_id(self, marker: str) -> int | None:
+        token = self._tokenizer.convert_tokens_to_ids(marker)
+        is_known = token in range(self._vocab_size) and token != self._tokenizer.unk_token_id
+        return token if is_known and not self._vocabulary.tokens[token] else None
 
 
 class _TokenSource:
@@ -109,17 +124,21 @@ class _TokenSource:
         return self._spell(text)
 
 
+def _json_rule(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_LAYOUT | schema.get("x-guidance", {})})
+
+
 def _body(llguidance: Any, name: str, value: Any) -> str:
-    """The constraint as a rule `body` of a Lark grammar."""
+    """The constraint as the right side of a rule of a Lark grammar."""
     if name == "json_schema":
-        return "body: %json " + json.dumps(value | {"x-guidance": _JSON_LAYOUT | value.get("x-guidance", {})})
+        return _json_rule(value)
     if name == "regex":
         if (len(value) - len(value.rstrip("\\"))) % 2:
             raise ValueError("it ends with a lone backslash")
-        return f"body: /{llguidance.regex_to_lark(value, '')}/"
+        return f"/{llguidance.regex_to_lark(value, '')}/"
     # As one terminal, since the parser's work grows with the number of alternatives and the lexer's does not.
     literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
-    return "body: CHOICE\nCHOICE: " + literals.replace("\x7f", "\\u007f")  # Lark takes DEL only as an escape
+    return "CHOICE\nCHOICE: " + literals.replace("\x7f", "\\u007f")  # Lark takes DEL only as an escape
 
 
 def _require_tokens(vocabulary: Vocabulary, name: str, value: Any) -> None:
@@ -185,6 +204,8 @@ class Constraint:
     anchor: int  # the output is decoded behind this token
     regex: str | None
     then: Factory | None
+    calls: CallGrammar | None
+    holds_content: bool  # and not only calls
 
     def __call__(self, target: Target) -> list[Processor]:
         """The mask comes first, so that a filter such as top-k chooses among tokens that are allowed."""

@@ -66,7 +66,7 @@ class Generation:
     ) -> None:
         self.index, self.sample, self.prompt_ids = index, sample, prompt_ids
         self.settings, self._tokenizer = settings, tokenizer
-        self._continues_prompt, self._is_answer, self._row = continues_prompt, is_answer, row
+        self._continues_prompt, self.is_answer, self._row = continues_prompt, is_answer, row
         self._context = prompt_ids if context is None else context
         self._source = self._context if source is None else source
         if cause := settings.refusal(len(self._context)):
@@ -209,9 +209,19 @@ class Generation:
         self._stream = stream
         return stream
 
+    def text_of(self, first_tokens: list[int]) -> str:
+        return self._decoder().continuation(first_tokens)
+
+    def _logprobs_from(self, start: int) -> dict[str, Any]:
+        rest = self._logprobs[start:]
+        return {
+            "logprobs": [own for own, _, _ in rest] if self.settings.logprobs else None,
+            "top_logprobs": [top for _, top, _ in rest] if self.settings.top_logprobs else None,
+        }
+
     def completion(self, cached_tokens: int) -> Completion:
         assert self.finish_reason is not None, "the generation is still running"
-        text = "" if self._tokenizer is None else self._decoder().continuation(self.token_ids)
+        text = "" if self._tokenizer is None else self.text_of(self.token_ids)
         if self.finish_reason == "stop":
             text = before_stop(text, self.settings.stop_strings)
         return Completion(
@@ -220,16 +230,15 @@ class Generation:
             token_ids=list(self.token_ids),
             text=text,
             finish_reason=self.finish_reason,
-            logprobs=[own for own, _, _ in self._logprobs] if self.settings.logprobs else None,
-            top_logprobs=[top for _, top, _ in self._logprobs] if self.settings.top_logprobs else None,
+            **self._logprobs_from(0),
             sampled_logprobs=[sampled for _, _, sampled in self._logprobs] if self.settings.logprobs else None,
             cached_tokens=cached_tokens,
-            message={"role": "assistant", "content": self._content(text)} if self._is_answer else None,
+            message={"role": "assistant", "content": self._content(text)} if self.is_answer else None,
         )
 
     def _content(self, text: str) -> str:
         """The text without its EOS token, which it has if special tokens are kept."""
-        return self._decoder().continuation(self.token_ids[:-1]) if self.finish_reason == "eos" else text
+        return self.text_of(self.token_ids[:-1]) if self.finish_reason == "eos" else text
 
     def resume_after(self, pieces: Sequence[Piece]) -> None:
         """Takes back whatever `take_piece` gave out after these, which an interrupt kept from being delivered."""
@@ -242,7 +251,9 @@ class Generation:
         tokens, characters = self._sent
         if self.finish_reason is not None:
             completion = self.completion(cached_tokens)
-            piece = Piece(completion.text[characters:], self.token_ids[tokens:], completion)
+            piece = Piece(
+                completion.text[characters:], self.token_ids[tokens:], completion, **self._logprobs_from(tokens)
+            )
             self._sent = None
             return piece
         if tokens == len(self.token_ids):
@@ -250,6 +261,6 @@ class Generation:
         text = "" if self._tokenizer is None else self._text_stream().released(characters)
         if not text and self._tokenizer is not None:
             return None
-        piece = Piece(text, self.token_ids[tokens:])
+        piece = Piece(text, self.token_ids[tokens:], **self._logprobs_from(tokens))
         self._sent = (len(self.token_ids), characters + len(text))
         return piece

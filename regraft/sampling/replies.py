@@ -9,6 +9,7 @@ from regraft.sampling.constraints import Constraint
 from regraft.text import joins
 from regraft.text.detokenizer import decode
 from regraft.text.prompts import Prompt
+from regraft.text.reply_formats import ReplyFormat
 
 _TAIL = 32  # tokens
 # For a tokenizer with no response template: a tag such as <think>, [/THINK] or <|begin_of_thought|>, or a channel.
@@ -25,9 +26,10 @@ _CONTROL_TOKEN = re.compile(r"<[|\uff5c][^<>]+>|<[^<>]+[|\uff5c]>")
 _THEN = {"<|END_THINKING|>": "<|START_RESPONSE|>", "<|end_of_thought|>": "\n\n<|begin_of_solution|>"}
 
 
-def at_content(tokenizer: Any, prompt: Prompt, constraint: Constraint) -> Prompt | str:
+def at_content(tokenizer: Any, prompt: Prompt, constraint: Constraint, format: ReplyFormat) -> Prompt | str:
     """The prompt with any open thinking closed, as templates do when thinking is off, and the content opened."""
-    if not is_all_content(tokenizer, constraint):
+    calls = constraint.calls
+    if (calls.is_optional and not constraint.holds_content) if calls else not is_all_content(tokenizer, constraint):
         return prompt
     tail = decode(tokenizer, prompt.token_ids[-_TAIL:], skip_special_tokens=False)
     fields = _fields(tokenizer)
@@ -40,6 +42,10 @@ def at_content(tokenizer: Any, prompt: Prompt, constraint: Constraint) -> Prompt
         closer, current = _closer(marker), f"thinking, after {marker[0]}"
         if closer and not opener and not constraint.spells(closer):
             opener = _THEN.get(closer, "")
+    if closer is None and not fields and prompt.turn == "new":
+        opener = format.content_opener
+    if calls:  # their grammar has the opener
+        opener = ""
     if closer is None and current:
         return f"it ends inside the reply's {current}, so constrained output would not be its content; turn that off"
     text = ""
@@ -49,7 +55,7 @@ def at_content(tokenizer: Any, prompt: Prompt, constraint: Constraint) -> Prompt
     if not (text := text + opener):
         return prompt
     tokens = joins.continuation(tokenizer, prompt.token_ids, text) or joins.encode(tokenizer, text)
-    return dataclasses.replace(prompt, token_ids=prompt.token_ids + tokens)
+    return dataclasses.replace(prompt, token_ids=prompt.token_ids + tokens, reply=prompt.reply and prompt.reply + text)
 
 
 def _open_thinking(reply: str | None, tail: str) -> re.Match[str] | None:
@@ -74,7 +80,9 @@ def _closer(marker: re.Match[str]) -> str | None:
 
 
 def is_all_content(tokenizer: Any, constraint: Constraint) -> bool:
-    """False for a regular expression that holds the markers of a reply's parts, and so lays them out itself."""
+    """False for calls, and for a regular expression that holds the markers of a reply's parts and so lays them out."""
+    if constraint.calls:
+        return False
     markers = (field.get(side) for field in _fields(tokenizer).values() for side in ("open", "close"))
     return not any(constraint.spells(each) for marker in markers for each in _literals(marker))
 
@@ -95,7 +103,7 @@ def _open_field(tokenizer: Any, token_ids: list[int]) -> str | None:
     """The part of the reply that the prompt ends in, if it has begun one."""
     try:
         events = tokenizer.get_response_parser(prefix=token_ids).initial_events
-    except Exception:  # an earlier part is malformed, and `with_message` will take the whole output for content
+    except Exception:  # an earlier part is malformed, and `Reply` will take the whole output for content
         return None
     current = None
     for event in events:

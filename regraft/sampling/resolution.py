@@ -12,6 +12,7 @@ import torch
 from regraft.errors import RequestError, describe
 from regraft.sampling import constraints, processors
 from regraft.sampling.parameters import Processor, Sampling, checked, given_fields
+from regraft.sampling.tool_choice import CallGrammar
 
 Criterion = Callable[[torch.Tensor, Any], Any]
 # (generation, token, raw_logits[vocabulary], scores[vocabulary]). Both are float32 and the observer's to keep.
@@ -115,9 +116,9 @@ class SamplingDefaults:
         self._vocab_size = vocab_size
         self._grammars = constraints.Grammars(tokenizer, vocab_size)
         # The config's fields as last seen, and what was resolved from them. One attribute, so they change together.
-        self._memo: tuple[dict[str, Any], dict[Sampling, ResolvedSampling]] = ({}, {})
+        self._memo: tuple[dict[str, Any], dict[tuple, ResolvedSampling]] = ({}, {})
 
-    def resolve(self, sampling: Sampling) -> ResolvedSampling:
+    def resolve(self, sampling: Sampling, calls: CallGrammar | None = None) -> ResolvedSampling:
         config, cache = self._memo
         current = getattr(self._config, "__dict__", {})
         if current != config:
@@ -125,15 +126,15 @@ class SamplingDefaults:
             cache = {}
             self._memo = (config, cache)
         if sampling.logits_processor:  # these need not be hashable, and the cache must not keep them alive
-            return self._build(sampling, config)
-        if (settings := cache.get(sampling)) is None:
+            return self._build(sampling, calls, config)
+        if (settings := cache.get((sampling, calls))) is None:
             if len(cache) >= _CACHE_SIZE:
                 cache.clear()
-            settings = cache[sampling] = self._build(sampling, config)
+            settings = cache[sampling, calls] = self._build(sampling, calls, config)
         return settings
 
-    def _build(self, sampling: Sampling, config: Mapping[str, Any]) -> ResolvedSampling:
-        given = given_fields(sampling)
+    def _build(self, sampling: Sampling, calls: CallGrammar | None, config: Mapping[str, Any]) -> ResolvedSampling:
+        given: dict[str, Any] = given_fields(sampling) | ({"tool_choice": calls} if calls else {})
         do_sample = _samples(config, given)
         # Greedy decoding never reads the filters, so whatever a checkpoint has in them is no fault.
         options = _inherited(config, given, [*_INHERITED, *(processors.FILTERS if do_sample else ())]) | given
@@ -146,7 +147,7 @@ class SamplingDefaults:
 
         samples = options.get("num_return_sequences")
         eos = tuple(token for token in options.get("eos_token_id", ()) if token < self._vocab_size)
-        if constrained := any(name in given for name in constraints.FIELDS):
+        if constrained := any(name in given for name in constraints.KINDS):
             if clash := next((name for name in ("ignore_eos", "min_new_tokens") if given.get(name)), None):
                 raise RequestError(f"Structured output ends with an EOS token when it is complete. Leave {clash} out.")
             options |= dict.fromkeys(name for name in constraints.OVERRULED if name not in given)
@@ -202,7 +203,7 @@ def _refuse_for_beams(options: Mapping[str, Any], given: Mapping[str, Any], has_
             raise RequestError(f"{idle[0]} applies only to a beam search. Pass num_beams, or leave it out.")
     elif (samples := options.get("num_return_sequences", 1)) > options["num_beams"]:
         raise RequestError(f"num_return_sequences={samples} is above num_beams={options['num_beams']}. Lower it.")
-    elif clash := next((name for name in constraints.FIELDS if name in given), None):
+    elif clash := next((name for name in constraints.KINDS if name in given), None):
         raise RequestError(f"{clash} does not work with a beam search. Pass num_beams=1.")
 
 

@@ -18,6 +18,8 @@ from regraft.sampling.processors import repairs_logits
 
 _BEST = DrawRow()
 
+TokenScore = tuple[float, bool, dict[int, float] | None]  # log-probability, whether greedy picks it, and the likeliest
+
 
 class Pending(NamedTuple):
     """Results that a device or another rank is still working on."""
@@ -113,6 +115,11 @@ def _draw_row(logits: Tensor, number: int, generation: Generation, guess: Sequen
     return row
 
 
+def _likeliest(top: list[float], count: int) -> dict[int, float]:
+    """From the end of a row of `Draws`."""
+    return dict(zip(map(int, top[: min(count, len(top) // 2)]), top[len(top) // 2 :], strict=False))
+
+
 def _finish(
     generation: Generation,
     numbers: list[float],
@@ -133,8 +140,7 @@ def _finish(
             return nan_from_processor() if math.isnan(peak) else nothing_left()
         choice = Choice(int(token))
         if settings.logprobs:
-            count = min(settings.top_logprobs, len(top) // 2) if math.isfinite(raw_peak) else 0
-            likeliest = dict(zip(map(int, top[:count]), top[len(top) // 2 :], strict=False))
+            likeliest = _likeliest(top, settings.top_logprobs if math.isfinite(raw_peak) else 0)
             choice = Choice(int(token), logprob, likeliest if settings.top_logprobs else None, sampled)
         if settings.stopping_criteria or settings.observer:
             return _for_stock(choice, generation, observed, device)
@@ -187,17 +193,21 @@ def nothing_left() -> FloatingPointError:
     return FloatingPointError("The logits processors ruled out every token. Loosen them so that one is left.")
 
 
-def token_scores(logits: Tensor, targets: Sequence[int]) -> tuple[list[float], list[bool]]:
-    """For each row of `logits` [rows, vocabulary], its target's log-probability and whether greedy would pick it.
+def token_scores(logits: Tensor, targets: Sequence[int], top_count: int = 0) -> list[TokenScore]:
+    """For each row of `logits` [rows, vocabulary], the score of its target.
 
     Raises FloatingPointError if a row is not finite.
     """
     if not targets:
-        return [], []
+        return []
     if not 0 <= min(targets) <= max(targets) < logits.shape[1]:
         raise IndexError(f"The model has logits for {logits.shape[1]} tokens, and none for {max(targets)}.")
-    rows = [DrawRow(target=target, wants_logprobs=True) for target in targets]
+    top_count = min(top_count, logits.shape[1])
+    rows = [DrawRow(target=target, wants_logprobs=True, top_count=top_count) for target in targets]
     table = backend_for(logits.device).draw(logits.detach(), rows).wait()
     if not all(math.isfinite(peak) for _, peak, *_ in table):
         raise not_finite()
-    return [row[3] for row in table], [row[0] == target for row, target in zip(table, targets, strict=True)]
+    return [
+        (row[3], row[0] == target, _likeliest(row[COLUMNS:], top_count) if top_count else None)
+        for row, target in zip(table, targets, strict=True)
+    ]

@@ -221,6 +221,12 @@ def _members(schema: Schema, union: Schema) -> list[Schema] | None:
     return members
 
 
+def dereferenced(schema: Schema, node: Any) -> Schema:
+    """A subschema, or the one that it refers to."""
+    found = _local_target(schema, node["$ref"]) if isinstance(node, dict) and "$ref" in node else node
+    return found if isinstance(found, dict) else {}
+
+
 def _local_target(schema: Schema, reference: Any) -> Any:
     start, *path = str(reference).split("/")
     node: Any = schema if start == "#" else None

@@ -1,7 +1,6 @@
-"""Conversations in, messages out, through the tokenizer's or the processor's own templates."""
+"""Turns conversations into prompts, through the tokenizer's or the processor's own templates."""
 
 import contextlib
-import dataclasses
 import numbers
 import re
 import reprlib
@@ -14,10 +13,10 @@ from regraft.adapter.checkpoint.processor import MissingProcessor
 from regraft.adapter.checkpoint.tokenizer import has_template_text
 from regraft.errors import RequestError, describe
 from regraft.text.content_parts import kind_of
-from regraft.text.detokenizer import Decoder
+from regraft.text.history import for_template
 from regraft.text.media_chat import MediaChat
 from regraft.text.prompts import Prompt, in_order, too_long
-from regraft.text.results import Completion
+from regraft.text.reply_formats import ReplyFormat, format_of
 from regraft.text.templates import LostInputError, Template, TooLongError, all_text, is_given
 
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
@@ -52,6 +51,24 @@ def medium_in(messages: Any) -> str | None:
     return None
 
 
+def reply_format(tokenizer: Any, tools: Any, chat_template_kwargs: Mapping[str, Any] | None) -> ReplyFormat:
+    """That of the template which `render` takes. Raises RequestError if there is none."""
+    chosen = dict(chat_template_kwargs or {}).get("chat_template")
+    if tokenizer is None:
+        raise RequestError("chat needs a tokenizer. Give one to regraft.wrap.")
+    if has_template_text(tokenizer) and not (tokenizer.chat_template or chosen):
+        raise RequestError(
+            "This model's tokenizer has no chat template. Use engine.generate, load the model's instruction-tuned "
+            "variant, or set engine.tokenizer.chat_template."
+        )
+    if tools is not None and not _is_sequence(tools):
+        raise RequestError(f"tools must be a list of functions or of their JSON schemas, not {reprlib.repr(tools)}.")
+    try:
+        return format_of(tokenizer, chosen, tools)
+    except (TypeError, ValueError):  # rendering will give the cause
+        return ReplyFormat()
+
+
 def render(
     tokenizer: Any,
     messages: Any,
@@ -70,14 +87,7 @@ def render(
     For a conversation with media there is a function, which decodes them, runs the processor, and gives the prompt or
     the cause. So only one conversation's pictures need be in memory at a time.
     """
-    arguments = dict(chat_template_kwargs or {})
-    if tokenizer is None:
-        raise RequestError("chat needs a tokenizer. Give one to regraft.wrap.")
-    if has_template_text(tokenizer) and not (tokenizer.chat_template or arguments.get("chat_template")):
-        raise RequestError(
-            "This model's tokenizer has no chat template. Use engine.generate, load the model's instruction-tuned "
-            "variant, or set engine.tokenizer.chat_template."
-        )
+    arguments, format = dict(chat_template_kwargs or {}), reply_format(tokenizer, tools, chat_template_kwargs)
     if reserved := [name for name in _RESERVED if name in arguments]:
         raise RequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}, which chat sets. Leave it out.")
 
@@ -87,8 +97,6 @@ def render(
         items = in_order(messages, "conversations")
         single = bool(items) and isinstance(items[0], Mapping)
         conversations = [items] if single else items
-    if tools is not None and not _is_sequence(tools):
-        raise RequestError(f"tools must be a list of functions or of their JSON schemas, not {reprlib.repr(tools)}.")
     arguments["tools"] = _as_list(tools)
     have_media, media = list(map(medium_in, conversations)), MediaChat(processor, tokenizer)
     # Options for pictures are used if any conversation of the call has one.
@@ -98,11 +106,11 @@ def render(
         if cause := _bad_conversation(each):
             prompts.append(cause)
         elif not medium:
-            prompts.append(_render_one(tokenizer, None, each, continue_final_message, for_text, max_length))
+            prompts.append(_render_one(tokenizer, None, each, format, continue_final_message, for_text, max_length))
         elif reason := _why_only_text(processor):
             prompts.append(f"{medium}, and the engine reads only text, as {reason}")
         else:
-            prompts.append(_render_one(tokenizer, media, each, continue_final_message, arguments, max_length))
+            prompts.append(_render_one(tokenizer, media, each, format, continue_final_message, arguments, max_length))
     return prompts, single
 
 
@@ -129,6 +137,7 @@ def _render_one(
     tokenizer: Any,
     media: MediaChat | None,
     messages: Any,
+    format: ReplyFormat,
     continues: bool | str | None,
     arguments: dict[str, Any],
     max_length: int | None,
@@ -138,8 +147,8 @@ def _render_one(
     limit = None if arguments.get("truncation") else max_length
     arguments = {"add_generation_prompt": not continues, **arguments, "continue_final_message": continues}
     template = Template(tokenizer, arguments, limit)
-    try:
-        given = [{key: _as_list(value) for key, value in message.items()} for message in messages]
+
+    def prompt_of(given: list[dict[str, Any]]) -> Prompt | str | Callable[[], Prompt | str]:
         if media:
             return media.prepare(given, arguments, max_length)
         # Without a template's text, to render is to tokenise.
@@ -147,14 +156,23 @@ def _render_one(
             return cause
         fitted, text = template.fitted(given)
         template.require_used(fitted, text)
-        token_ids = template.token_ids(fitted, text)
+        if not (token_ids := template.token_ids(fitted, text)):
+            return "the chat template renders it as nothing; check its roles"
+        return Prompt(token_ids, turn="continued" if continues else "new", reply=template.reply)
+
+    try:
+        given = [{key: _as_list(value) for key, value in message.items()} for message in messages]
+        try:
+            return prompt_of(for_template(given, format))
+        except Exception as error:
+            if any(message.get("tool_calls") for message in given):
+                with contextlib.suppress(Exception):  # a few templates want arguments as text
+                    return prompt_of(for_template(given, format, parses_arguments=False))
+            raise error
     except (LostInputError, TooLongError) as error:
         return str(error)
     except Exception as error:
         return f"the chat template cannot render it ({describe(error)})"
-    if not token_ids:
-        return "the chat template renders it as nothing; check its roles"
-    return Prompt(token_ids, turn="continued" if continues else "new", reply=template.reply)
 
 
 def _as_list(value: Any) -> Any:
@@ -193,30 +211,3 @@ def names_media(key: Any, with_files: bool = False) -> bool:
 def _media_key(fields: Mapping[Any, Any]) -> str | None:
     others = (key for key in fields if key not in ("role", "content", "type", "text"))
     return next((key for key in others if names_media(key, with_files=True) and is_given(fields[key])), None)
-
-
-def with_message(tokenizer: Any, completion: Completion, tools: Sequence[Any] | None) -> Completion:
-    """The completion with its `message`: parsed if the tokenizer has a response template, else all of it content."""
-    if completion.message is not None:  # a constrained output is content, whatever it looks like
-        return completion
-    message = {"role": "assistant", "content": completion.text}
-    if getattr(tokenizer, "response_template", None) and completion.token_ids:
-        # A model can write a malformed tool call, or be cut off inside one. The text is then all there is.
-        with contextlib.suppress(Exception):
-            response = _response(tokenizer, completion)
-            parsed = tokenizer.parse_response(response, prefix=completion.prompt_token_ids, tools=tools)
-            message = {"role": "assistant", **parsed}
-    return dataclasses.replace(completion, message=message)
-
-
-def _response(tokenizer: Any, completion: Completion) -> list[int] | str:
-    """The output with its special tokens, which mark the parts of a message, but without a stop string."""
-    if completion.finish_reason == "stop":
-        for before in (completion.prompt_token_ids, []):  # a new message may have lost a space at its start
-            plain, whole = (
-                Decoder(tokenizer, before, skip).continuation(completion.token_ids) for skip in (True, False)
-            )
-            if text := next((each for each in (plain, whole) if each.startswith(completion.text)), None):
-                cut = text[len(completion.text) :]
-                return whole.removesuffix(cut) if cut else completion.token_ids
-    return completion.token_ids

@@ -27,6 +27,10 @@ class BadMediumError(Exception):
     """Its message goes on from "the image", as in "is empty"."""
 
 
+class TooLargeError(BadMediumError):
+    """A file has more bytes than the limit."""
+
+
 @dataclass(frozen=True)
 class Base64:
     """Text that is known to be base64, and so is never taken for a path or a URL."""
@@ -244,16 +248,16 @@ def _opened(source: Any, decoded: str) -> BinaryIO:
     if isinstance(source, os.PathLike) or (isinstance(source, str) and os.path.isfile(source)):
         if not os.path.isfile(source):
             raise BadMediumError(f"is {_short(os.fspath(source))}, and there is no such file")
-        _require_bytes(os.path.getsize(source))
+        require_bytes(os.path.getsize(source))
         return open(source, "rb")
     if _is_url(source):
-        return _downloaded(source)
+        return downloaded(source, MAX_BYTES)
     if isinstance(source, str | Base64):
         source = _from_base64(source)
     if not isinstance(source, bytes | bytearray | memoryview):
         kind = "a dict" if isinstance(source, Mapping) else f"of type {type(source).__name__}"
         raise BadMediumError(f"is {kind}; give {decoded}, a path, bytes, base64 or a URL")
-    _require_bytes(len(source))
+    require_bytes(len(source))
     return io.BytesIO(source)
 
 
@@ -261,7 +265,7 @@ def _from_base64(source: str | Base64) -> bytes:
     text = source.text if isinstance(source, Base64) else source
     is_stated = isinstance(source, Base64) or text.startswith("data:")
     text = text.partition(",")[2] if text.startswith("data:") else text
-    _require_bytes(len(text) * 3 // 4)
+    require_bytes(len(text) * 3 // 4)
     try:
         return base64.b64decode("".join(text.split()), validate=True)
     except ValueError:
@@ -269,20 +273,20 @@ def _from_base64(source: str | Base64) -> bytes:
         raise BadMediumError(problem) from None
 
 
-def _downloaded(url: str) -> BinaryIO:
+def downloaded(url: str, limit: int) -> BinaryIO:
     """transformers' loaders would download any size, and decode it before its header could be checked."""
     file = io.BytesIO()
     with httpx.stream("GET", url, follow_redirects=True, timeout=_TIMEOUT) as response:
         if not response.is_success:
             raise BadMediumError(f"is {_short(url)}, for which the server answers {response.status_code}")
-        _require_bytes(int(response.headers.get("content-length", 0)))
+        require_bytes(int(response.headers.get("content-length", 0)), limit)
         for piece in response.iter_bytes():
-            _require_bytes(file.tell() + len(piece))
+            require_bytes(file.tell() + len(piece), limit)
             file.write(piece)
     file.seek(0)
     return file
 
 
-def _require_bytes(count: int) -> None:
-    if count > MAX_BYTES:
-        raise BadMediumError(f"has more than {MAX_BYTES:,} bytes, which is the limit for a file")
+def require_bytes(count: int, limit: int | None = None) -> None:
+    if count > (limit := limit or MAX_BYTES):
+        raise TooLargeError(f"has more than {limit:,} bytes, which is the limit for a file")

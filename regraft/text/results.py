@@ -65,11 +65,17 @@ class Piece:
         text: New text that later tokens cannot change.
         token_ids: The tokens generated since the piece before.
         completion: The whole result, on the last piece only.
+        logprobs: Those of `token_ids`, as in a completion. None unless asked for.
+        top_logprobs: The same.
+        delta: In a chat, what the piece adds to each part of the message. Tool calls come whole, on the last piece.
     """
 
     text: str
     token_ids: list[int]
     completion: Completion | None = None
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    delta: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
         ending = "" if self.completion is None else f", finish_reason={self.completion.finish_reason!r}"
@@ -84,11 +90,13 @@ class Score:
         token_ids: The tokens that were scored.
         logprobs: The log-probability of each.
         is_greedy: Whether greedy decoding would have produced all of them.
+        top_logprobs: For each, the likeliest ids in its place and their log-probabilities. None unless asked for.
     """
 
     token_ids: list[int]
     logprobs: list[float]
     is_greedy: bool
+    top_logprobs: list[dict[int, float]] | None = None
 
     def __repr__(self) -> str:
         return f"Score(tokens={len(self.token_ids)}, sum_logprobs={sum(self.logprobs):.4f}, is_greedy={self.is_greedy})"

@@ -69,7 +69,7 @@ def test_a_missing_model_is_named(refused, tmp_path):
 
 
 def test_an_unexpected_error_has_a_traceback_only_on_request(run, refused, monkeypatch):
-    monkeypatch.setattr("regraft.cli.options.load", lambda *args, **kwargs: {}["key"])
+    monkeypatch.setattr("regraft.load", lambda *args, **kwargs: {}["key"])
     assert "REGRAFT_TRACEBACK" in refused("check", "model")
     monkeypatch.setenv("REGRAFT_TRACEBACK", "1")
     with pytest.raises(KeyError):
@@ -131,7 +131,7 @@ def test_check_fails_when_the_results_differ(run, checkpoint, monkeypatch):
         model.lm_head.weight.data *= 1.05
         return regraft.wrap(model)
 
-    monkeypatch.setattr("regraft.cli.options.load", damaged)
+    monkeypatch.setattr("regraft.load", damaged)
     outcome = run("check", checkpoint)
     assert outcome.status == 1
     assert "differs from transformers" in outcome.err

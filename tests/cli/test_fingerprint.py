@@ -94,7 +94,7 @@ def test_a_change_while_the_model_loads(run, begin, folder, monkeypatch):
         return regraft.load(*arguments, **options)
 
     command, output = begin(folder)
-    monkeypatch.setattr("regraft.cli.options.load", load)
+    monkeypatch.setattr("regraft.load", load)
     assert "changed while it was loaded" in run(*command).err
     assert len(output.read_text().splitlines()) == 1
 

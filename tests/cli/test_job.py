@@ -111,7 +111,7 @@ def test_a_finished_job_loads_nothing_and_added_lines_are_run(run, command, sour
     run(*command)
     before = output.read_bytes()
     with monkeypatch.context() as patches:
-        patches.delattr("regraft.cli.options.load")
+        patches.setattr("regraft.load", None)
         assert run(*command) == (0, "", f"Nothing to do: {output} has all 6 results.\n")
     source.write_bytes((source.read_text() + '"more"').replace("\n", "\r\n").encode("utf-16"))
     assert "has 6 of 7" in run(*command).err

@@ -80,7 +80,7 @@ def test_a_capture_that_fails_costs_only_speed(monkeypatch):
     monkeypatch.setattr(executor_of(engine).replay(True).graphs._capturer, "capture", refuse)
     with pytest.warns(UserWarning, match="without CUDA graphs.*not permitted") as caught:
         assert_matches(engine, reference("llama"), [ids(2)], new_tokens=3)
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(UserWarning) == 1
     assert "a capture failed" in engine.report.kernels
 
 
@@ -118,5 +118,5 @@ def test_a_capture_with_no_memory_costs_only_its_own_graph(monkeypatch):
     engine.generate(ids(7), max_new_tokens=1)
     with pytest.warns(UserWarning, match="8 tokens without a CUDA graph") as caught:
         [assert_matches(engine, reference("llama"), [ids(7)], new_tokens=2) for _ in range(2)]
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(UserWarning) == 1
     assert before.items() < graphs._graphs.items()

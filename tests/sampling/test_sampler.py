@@ -234,10 +234,10 @@ def test_token_scores(backend, monkeypatch):
     score = token_scores
     logits = random_logits(70, 700).bfloat16().to(DEVICE)
     targets = [logits[row].argmax().item() if row % 2 else row for row in range(70)]
-    logprobs, is_greedy = score(logits, targets)
+    logprobs, is_greedy, _ = map(list, zip(*score(logits, targets), strict=True))
     assert logprobs == pytest.approx(logits.double().log_softmax(1)[range(70), targets].tolist(), abs=1e-5)
     assert is_greedy == (logits.argmax(1) == torch.tensor(targets, device=DEVICE)).tolist()
-    assert score(logits[:0], []) == ([], [])
+    assert score(logits[:0], []) == []
     logits[69, 0] = math.nan
     with pytest.raises(FloatingPointError, match="bfloat16"):
         score(logits, targets)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from regraft.errors import RequestError
-from regraft.text.chat import is_conversation, render, with_message
+from regraft.text.chat import is_conversation, render, reply_format
+from regraft.text.messages import Reply, ReplyRules
 from regraft.text.results import Completion
 from tests.text.toy_tokenizers import BOS, EOS, byte_level
 
@@ -72,8 +73,9 @@ def test_calls_that_cannot_work(tokenizer):
 def reply(tokenizer, output, cut="", finish_reason="eos"):
     ids = tokenizer.encode(output, add_special_tokens=False) + [EOS] * (finish_reason == "eos")
     text = tokenizer.decode(ids, skip_special_tokens=True).removesuffix(cut)
-    completion = Completion(0, render(tokenizer, [USER])[0][0].token_ids, ids, text, finish_reason)
-    return with_message(tokenizer, completion, TOOLS).message
+    prompt, rules = render(tokenizer, [USER])[0][0], ReplyRules(tokenizer, reply_format(tokenizer, TOOLS, None), TOOLS)
+    reader = Reply(rules, prompt, lambda ids: tokenizer.decode(ids, skip_special_tokens=True), is_content=False)
+    return reader.with_message(Completion(0, prompt.token_ids, ids, text, finish_reason)).message
 
 
 def test_messages(tokenizer):

@@ -1,8 +1,10 @@
 """The files of a checkpoint, in a folder or on the Hub, and the config that they describe."""
 
+import copy
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from pathlib import Path
@@ -51,6 +53,12 @@ class Checkpoint:
         revision: str | None = None,
         token: str | bool | None = None,
         trust_remote_code: bool = False,
+        *,
+        subfolder: str | os.PathLike | None = None,
+        cache_dir: str | os.PathLike | None = None,
+        local_files_only: bool = False,
+        variant: str | None = None,
+        code_revision: str | None = None,
     ) -> None:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"expected a Hub id or a folder, not a {type(source).__name__}; wrap() takes a live model")
@@ -61,17 +69,58 @@ class Checkpoint:
         is_path = isinstance(source, os.PathLike) or os.path.isabs(self.name) or self.name.startswith(".")
         if is_path and not os.path.isdir(self.name):
             raise CheckpointError(f"There is no folder {self.name}.")
-        self.hub_options = {"revision": hub.resolve_revision(self.name, revision, token=token), "token": token}
+        if not isinstance(local_files_only, bool):
+            raise ValueError(f"local_files_only must be True or False, not {local_files_only!r}")
+        if variant is not None and not (isinstance(variant, str) and re.fullmatch(r"[\w.-]+", variant)):
+            raise ValueError(f"variant must be a part of a file's name, such as 'fp16', not {variant!r}")
+        if code_revision is not None and not trust_remote_code:
+            raise ValueError("code_revision chooses the checkpoint's own code, which needs trust_remote_code=True")
+        self.subfolder = Path(subfolder).as_posix() if subfolder and Path(subfolder).parts else ""
+        if os.path.isabs(self.subfolder) or ".." in Path(self.subfolder).parts:
+            raise ValueError(f"subfolder must lie inside the checkpoint, and {self.subfolder!r} does not")
+        self._weight_files = tuple(_with_variant(name, variant) for name in _WEIGHT_FILES)
+        self._variant, self._code_revision = variant, code_revision
+        self._access: dict[str, Any] = {"token": token, "local_files_only": local_files_only}
+        self._access["cache_dir"] = None if cache_dir is None else os.path.expanduser(cache_dir)
+        self._revision = hub.resolve_revision(self.name, revision, **self._access)
+        self.found: dict[tuple[str, str], tuple[str, int, int]] = {}  # each file so far: its path, size and time
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For transformers' `from_pretrained`."""
+        code = {"code_revision": self._code_revision} if self._code_revision else {}
+        return {"revision": self._revision, "subfolder": self.subfolder, **self._access, **code}
+
+    def other(self, source: str, revision: str | None) -> "Checkpoint":
+        """One that this one names, which is reached in the same way."""
+        how = {"variant": self._variant, "code_revision": self._code_revision, **self._access}
+        checkpoint = Checkpoint(source, revision, trust_remote_code=self.trust_remote_code, **how)
+        checkpoint.found = self.found
+        return checkpoint
+
+    def root(self) -> "Checkpoint":
+        """Without its subfolder."""
+        (checkpoint := copy.copy(self)).subfolder = ""
+        return checkpoint
 
     def find(self, filename: str) -> Path | None:
         """None only if the checkpoint has no such file. One that could not be fetched raises CheckpointError."""
+        if path := self._find(self._placed(filename)):
+            stat = path.stat()
+            self.found[self.name, filename] = os.path.abspath(path), stat.st_size, stat.st_mtime_ns
+        return path
+
+    def _placed(self, filename: str) -> str:
+        return f"{self.subfolder}/{filename}" if self.subfolder else filename
+
+    def _find(self, filename: str) -> Path | None:
         if os.path.isdir(self.name):
             path = Path(self.name, filename)
             if path.is_symlink() and not path.exists():
                 raise CheckpointError(f"{path} is a link to a file that is gone. Download or copy it again.")
             return path if path.is_file() else None
         try:
-            found = hub.cached_file(self.name, filename, **self.hub_options)
+            found = hub.cached_file(self.name, filename, revision=self._revision, **self._access)
         except Exception as error:  # the HTTP client's own errors come through too
             self._require_absent(filename, error)
             return None
@@ -84,7 +133,10 @@ class Checkpoint:
         if isinstance(cause, hub_errors.LocalEntryNotFoundError):
             if getattr(getattr(cause.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND:
                 return  # a mirror's answer, which lacks the headers by which the Hub's own is known
-            is_listed, offline = self._is_listed(filename), huggingface_hub.is_offline_mode()
+            is_listed, offline = (
+                self._is_listed(filename),
+                self._access["local_files_only"] or huggingface_hub.is_offline_mode(),
+            )
             # Offline, the cache stands for the checkpoint. Of the files left out of it, only settings go unnoticed.
             if is_listed is False or (offline and not (is_listed and filename.endswith(".json"))):
                 return
@@ -97,7 +149,7 @@ class Checkpoint:
         if isinstance(cause, hub_errors.GatedRepoError):
             advice = "It is gated: accept its terms on the Hub, then pass token= or run `hf auth login`."
         elif isinstance(cause, hub_errors.RevisionNotFoundError):
-            advice = f"It has no revision {self.hub_options['revision']!r}."
+            advice = f"It has no revision {self._revision!r}."
         elif isinstance(cause, hub_errors.RepositoryNotFoundError | ValueError) or isinstance(error, ValueError):
             advice = f"Check the spelling of the id or folder; a private model needs token=. ({describe(error)})"
         else:
@@ -107,7 +159,7 @@ class Checkpoint:
     def _is_listed(self, filename: str) -> bool | None:
         """By the list of files that a download of the whole repository leaves in the cache. None without one."""
         try:
-            files = huggingface_hub.get_cached_repo_tree(self.name, revision=self.hub_options["revision"])
+            files = huggingface_hub.get_cached_repo_tree(self.name, **self._in_cache)
         except hub_errors.CachedRepoTreeNotFoundError:
             return None
         return any(each.path == filename for each in files)
@@ -136,7 +188,7 @@ class Checkpoint:
                 advice = "If it holds GGUF files, choose one with gguf_file."
         elif others := sorted(path.name for path in Path(self.name).glob("*.gguf")):
             advice += f" To load a GGUF file, name it with gguf_file; the folder has {listed(others)}."
-        raise CheckpointError(f"Found no {' or '.join(filenames)} in {self.name!r}. {advice}")
+        raise CheckpointError(f"Found no {' or '.join(map(self._placed, filenames))} in {self.name!r}. {advice}")
 
     def config_file(self) -> Path:
         """`config.json`, or the one of its `configuration_files` that is meant for this version of transformers."""
@@ -170,7 +222,7 @@ class Checkpoint:
         if not self.trust_remote_code:
             raise self.untrusted(reference)
         try:
-            return get_class_from_dynamic_module(reference, self.name, **self.hub_options)
+            return get_class_from_dynamic_module(reference, self.name, **self.options)
         except OSError as error:
             raise CheckpointError(f"Cannot find the code for {reference} of {self.name!r}: {error}") from error
 
@@ -180,10 +232,10 @@ class Checkpoint:
         )
 
     def weight_files(self, config: PreTrainedConfig) -> list[Path]:
-        named = getattr(config, "transformers_weights", None)
-        first = self._require_inside(named) if named else self._standard_weights() or self.require(*_WEIGHT_FILES)
+        named = None if self._variant else getattr(config, "transformers_weights", None)
+        first = self._require_inside(named) if named else self._standard_weights() or self.require(*self._weight_files)
         paths = [first]
-        if first.name.endswith(".index.json"):
+        if first.suffix == ".json":
             index = read_json(first)
             with reading(first):
                 shards = sorted(set(index["weight_map"].values()))
@@ -195,13 +247,18 @@ class Checkpoint:
 
     def has_cached_weights(self) -> bool:
         """Whether they are at hand without a download."""
-        revision = self.hub_options["revision"]
-        found = (huggingface_hub.try_to_load_from_cache(self.name, name, revision=revision) for name in _WEIGHT_FILES)
-        return any(isinstance(path, str) for path in found)
+        names = map(self._placed, self._weight_files)
+        return any(
+            isinstance(huggingface_hub.try_to_load_from_cache(self.name, x, **self._in_cache), str) for x in names
+        )
+
+    @property
+    def _in_cache(self) -> dict[str, Any]:
+        return {"revision": self._revision, "cache_dir": self._access["cache_dir"]}
 
     def _standard_weights(self) -> Path | None:
         """Under transformers' names, or else under AutoGPTQ's."""
-        if (path := self.find_any(*_WEIGHT_FILES)) or not (side := self.find(GPTQ_SETTINGS)):
+        if (path := self.find_any(*self._weight_files)) or self._variant or not (side := self.find(GPTQ_SETTINGS)):
             return path
         settings = read_json(side)
         usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
@@ -212,6 +269,11 @@ class Checkpoint:
         if not isinstance(filename, str) or os.path.isabs(filename) or ".." in Path(filename).parts:
             raise CheckpointError(f"{self.name!r} names {filename!r} as a part of it, which is not one of its files.")
         return self.require(filename)
+
+
+def _with_variant(filename: str, variant: str | None) -> str:
+    stem, _, suffix = filename.rpartition(".")
+    return f"{stem}.{variant}.{suffix}" if variant else filename
 
 
 def read_json(path: Path) -> dict[str, Any]:

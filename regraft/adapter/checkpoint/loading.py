@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.utils.loading_report import LoadStateDictInfo
 
+from regraft import progress
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.activation_scales import add_scaled_activations
 from regraft.adapter.checkpoint.files import Checkpoint, override_config, read_json
@@ -31,6 +33,7 @@ from regraft.adapter.checkpoint.model_classes import (
     declared_class,
     whole_class,
 )
+from regraft.adapter.checkpoint.quantized.own import HAS_SCALES, SCALES_FILE, restore_codes
 from regraft.adapter.checkpoint.quantized_loading import load_codes
 from regraft.adapter.checkpoint.saved_adapter import SavedAdapter, base_and_adapter
 from regraft.adapter.checkpoint.schemes import Scheme, scheme_beside, take_scheme, unreadable
@@ -102,6 +105,8 @@ def load_model(
         _report_unused(checkpoint, model, info.unexpected_keys, scheme is not None, is_text_part)
         if adapter:
             adapter.apply(model)
+        elif not shard and (scales := _own_scales(checkpoint)):
+            restore_codes(model, scales, device)
     if is_text_part and halved:
         setattr(model, _WITHOUT_TOWERS, f"load keeps only the language model {halved}")
     elif is_text_part or not has_towers:
@@ -111,6 +116,11 @@ def load_model(
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint, config_overrides or {})
     return model.eval()
+
+
+def _own_scales(checkpoint: Checkpoint) -> Path | None:
+    """The config says whether there are any, which spares every other checkpoint a request to the Hub."""
+    return checkpoint.find(SCALES_FILE) if read_json(checkpoint.config_file()).get(HAS_SCALES) else None
 
 
 def named_dtype(dtype: str | torch.dtype) -> str | torch.dtype:
@@ -217,7 +227,7 @@ def stream(
         else:
             info.unexpected_keys.add(target)
 
-    for target, job in jobs.items():
+    for target, job in progress.counted("reading weights", jobs.items()):
         sources, count = job.layer_targets[target], sum(empty[target].shape[:1])
         try:
             skipped = shard and shard.skips(target, job)

@@ -60,7 +60,7 @@ def load_processor(checkpoints: Sequence[Checkpoint], model: PreTrainedModel, ha
 
 def _build(checkpoint: Checkpoint, model: PreTrainedModel, has_tokenizer: bool, files: str) -> Any:
     """What is absent or may not run still leaves a model for text, so only a damaged file is an error."""
-    options = {"trust_remote_code": checkpoint.trust_remote_code, **checkpoint.hub_options}
+    options = {"trust_remote_code": checkpoint.trust_remote_code, **checkpoint.options}
     try:
         whole = transformers.AutoProcessor.from_pretrained(checkpoint.name, **options) if has_tokenizer else None
         # Where no class joins the parts, as for many vision-encoder-decoders, AutoProcessor gives the tokenizer.

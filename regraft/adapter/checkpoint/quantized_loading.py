@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from regraft import progress
 from regraft.adapter import compat
 from regraft.adapter.checkpoint.activation_scales import drop_cache_scales, limit_inputs, take_grids
 from regraft.adapter.checkpoint.keys import Keys, listed
 from regraft.adapter.checkpoint.quantized.experts import stack_experts, unstack_experts
 from regraft.adapter.checkpoint.quantized.matrices import StoredMatrix, find_matrices, is_transposed, transposition
+from regraft.adapter.checkpoint.quantized.own import as_own
 from regraft.adapter.checkpoint.schemes import Scheme, unreadable
 from regraft.adapter.checkpoint.stored import values_of
 from regraft.adapter.checkpoint.tensor_files import Reader
@@ -75,7 +77,7 @@ def load_codes(
         _require_scales(checkpoint, keys, readers, empty)
 
     filled, unlimited, backend = set(), [], ReferenceBackend(device)
-    for target, job in jobs.items():
+    for target, job in progress.counted("reading codes", jobs.items()):
         sources.clear()
         limits.clear()
         try:
@@ -87,6 +89,7 @@ def load_codes(
             owner, like = model.get_submodule(path), empty[name]
             transposed = is_transposed(owner, leaf)
             codes = _follow(checkpoint, name, marks[0] if isinstance(marks, list) else marks, transposed, sources)
+            codes = as_own(codes) if codes.format.bits in scheme.own_bits else codes
             sizes = (codes.depth, codes.columns) if transposed else (codes.columns, codes.depth)
             if (shape := [codes.groups, *sizes][codes.groups == 1 and like.ndim == 2 :]) != list(like.shape):
                 raise CheckpointError(

@@ -41,9 +41,7 @@ def base_and_adapter(checkpoint: Checkpoint) -> tuple[Checkpoint, bool]:
     try:
         if not isinstance(base, str) or not base:
             raise CheckpointError(f"Set base_model_name_or_path in its {ADAPTER_CONFIG}.")
-        found = Checkpoint(
-            base, settings.get("revision"), checkpoint.hub_options["token"], checkpoint.trust_remote_code
-        )
+        found = checkpoint.other(base, settings.get("revision"))
         found.require("config.json")
         if os.path.isdir(found.name) and found.find(ADAPTER_CONFIG):
             raise CheckpointError("It holds an adapter too. Merge that with PEFT first, or move it away.")

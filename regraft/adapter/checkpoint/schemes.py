@@ -12,6 +12,7 @@ from regraft.adapter.checkpoint.files import GPTQ_SETTINGS, Checkpoint, read_jso
 from regraft.adapter.checkpoint.quantized import bitsandbytes, floats, integers
 from regraft.adapter.checkpoint.quantized.floats import CHANNEL, TENSOR, Block
 from regraft.adapter.checkpoint.quantized.matrices import Parts
+from regraft.adapter.checkpoint.quantized.own import GROUP_PREFIX
 from regraft.errors import CheckpointError, UnsupportedModelError, describe
 from regraft.kernels.quantized import GROUP_UNIT, Codes
 
@@ -39,6 +40,7 @@ class Scheme:
     has_grids: bool = False  # whether static scales of activations are those of 8-bit integers
     input_limit: Callable[[Parts], Tensor | None] = floats.input_limit
     quantizes_cache: bool = False
+    own_bits: frozenset[int] = frozenset()  # the widths of the codes that regraft itself has rounded
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -127,7 +129,7 @@ def _compressed_tensors(settings: Mapping, require: Callable) -> Scheme:
         kind, strategy = weights.get("type", "int"), weights.get("strategy")
         require("format", group.get("format"), None, *_COMPRESSED_FORMATS)
         require("type", kind, "int", "float")
-        require("num_bits", weights.get("num_bits"), *integers.BITS)
+        require("num_bits", weights.get("num_bits"), *(integers.COMPRESSED_BITS if kind == "int" else (4, 8)))
         others = ("block", "tensor_group") if kind == "float" else ()
         require("strategy", strategy, None, "tensor", "channel", "group", *others)
         if kind == "int":
@@ -155,7 +157,9 @@ def _compressed_tensors(settings: Mapping, require: Callable) -> Scheme:
     own = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx")
     inputs = ("input_global_scale", *(() if has_grids else ("input_scale", "input_zero_point")))
     parts, cache = (*own, "weight_global_scale", *inputs), bool(settings.get("kv_cache_scheme"))
-    return Scheme("weight_scale", parts, decode, has_grids, quantizes_cache=cache)
+    groups = (settings.get("config_groups") or {}).items()
+    own_bits = frozenset(group["weights"]["num_bits"] for name, group in groups if name.startswith(GROUP_PREFIX))
+    return Scheme("weight_scale", parts, decode, has_grids, quantizes_cache=cache, own_bits=own_bits)
 
 
 def _fp8(settings: Mapping, require: Callable) -> Scheme:

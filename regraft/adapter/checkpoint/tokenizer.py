@@ -87,11 +87,11 @@ def chat_token_ids(tokenizer: Any, messages: list[Any], text: str, arguments: Ma
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase | None:
     """None if the checkpoint has no tokenizer."""
     if not any(map(checkpoint.find, ("tokenizer_config.json", *_VOCABULARY_FILES))):
-        return None
+        return load_tokenizer(checkpoint.root()) if checkpoint.subfolder else None
     config = checkpoint.read_config() if checkpoint.find("config.json") else PreTrainedConfig()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            checkpoint.name, config=config, trust_remote_code=checkpoint.trust_remote_code, **checkpoint.hub_options
+            checkpoint.name, config=config, trust_remote_code=checkpoint.trust_remote_code, **checkpoint.options
         )
     except Exception as error:
         if "trust_remote_code" in str(error) and not checkpoint.trust_remote_code:

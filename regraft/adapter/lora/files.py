@@ -89,10 +89,12 @@ def read_adapter(files: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return config, {key: tensor for key, tensor in tensors.items() if not _SPARE_COPY.search(key)}
 
 
-def read_lora(path: str | os.PathLike) -> LoraFile:
+def read_lora(
+    path: str | os.PathLike, revision: str | None = None, token: str | bool | None = None, subfolder: str | None = None
+) -> LoraFile:
     source = os.fspath(path)
     try:
-        config, tensors = read_adapter(Checkpoint(path))
+        config, tensors = read_adapter(Checkpoint(path, revision, token, subfolder=subfolder))
     except CheckpointError as error:
         raise CheckpointError(f"Cannot read the adapter {source!r}. {error}") from error
     _refuse_variants(source, config)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from regraft import progress
 from regraft.adapter import compat
 from regraft.adapter.check.comparison import EXACT, noise, require_close
 from regraft.adapter.checkpoint.activation_scales import plain_type, round_like
@@ -83,8 +84,9 @@ class Rewrite:
         # A replaced module outlives its replacement's arrival if something else holds it, say a list or a wrapper.
         self._outliving: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
         originals = weakref.WeakValueDictionary(enumerate(model.modules()))
-        for rewrite in (self._linear, self._experts, self._embedding):  # a tied embedding reads the packed head
-            for names in places.values():
+        rewrites = {"linears": self._linear, "experts": self._experts, "embeddings": self._embedding}
+        for kind, rewrite in rewrites.items():  # a tied embedding reads the packed head
+            for names in progress.counted(f"packing {kind}", places.values()):
                 self._apply(rewrite, model, names)
             self._packer.scratch.release()
         self._tied, self._packed, self.sources = {}, {}, self._packer.sources

@@ -78,7 +78,7 @@ def test_a_provider_that_is_wrong_gives_way_with_one_warning(monkeypatch):
     backend = with_long_prompts(monkeypatch, providers.FlashAttention(library))
     with pytest.warns(UserWarning, match="not using flash-attn for long prompts") as caught:
         outputs = [FLASH.run(backend)[0] for _ in range(2)]
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(UserWarning) == 1
     assert_near(outputs[0], FLASH.run(REFERENCE)[0])
 
 

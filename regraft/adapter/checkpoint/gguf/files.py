@@ -16,8 +16,12 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 class GgufCheckpoint(Checkpoint):
     """One file, or the numbered parts of one. Whatever lies beside them belongs to another checkpoint."""
 
-    def __init__(self, source: str | os.PathLike, file: str, revision: str | None, token: str | bool | None) -> None:
-        super().__init__(source, revision, token)
+    def __init__(
+        self, source: str | os.PathLike, file: str, revision: str | None, token: str | bool | None, **options: Any
+    ) -> None:
+        if given := next((name for name in ("variant", "code_revision") if options.get(name) is not None), None):
+            raise ValueError(f"{given} has no meaning for a GGUF file; leave it out")
+        super().__init__(source, revision, token, **options)
         self.file, self._names = file, [file]
         if (match := _PART.fullmatch(file)) and int(match[2]):
             self._names = [f"{match[1]}-{part + 1:05}-of-{match[2]}.gguf" for part in range(int(match[2]))]
@@ -41,6 +45,7 @@ def open_checkpoint(
     token: str | bool | None = None,
     trust_remote_code: bool = False,
     gguf_file: str | os.PathLike | None = None,
+    **options: Any,
 ) -> Checkpoint:
     """A `GgufCheckpoint` if `gguf_file` or `source` names such a file, and otherwise an ordinary one."""
     path = Path(os.path.expanduser(source))
@@ -49,12 +54,12 @@ def open_checkpoint(
             raise TypeError(f"gguf_file must be the name of a file, not {gguf_file!r}")
         if os.path.isfile(path):
             raise CheckpointError(f"{path} is a file. Leave gguf_file out, or pass the folder that holds it.")
-        return GgufCheckpoint(source, os.fspath(gguf_file), revision, token)
+        return GgufCheckpoint(source, os.fspath(gguf_file), revision, token, **options)
     if not os.path.isdir(path) and (path.suffix.lower() == ".gguf" or _starts_as_gguf(path)):
         if not os.path.isfile(path):
             raise CheckpointError(f"There is no file {path}. For one on the Hub, pass the id and gguf_file apart.")
-        return GgufCheckpoint(path.absolute().parent, path.name, revision, token)
-    return Checkpoint(source, revision, token, trust_remote_code)
+        return GgufCheckpoint(path.absolute().parent, path.name, revision, token, **options)
+    return Checkpoint(source, revision, token, trust_remote_code, **options)
 
 
 def _starts_as_gguf(path: Path) -> bool:

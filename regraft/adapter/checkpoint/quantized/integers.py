@@ -1,13 +1,16 @@
 """Matrices of integers, as GPTQ, AWQ and compressed-tensors store them."""
 
+import functools
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from regraft.adapter.checkpoint.quantized.matrices import Parts
 from regraft.kernels.backend import FLOAT_DTYPES
 from regraft.kernels.quantized import GROUP_UNIT, Codes, split_bytes
 
-BITS = (4, 8)
+BITS, COMPRESSED_BITS = (4, 8), (4, 5, 6, 8)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight columns lies
 
 
@@ -17,6 +20,24 @@ def _fields(words: Tensor, bits: int) -> Tensor:
         raise ValueError(f"{words.dtype} {list(words.shape)} is not a matrix of packed 4-bit or 8-bit codes")
     data = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     return split_bytes(data) if bits == 4 else data
+
+
+def _dense_fields(words: Tensor, bits: int) -> Tensor:
+    """The same for any width. A field may span two words, and eight fields are `bits` bytes."""
+    if bits in BITS or words.dtype != torch.int32 or words.ndim != 2 or bits not in COMPRESSED_BITS:
+        return _fields(words, bits)
+    data = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
+    runs = functional.pad(data, (0, -data.shape[1] % bits)).unflatten(1, (-1, bits))
+    eights = functional.pad(runs, (0, 8 - bits)).view(torch.int64)
+    return torch.cat([(eights >> bits * place).to(torch.uint8) for place in range(8)], -1).flatten(1) & (1 << bits) - 1
+
+
+def pack_densely(fields: Tensor, bits: int) -> Tensor:
+    """The inverse of that."""
+    count, eights = -(-fields.shape[1] * bits // 32), functional.pad(fields, (0, -fields.shape[1] % 32))
+    eights = eights.unflatten(1, (-1, 8))
+    joined = functools.reduce(torch.bitwise_or, (eights[..., at, None].long() << bits * at for at in range(8)))
+    return joined.view(torch.uint8)[..., :bits].flatten(1).contiguous().view(torch.int32)[:, :count]
 
 
 def _signed(fields: Tensor, bits: int) -> Tensor:
@@ -50,10 +71,10 @@ def decode_compressed(parts: Parts, sizes: list[int]) -> Codes:
         codes, bits = parts["weight"], 8
     else:
         words, (columns, depth) = parts["weight_packed"], parts["weight_shape"].tolist()
-        bits = 4 if words.shape[1] == -(-depth // 8) else 8
-        codes = _signed(_fields(words, bits)[:, :depth], bits)
+        bits = next((bits for bits in (4, 8, 5, 6) if words.shape[1] == -(-depth * bits // 32)), 8)
+        codes = _signed(_dense_fields(words, bits)[:, :depth], bits)
         if zeros is not None and zeros.dtype == torch.int32:
-            zeros = _signed(_fields(zeros.T, bits)[:, :columns], bits).T
+            zeros = _signed(_dense_fields(zeros.T, bits)[:, :columns], bits).T
     if scales.numel() == 1:
         scales, zeros = (None if each is None else each.reshape(1, 1).expand(len(codes), 1) for each in (scales, zeros))  # type: ignore[assignment]
     runs = parts.get("weight_g_idx")

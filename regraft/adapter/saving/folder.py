@@ -1,0 +1,120 @@
+"""Writes the files of a checkpoint. They replace a folder's own only once all are written."""
+
+import contextlib
+import copy
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.utils.hub import convert_file_size_to_int
+
+from regraft.adapter.checkpoint.activation_scales import ScaledActivation, has_grids
+from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.keys import listed
+from regraft.adapter.checkpoint.quantized.own import HAS_SCALES, SCALES_FILE, is_own
+from regraft.adapter.checkpoint.sentence_files import read_recipe
+from regraft.adapter.saving.weights import Weights
+from regraft.errors import UnsupportedModelError, warn
+
+_WEIGHT_FILE = re.compile(rf"model(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?|{re.escape(SCALES_FILE)}")
+
+
+@contextlib.contextmanager
+def replacing(folder: str | os.PathLike) -> Iterator[Path]:
+    """Gives an empty folder, whose files then take the place of those in `folder`."""
+    target = Path(folder).expanduser()
+    if target.is_file():
+        raise NotADirectoryError(f"{target} is a file. Name a folder for the checkpoint.")
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as temporary:
+        yield (new := Path(temporary))
+        files = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
+        for file in files:
+            (target / file).parent.mkdir(parents=True, exist_ok=True)
+            (new / file).replace(target / file)
+    if any(_WEIGHT_FILE.fullmatch(str(file)) for file in files):  # an earlier file could be read in their place
+        for path in target.iterdir():
+            if _WEIGHT_FILE.fullmatch(path.name) and Path(path.name) not in files:
+                path.unlink()
+
+
+def write_model(model: Any, source: Any, folder: Path, max_shard_size: int | str) -> None:
+    """The weights of a rewritten model, with the settings of `source`, which it is or was made from."""
+    if any(has_grids(each) or isinstance(each, ScaledActivation) for each in model.modules()):
+        raise UnsupportedModelError(
+            "This model has scales for its activations, which save_pretrained does not write. Copy its own checkpoint."
+        )
+    weights, shard_bytes = Weights(model), convert_file_size_to_int(max_shard_size)
+    if foreign := {weight.format.name for weight in weights.as_floats.values() if not is_own(weight)}:
+        warn(f"Weights in {listed(foreign)} are saved as floats, as transformers could not read them otherwise.")
+    elif any(name.count(".") > 2 for name in weights.as_floats):  # a tied head is no news
+        warn(
+            f"transformers could not read {listed(weights.as_floats, 2)} as codes, so they are saved at their full "
+            "size. regraft loads them quantised."
+        )
+    empty = copy.copy(source)  # transformers writes the settings, and any code of the checkpoint's own
+    empty.config = copy.deepcopy(source.config)
+    if config := weights.config():
+        empty.config.quantization_config = config
+    vars(empty.config).pop(HAS_SCALES, None)
+    if scales := weights.scales():
+        setattr(empty.config, HAS_SCALES, True)
+        _write(scales, folder / SCALES_FILE)
+    type(source).save_pretrained(empty, folder, state_dict={}, save_original_format=False)
+    _write_shards(weights, folder, shard_bytes)
+
+
+def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:
+    shards: list[list[str]] = []
+    held, size, total = dict[str, Tensor](), 0, 0
+    for key, tensor in tensors:
+        if held and size + tensor.nbytes > shard_bytes:
+            shards.append(_write(held, folder / str(len(shards))))
+            held, size = {}, 0
+        held[key], size, total = tensor, size + tensor.nbytes, total + tensor.nbytes
+    if not shards:
+        _write(held, folder / "model.safetensors")
+        return
+    shards.append(_write(held, folder / str(len(shards))))
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    places = {}
+    for at, keys in enumerate(shards):
+        name = (folder / str(at)).rename(folder / f"model-{at + 1:05}-of-{len(shards):05}.safetensors").name
+        places |= dict.fromkeys(keys, name)
+    index = {"metadata": {"total_size": total}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _write(tensors: dict[str, Tensor], path: Path) -> list[str]:
+    storages: set[int] = set()
+
+    def unshared(tensor: Tensor) -> Tensor:
+        """safetensors refuses two names for one memory."""
+        is_shared = (address := tensor.untyped_storage().data_ptr()) in storages
+        storages.add(address)
+        return tensor.to("cpu", memory_format=torch.contiguous_format, copy=is_shared).contiguous()
+
+    save_file({key: unshared(tensor) for key, tensor in tensors.items()}, path, {"format": "pt"})
+    return list(tensors)
+
+
+def copy_sentence_files(checkpoint: Checkpoint, folder: Path) -> None:
+    """Those that say how the model embeds a text, if it has any."""
+    noting = copy.copy(checkpoint)
+    noting.found = {}
+    try:
+        recipe = read_recipe(noting)
+    except (OSError, UnsupportedModelError) as error:
+        warn(f"The checkpoint's sentence-transformers files are not saved. {error}")
+        return
+    for (_, name), (path, *_) in noting.found.items() if recipe else ():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)

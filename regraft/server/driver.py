@@ -1,0 +1,162 @@
+"""The thread that runs the engine's steps for all HTTP requests, and hands their results to the event loop.
+
+Each request has a submission of its own, so that a failed step fails only the one that caused it. Whatever the event
+loop does takes a core from the kernels, so it is woken at most once in a step.
+"""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from regraft.engine.engine import Engine
+from regraft.engine.request_builder import RequestBuilder
+from regraft.engine.submission import Submission
+from regraft.runtime.requests import Request
+
+Build = Callable[[RequestBuilder], Sequence[Request]]
+News = list[tuple[int, Any]]  # the positions of a job's requests, each with its result or with a stream's next piece
+
+_IDLE = 0.25  # seconds between looks at whether the engine has been closed
+# Streams are sent less often as there are more of them, so that sending takes a small share of the time.
+_PAUSE_FOR_A_STREAM, _LONGEST_PAUSE = 0.005, 0.2  # seconds
+
+
+class Job:
+    """The engine's requests for one HTTP request. Iterating gives their news, and raises the first error."""
+
+    def __init__(self, build: Build, streams: bool) -> None:
+        self.build, self.streams, self.loop = build, streams, asyncio.get_running_loop()
+        self.is_cancelled = False
+        self._mail: asyncio.Queue[News | Exception | None] = asyncio.Queue()
+        # The rest is the driver's.
+        self.positions: dict[Request, int] = {}  # of those that are open
+        self.unsent: News = []
+        self.has_sent = False
+
+    def deliver(self, item: News | Exception | None) -> None:
+        self._mail.put_nowait(item)
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+
+    async def admitted(self) -> None:
+        """Raises if the requests are refused. A stream must know that before its answer begins."""
+        if self.streams:
+            await self._next()
+
+    async def __aiter__(self) -> AsyncIterator[News]:
+        while (news := await self._next()) is not None:
+            yield news
+
+    async def results(self) -> list[Any]:
+        """In the order of the requests."""
+        found = {position: result async for news in self for position, result in news}
+        return [found[position] for position in sorted(found)]
+
+    async def _next(self) -> News | None:
+        if isinstance(item := await self._mail.get(), Exception):
+            try:
+                raise item
+            finally:
+                del item  # or it, its traceback and the request's body would wait for the cycle collector
+        return item
+
+
+class Driver:
+    def __init__(self, engine: Engine, on_engine_closed: Callable[[], None]) -> None:
+        self._engine, self._on_engine_closed = engine, on_engine_closed
+        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._open: dict[Job, Submission] = {}
+        self._mail: list[tuple[Job, News | Exception | None]] = []
+        self._is_closed, self._last_sent = False, 0.0
+        self._thread = threading.Thread(target=self._run, name="regraft steps", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def add(self, build: Build, streams: bool) -> Job:
+        self._arrivals.put(job := Job(build, streams))
+        return job
+
+    def _run(self) -> None:
+        while not self._is_closed:
+            try:
+                self._admit()
+                if self._open:
+                    self._engine.step()
+                    self._collect()
+            except Exception as error:  # the model cannot be built any more, or the engine is closed
+                for job in list(self._open):
+                    self._end(job, error)
+            self._send()
+            if self._engine.model is None:
+                self._on_engine_closed()
+        for job in list(self._open):
+            self._end(job, None)
+
+    def _admit(self) -> None:
+        jobs, builder = [], None
+        with contextlib.suppress(queue.Empty):
+            jobs.append(self._arrivals.get(block=not self._open, timeout=_IDLE))
+            jobs += [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
+        for job in (job for job in jobs if job and not job.is_cancelled):
+            try:
+                builder = builder or self._engine.request_builder()  # one look for changes serves all that have come
+                job.positions = {request: at for at, request in enumerate(job.build(builder))}
+                self._open[job] = self._engine.submit(list(job.positions), look_for_changes=False)
+                self._mail += [(job, [])] if job.streams else []
+            except Exception as error:
+                self._mail.append((job, error))
+
+    def _collect(self) -> None:
+        pause = min(_PAUSE_FOR_A_STREAM * (sum(job.streams for job in self._open) - 1), _LONGEST_PAUSE)
+        if is_due := time.monotonic() - self._last_sent >= pause:
+            self._last_sent = time.monotonic()
+        for job, submission in list(self._open.items()):
+            if job.is_cancelled:
+                self._end(job, None)
+                continue
+            try:
+                self._read(job, submission)
+            except Exception as error:
+                self._end(job, error)
+                continue
+            if not job.positions:
+                self._end(job, None)
+            elif job.streams and job.unsent and (is_due or not job.has_sent):
+                self._mail.append((job, job.unsent))
+                job.unsent, job.has_sent = [], True
+
+    @staticmethod
+    def _read(job: Job, submission: Submission) -> None:
+        for request, piece in submission.news():
+            if piece is not None:
+                job.unsent.append((job.positions[request], piece))
+            else:
+                last_piece = getattr(request, "last_piece", None) if job.streams else None
+                job.unsent.append((job.positions.pop(request), (last_piece or request.result)()))
+
+    def _end(self, job: Job, error: Exception | None) -> None:
+        with contextlib.suppress(Exception):  # a fault of the engine's own will show in the next step
+            self._open.pop(job).close()
+        self._mail += [(job, job.unsent), (job, error)] if job.unsent else [(job, error)]
+
+    def _send(self) -> None:
+        mail, self._mail = self._mail, []
+        if mail:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                mail[0][0].loop.call_soon_threadsafe(_deliver, mail)
+
+
+def _deliver(mail: list[tuple[Job, News | Exception | None]]) -> None:
+    for job, item in mail:
+        job.deliver(item)
