@@ -100,6 +100,7 @@ def serve(
     media_folder: Annotated[
         Path | None, Option(exists=True, file_okay=False, help="Read pictures in this folder, by file:// URLs.")
     ] = None,
+    prefix_cache: Annotated[bool, Option(help="Reuse the work of prompts that began the same way.")] = True,
     loading: Loading,
 ) -> int:
     """Serve a model with OpenAI's API."""
@@ -118,7 +119,7 @@ def serve(
         server = Server(settings)  # so that a port which is taken shows before the model is loaded
     except ImportError as error:
         raise CommandError(str(error)) from None
-    with server, loading.engine(model) as engine:
+    with server, loading.engine(model, prefix_cache=prefix_cache, frozen=True) as engine:
         for adapter_name, path in adapters.items():
             engine.load_adapter(path, adapter_name)
         server.start(engine)
@@ -167,7 +168,7 @@ def bench(
 def evaluate(context: Context) -> None:
     """Run lm_eval with these arguments, where --model regraft is known."""
     if importlib.util.find_spec("lm_eval") is None:
-        raise CommandError("This needs lm-evaluation-harness. Install it with: pip install 'regraft[eval]'")
+        raise CommandError("This needs lm-evaluation-harness. Install regraft with its `eval` extra.")
     importlib.import_module("regraft.integrations.harness")  # lm_eval has no way to find a model in another package
     own_arguments, sys.argv = sys.argv, ["regraft eval", *context.args]
     try:

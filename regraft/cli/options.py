@@ -43,8 +43,8 @@ class Loading:
 
         return open_checkpoint(model, self.revision, None, self.trust_remote_code, self.gguf_file)
 
-    def engine(self, model: str) -> "regraft.Engine":
-        return regraft.load(model, **vars(self), progress=None if sys.stderr.isatty() else False)
+    def engine(self, model: str, **more: Any) -> "regraft.Engine":
+        return regraft.load(model, **vars(self), **more, progress=None if sys.stderr.isatty() else False)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The thread that runs the engine's steps for all HTTP requests, and hands their results to the event loop.
 
-Each request has a submission of its own, so that a failed step fails only the one that caused it. Whatever the event
-loop does takes a core from the kernels, so it is woken at most once in a step.
+Each request has a submission of its own, so that a failed step fails only the one that caused it. All work beside the
+steps takes a core from the kernels, and costs several times as much just after a step has emptied the processor's
+caches. So it is done in rounds, which are further apart as there are more requests.
 """
 
 import asyncio
@@ -20,9 +21,9 @@ from regraft.runtime.requests import Request
 Build = Callable[[RequestBuilder], Sequence[Request]]
 News = list[tuple[int, Any]]  # the positions of a job's requests, each with its result or with a stream's next piece
 
+_FEW = 16  # jobs
 _IDLE = 0.25  # seconds between looks at whether the engine has been closed
-# Streams are sent less often as there are more of them, so that sending takes a small share of the time.
-_PAUSE_FOR_A_STREAM, _LONGEST_PAUSE = 0.005, 0.2  # seconds
+_PAUSE_FOR_A_JOB, _LONGEST_PAUSE = 0.003, 0.2  # seconds
 
 
 class Job:
@@ -35,7 +36,6 @@ class Job:
         # The rest is the driver's.
         self.positions: dict[Request, int] = {}  # of those that are open
         self.unsent: News = []
-        self.has_sent = False
 
     def deliver(self, item: News | Exception | None) -> None:
         self._mail.put_nowait(item)
@@ -72,7 +72,7 @@ class Driver:
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._open: dict[Job, Submission] = {}
         self._mail: list[tuple[Job, News | Exception | None]] = []
-        self._is_closed, self._last_sent = False, 0.0
+        self._is_closed, self._last_round = False, 0.0
         self._thread = threading.Thread(target=self._run, name="regraft steps", daemon=True)
 
     def start(self) -> None:
@@ -91,9 +91,14 @@ class Driver:
         while not self._is_closed:
             try:
                 self._admit()
+                self._send()
                 if self._open:
-                    self._engine.step()
+                    self._step()
                     self._collect()
+                    self._send()
+                # Meanwhile the clients that were just answered send their next requests.
+                if len(self._open) > _FEW:
+                    self._engine.step()
             except Exception as error:  # the model cannot be built any more, or the engine is closed
                 for job in list(self._open):
                     self._end(job, error)
@@ -117,10 +122,15 @@ class Driver:
             except Exception as error:
                 self._mail.append((job, error))
 
+    def _step(self) -> None:
+        """Runs steps until the next round is due."""
+        due = self._last_round + min(_PAUSE_FOR_A_JOB * (len(self._open) - 1), _LONGEST_PAUSE)
+        self._engine.step()
+        while time.monotonic() < due and not all(each.done for job in self._open for each in job.positions):
+            self._engine.step()
+        self._last_round = time.monotonic()
+
     def _collect(self) -> None:
-        pause = min(_PAUSE_FOR_A_STREAM * (sum(job.streams for job in self._open) - 1), _LONGEST_PAUSE)
-        if is_due := time.monotonic() - self._last_sent >= pause:
-            self._last_sent = time.monotonic()
         for job, submission in list(self._open.items()):
             if job.is_cancelled:
                 self._end(job, None)
@@ -132,9 +142,9 @@ class Driver:
                 continue
             if not job.positions:
                 self._end(job, None)
-            elif job.streams and job.unsent and (is_due or not job.has_sent):
+            elif job.streams and job.unsent:
                 self._mail.append((job, job.unsent))
-                job.unsent, job.has_sent = [], True
+                job.unsent = []
 
     @staticmethod
     def _read(job: Job, submission: Submission) -> None:

@@ -7,6 +7,7 @@ if the rendering shows it, or changes without it.
 import contextlib
 import datetime
 import enum
+import functools
 import inspect
 import numbers
 import re
@@ -63,7 +64,7 @@ class Template:
 
     def is_own_argument(self, name: str) -> bool:
         """Whether `apply_chat_template` itself reads it, so that it is no variable of the template."""
-        return name in inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return name in _parameters_of(getattr(method := self._tokenizer.apply_chat_template, "__func__", method))
 
     def fitted(self, messages: list[Message]) -> tuple[list[Message], str]:
         """The messages in a form that the template renders in full, and their text.
@@ -160,6 +161,11 @@ class Template:
             return self.text(messages, without) == text
         except Exception:  # so the template reads what was taken away
             return False
+
+
+@functools.lru_cache(8)
+def _parameters_of(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def _in_parts(message: Message) -> Message:

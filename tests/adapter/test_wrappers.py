@@ -259,6 +259,7 @@ def test_a_wrapper_shares_its_state_with_hooks_and_its_records_are_no_change():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_torchscript_modules():
     model = llama()
     model.model.norm = torch.jit.trace(model.model.norm, torch.ones(1, 2, 64))
