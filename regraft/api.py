@@ -1,5 +1,6 @@
 """The ways to make an engine."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -64,7 +65,7 @@ def load(
     where: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code, "gguf_file": gguf_file}
     where |= {"subfolder": subfolder, "cache_dir": cache_dir, "local_files_only": local_files_only}
     where |= {"variant": variant, "code_revision": code_revision}
-    how: dict[str, Any] = {"dtype": dtype, "config_overrides": config_overrides}
+    how: dict[str, Any] = {"dtype": dtype, "config_overrides": copy.deepcopy(config_overrides)}
     place = _device(device if settings.ranks == 1 else own_device(device, settings.backend), settings.backend)
     path = os.path.abspath(model) if os.path.exists(model) else model
     reload = functools.partial(load, path, device=place, **where, **how)  # a pickle must not hold the token
@@ -84,7 +85,7 @@ def _load(
     emulated = backend == "torch" and place.type == "cpu" and not torch_compat.has_avx512_bf16()
     with torch.inference_mode(False), choosing_shard(settings, place) as choose_shard:
         checkpoint = open_files()
-        how |= {
+        how = how | {
             "device": place,
             "auto_float32": emulated,
             "choose_shard": choose_shard,
@@ -104,7 +105,7 @@ def _load(
     # PEFT's other methods may do anything with a module, so the original stays, and the rewrite is checked against it.
     owned = all(each.peft_type == "LORA" for each in adapters)
     stored = count_quantized(module) if settings.quantization and owned else None
-    origin = Origin(checkpoint, sorted(checkpoint.found.values()), reload)
+    origin = Origin(checkpoint, checkpoint.stamps(), reload)
     engine = Engine(module, with_any_template(tokenizer, processor), settings, owned, processor, origin)
     if stored and count_quantized(engine.model) == stored:
         warn(

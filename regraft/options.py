@@ -47,6 +47,7 @@ class ProposerWeights:
     """Where a proposer's weights come from. Each engine has its own copy, which keeps them from build to build."""
 
     _kept: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    access: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)  # as `load` was given
 
     def once(self, kind: Hashable, read: Callable[[], _T]) -> _T:
         """What `read` gave before, so that the files are not needed again, unless the model is of a new `kind`."""

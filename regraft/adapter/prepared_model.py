@@ -41,6 +41,7 @@ from regraft.parallel_linear import PackedTensor
 from regraft.torch_compat import pre_hooks_of
 
 _DIVERGENCE, _CALIBRATION = "_divergence", "_calibration"  # on a model that was calibrated in place, for later builds
+_TRIES = 16  # of the self-check, while another thread's optimizer may step between the two sides of a comparison
 
 
 def _token_embedding(model: Any) -> Any:
@@ -344,11 +345,13 @@ class PreparedModel:
             faithfulness.check_rewrite(original, model, self.backend, self.vocabulary, rounded)
         except UnsupportedModelError as error:
             self.watch.settle(functools.partial(self._try_out, model))
-            if not self.watch.changes():  # else another thread's write may be the cause, and the next call rebuilds
+            if self.watch.changes():  # another thread's write may be the cause, so the next call rebuilds
+                self._followed = set()
+            else:
                 self._give_up_paging(model, error)
         return self.reason is None
 
-    def _paged_if_possible(self, source: Any, model: Any) -> PagedModel | None:
+    def _paged_if_possible(self, source: Any, model: Any, tries: int = _TRIES) -> PagedModel | None:
         try:
             paged = self._paged(model)
             self._absorbed = {name: each for name, each in source.named_modules() if name in paged.absorbed}
@@ -359,6 +362,8 @@ class PreparedModel:
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the model's code may fail in any way on a packed row
+            if tries > 1 and isinstance(error, MismatchError) and not self._owned and self.watch.is_being_trained():
+                return self._paged_if_possible(source, model, tries - 1)
             self._give_up_paging(model, error)
             return None
 

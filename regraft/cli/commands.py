@@ -111,7 +111,15 @@ def serve(
         raise UsageError("Give each --adapter as NAME=PATH, with a name of its own.")
     try:
         settings = Settings(
-            host, port, api_key, name or model, pooling, max_queue, max_body_bytes, allow_media_urls, media_folder
+            host=host,
+            port=port,
+            api_key=api_key,
+            name=name or model,
+            pooling=pooling,
+            max_queue=max_queue,
+            max_body_bytes=max_body_bytes,
+            allow_media_urls=allow_media_urls,
+            media_folder=media_folder,
         )
     except ValueError as error:
         raise UsageError(explain(error)) from None

@@ -32,7 +32,7 @@ from regraft.engine.request_builder import RequestBuilder
 from regraft.engine.scoring import cut_to_fit
 from regraft.engine.submission import Submission, before_looking, in_background
 from regraft.errors import RequestError, UnsupportedModelError
-from regraft.options import EngineOptions, Mtp
+from regraft.options import EngineOptions, Mtp, ProposerWeights
 from regraft.runtime.requests import Request, Row
 from regraft.runtime.stepper import Stepper
 from regraft.sampling.parameters import Sampling
@@ -79,6 +79,8 @@ class Engine:
         self._sentences: SentenceEncoder | None = None
         if isinstance(options.speculation, Mtp):
             options.speculation.checkpoint = self._checkpoint
+        elif isinstance(options.speculation, ProposerWeights) and self._checkpoint:
+            options.speculation.access.update(self._checkpoint.access)
         given = base_of(model), options.with_tokenized_calibration(tokenizer), owned
         self._loop = Loop(Lifecycle(*given)) if options.ranks == 1 else RanksLoop(RanksLifecycle(*given))
 

@@ -1,12 +1,15 @@
 """An engine as a checkpoint, and as a pickle."""
 
+import copy
 import dataclasses
 import os
 import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.adapter.checkpoint.files import Checkpoint
+from regraft.adapter.checkpoint.keys import listed
 from regraft.adapter.checkpoint.tokenizer import with_own_template
 from regraft.adapter.saving.folder import copy_sentence_files, replacing, write_model
 from regraft.engine.loop import Loop
@@ -38,7 +41,17 @@ def save(
     loop.prepare(force=True)
     if adapters := list(loop.lifecycle.adapters):
         warn(f"The adapters from load_adapter ({', '.join(adapters)}) are no part of the model, and are not saved.")
-    with replacing(folder) as new:
+    checkpoint = origin.checkpoint if origin else _checkpoint_in_folder(model.name_or_path)
+    is_origin = (
+        checkpoint is not None
+        and Path(checkpoint.name, checkpoint.subfolder).resolve() == Path(folder).expanduser().resolve()
+    )
+    if checkpoint and checkpoint.left_out:
+        cause = f"load has left out {listed(checkpoint.left_out, 2)} of {checkpoint.name!r}"
+        if is_origin:
+            raise FileExistsError(f"{cause}, and saving over it would lose them. Name another folder.")
+        warn(f"{cause}, so they are not saved.")
+    with replacing(folder, is_origin) as new:
         if is_own_copy:
             prepared = loop.stepper.prepared
             loop.between_steps(lambda: write_model(prepared.rewritten, model, new, shard_size))
@@ -47,9 +60,23 @@ def save(
         if tokenizer is not None:
             (with_own_template(tokenizer) if processor else tokenizer).save_pretrained(new)
         if processor:
-            processor.save_pretrained(new)
-        if origin and not model.can_generate():
-            copy_sentence_files(origin.checkpoint, new)
+            _with_tokenizer(processor, tokenizer).save_pretrained(new)
+        if checkpoint:
+            copy_sentence_files(checkpoint, new)
+
+
+def _checkpoint_in_folder(name: str) -> Checkpoint | None:
+    return Checkpoint(name) if os.path.isdir(name) else None
+
+
+def _with_tokenizer(processor: Any, tokenizer: Any) -> Any:
+    """A processor writes its own tokenizer's files, and its own chat template."""
+    if tokenizer is None or not hasattr(processor, "tokenizer"):
+        return processor
+    if (template := getattr(processor, "chat_template", None)) and template != tokenizer.chat_template:
+        warn("The tokenizer's chat template is not saved, as the processor has another. Set both.")
+    (processor := copy.copy(processor)).tokenizer = with_own_template(tokenizer)
+    return processor
 
 
 def pickled(loop: Loop, kind: type, model: Any, parts: tuple[Any, Any], origin: Origin | None) -> tuple:

@@ -134,8 +134,9 @@ class Loop:
 
     def _follow_changes(self, force: bool, rebuild: bool) -> None:
         prepared = self.stepper.prepared
-        changes = rebuild or prepared.changes(self.lifecycle.options.frozen and not force)
-        self.lifecycle.was_edited |= bool(changes)
+        found = prepared.changes(self.lifecycle.options.frozen and not force)
+        self.lifecycle.was_edited |= bool(found)
+        changes = rebuild or found
         hooks_differ, seen = prepared.hooks.differ(), weakref.ref(prepared)
         del prepared  # its packed weights must be gone before new ones are made
 

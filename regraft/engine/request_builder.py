@@ -115,7 +115,8 @@ class RequestBuilder:
         for index, each in enumerate(samplings):
             try:
                 repeats = settings and each is samplings[index - 1] and index - 1 not in causes
-                settings.append(settings[-1] if repeats else self._resolve(each, use))
+                is_same = repeats and not (use and use.grammar)
+                settings.append(settings[-1] if is_same else self._resolve(each, use, prompts[index]))
             except RequestError as error:
                 if shared_seed:
                     raise RequestError(str(error), range(len(prompts))) from None
@@ -257,11 +258,11 @@ class RequestBuilder:
             raise RequestError(f"There is no adapter {name!r}{loaded}. Load it with engine.load_adapter.")
         return name
 
-    def _resolve(self, sampling: Sampling, use: ToolUse | None) -> ResolvedSampling:
+    def _resolve(self, sampling: Sampling, use: ToolUse | None, prompt: Unread) -> ResolvedSampling:
         self._known_adapter(sampling.adapter)
-        return (
-            self._defaults.resolve(use.applied_to(sampling), use.grammar) if use else self._defaults.resolve(sampling)
-        )
+        if use is None:
+            return self._defaults.resolve(sampling)
+        return self._defaults.resolve(use.applied_to(sampling), use.grammar_for(prompt))
 
     def fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:
         if isinstance(prompt, str):

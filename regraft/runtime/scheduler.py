@@ -103,10 +103,13 @@ class Scheduler:
         return copies or []
 
     def drop_ended(self, also_waiting: bool = False) -> None:
+        going_on = []
         for request in self.running:
-            if request.done or request.withdrawn:
+            if request.done or request.withdrawn:  # read once, as another thread may withdraw it at any moment
                 self.cache.release(request.sequence)
-        self.running = [request for request in self.running if not (request.done or request.withdrawn)]
+            else:
+                going_on.append(request)
+        self.running = going_on
         if also_waiting:
             self.waiting = deque(request for request in self.waiting if not (request.done or request.withdrawn))
 

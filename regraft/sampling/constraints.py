@@ -15,10 +15,10 @@ import torch
 from regraft.errors import RequestError, describe
 from regraft.kernels.draws import DrawRow
 from regraft.sampling import schemas
+from regraft.sampling.call_grammar import CallGrammar
 from regraft.sampling.edits import Edit
 from regraft.sampling.parameters import Processor
 from regraft.sampling.processors import Factory, Target
-from regraft.sampling.tool_choice import CallGrammar
 from regraft.sampling.vocabulary import Vocabulary
 
 FIELDS = ("json_schema", "regex", "choices")  # of Sampling
@@ -84,6 +84,8 @@ class Grammars:
             body = calls.rules(_json_rule, self._special_id, body) if calls else f"body: {body}"
         except ImportError as error:
             raise RequestError(f"{name} needs {error.name}. Install regraft with its `structured` extra.") from None
+        except RequestError:
+            raise
         except ValueError as error:
             raise RequestError(f"{name} is not valid ({describe(error)}). Correct it.") from None
         _require_tokens(vocabulary, name, value)

@@ -9,7 +9,7 @@ from regraft.sampling.constraints import Constraint
 from regraft.text import joins
 from regraft.text.detokenizer import decode
 from regraft.text.prompts import Prompt
-from regraft.text.reply_formats import ReplyFormat
+from regraft.text.reply_formats import THINKING, ReplyFormat
 
 _TAIL = 32  # tokens
 # For a tokenizer with no response template: a tag such as <think>, [/THINK] or <|begin_of_thought|>, or a channel.
@@ -84,7 +84,8 @@ def is_all_content(tokenizer: Any, constraint: Constraint) -> bool:
     if constraint.calls:
         return False
     markers = (field.get(side) for field in _fields(tokenizer).values() for side in ("open", "close"))
-    return not any(constraint.spells(each) for marker in markers for each in _literals(marker))
+    known = (marker for pair in THINKING for marker in pair)
+    return not any(map(constraint.spells, [*known, *(each for marker in markers for each in _literals(marker))]))
 
 
 def _fields(tokenizer: Any) -> Mapping[str, Any]:

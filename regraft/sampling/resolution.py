@@ -11,8 +11,8 @@ import torch
 
 from regraft.errors import RequestError, describe
 from regraft.sampling import constraints, processors
+from regraft.sampling.call_grammar import CallGrammar
 from regraft.sampling.parameters import Processor, Sampling, checked, given_fields
-from regraft.sampling.tool_choice import CallGrammar
 
 Criterion = Callable[[torch.Tensor, Any], Any]
 # (generation, token, raw_logits[vocabulary], scores[vocabulary]). Both are float32 and the observer's to keep.

@@ -1,12 +1,15 @@
 """A server of OpenAI's API for an engine. Nothing here imports torch or FastAPI until a server is made."""
 
+import asyncio
 import atexit
 import importlib.util
 import os
 import socket
 import threading
+import weakref
 from typing import TYPE_CHECKING, Any, Self
 
+from regraft.server import connections
 from regraft.server.settings import LOOPBACK, Pooling, Settings
 
 if TYPE_CHECKING:
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 _LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
 _BACKLOG = 2048
 _KEEP_ALIVE = 75  # seconds. It is longer than clients' own, or one could send on a connection as it is closed
+_servers: "weakref.WeakSet[Server]" = weakref.WeakSet()
 
 
 def serve(
@@ -47,8 +51,18 @@ def serve(
 
     if not isinstance(engine, Engine):
         raise TypeError(f"serve takes an engine, not a {type(engine).__name__}. Make one with regraft.load or wrap.")
-    options = pooling, max_queue, max_body_bytes, allow_media_urls, media_folder
-    server = Server(Settings(host, port, api_key, name, *options))
+    settings = Settings(
+        host=host,
+        port=port,
+        api_key=api_key,
+        name=name,
+        pooling=pooling,
+        max_queue=max_queue,
+        max_body_bytes=max_body_bytes,
+        allow_media_urls=allow_media_urls,
+        media_folder=media_folder,
+    )
+    server = Server(settings)
     try:
         server.start(engine)
     except BaseException:
@@ -82,6 +96,7 @@ class Server:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
         self._http: Any = None
         self._ended = threading.Event()
+        _servers.add(self)
 
     @property
     def base_url(self) -> str:
@@ -98,13 +113,19 @@ class Server:
         self._service, self.name = service, service.name
         # The access log is off, and the program's own logging is left as it is.
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
-        protocols: dict[str, Any] = {"ws": "none", "lifespan": "off", "proxy_headers": False, "loop": "asyncio"}
+        protocols: dict[str, Any] = {"ws": "none", "lifespan": "off", "proxy_headers": False}
         http = uvicorn.Server(uvicorn.Config(make_app(service), timeout_keep_alive=_KEEP_ALIVE, **quiet, **protocols))
+
+        async def listen() -> None:
+            watching = connections.drop_stalled(http.server_state.connections, lambda: service.is_cancelled)
+            watcher = asyncio.create_task(watching)
+            await http.serve([self._socket])
+            watcher.cancel()
 
         def run() -> None:
             try:
                 with service:
-                    http.run([self._socket])
+                    asyncio.run(listen())
             finally:
                 self._socket.close()
                 atexit.unregister(self._close_at_exit)
@@ -136,6 +157,12 @@ class Server:
         self.stop(cancel)
         self.wait()
 
+    def _forget_in_child(self) -> None:
+        clients = self._http.server_state.connections if self._http else ()
+        connections.let_go_of([self._socket, *(each.transport.get_extra_info("socket") for each in clients)])
+        self._http = None
+        self._ended.set()
+
     def _close_at_exit(self) -> None:
         self.close(cancel=True)
 
@@ -147,3 +174,12 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({self.name!r}, {'closed' if self._ended.is_set() else self.base_url})"
+
+
+def _after_fork() -> None:
+    for server in _servers:
+        server._forget_in_child()  # noqa: SLF001
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

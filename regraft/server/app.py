@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Form, Request, Response
@@ -72,6 +73,6 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/metrics", response_class=Response)
     async def read_metrics() -> Response:
-        return await service.in_thread(metrics.response)
+        return await asyncio.to_thread(metrics.response)  # the service's own threads may all be busy
 
     return app

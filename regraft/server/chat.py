@@ -1,5 +1,6 @@
 """POST /v1/chat/completions"""
 
+import functools
 import inspect
 import json
 import secrets
@@ -46,24 +47,27 @@ async def complete_chat(service: Service, names: TokenNames, request: Request, b
 
     job, model = await service.run(request, build, bool(body.stream)), adapter or service.name
     if not body.stream:
-        completions = await job.results()
-        choices = [_choice(at, each, name_of) for at, each in enumerate(completions)]
-        head = generation.header("chatcmpl", "chat.completion", model)
-        return json_response(head | {"choices": choices, "usage": generation.usage(completions)})
-    begun: set[int] = set()
+        answer = functools.partial(_answer, model, await job.results(), name_of)
+        return await service.in_thread(answer) if name_of else answer()
 
     def choices_of(position: int, piece: Piece) -> Iterator[Json]:
         delta = _in_openais_form(piece.delta or {}, numbered=True)
-        if position not in begun:
-            begun.add(position)
-            delta = {"role": "assistant", "content": None if body.tools else "", **delta}
         if delta or name_of:
             yield {"index": position, "delta": delta, "logprobs": _logprobs(piece, name_of), "finish_reason": None}
         if piece.completion:
             yield {"index": position, "delta": {}, "logprobs": None, "finish_reason": _finish_reason(piece.completion)}
 
     head = generation.header("chatcmpl", "chat.completion.chunk", model)
-    return generation.stream_of_choices(job, body, head, choices_of)
+    # The `openai` client needs the choices to begin in order, and with no log-probabilities.
+    opening = {"delta": {"role": "assistant", "content": None if body.tools else ""}, "logprobs": None}
+    first = [{"index": position, **opening, "finish_reason": None} for position in range(body.n or 1)]
+    return generation.stream_of_choices(job, body, head, choices_of, first)
+
+
+def _answer(model: str, completions: list[Completion], name_of: Callable[[int], bytes] | None) -> Response:
+    choices = [_choice(at, each, name_of) for at, each in enumerate(completions)]
+    head = generation.header("chatcmpl", "chat.completion", model)
+    return json_response(head | {"choices": choices, "usage": generation.usage(completions)})
 
 
 def _chat_fields(body: ChatBody) -> Json:
@@ -80,7 +84,7 @@ def _chat_fields(body: ChatBody) -> Json:
     has_format = body.response_format is not None and body.response_format.type != "text"
     if choice in (None, "auto"):  # the model is left alone, unless something is promised of what it writes
         choice = "auto" if has_format or any(tool.function.strict for tool in tools) else None
-    return {
+    fields: Json = {
         "max_new_tokens": body.max_completion_tokens or body.max_tokens,
         "logprobs": body.logprobs,
         "top_logprobs": body.top_logprobs,
@@ -89,7 +93,10 @@ def _chat_fields(body: ChatBody) -> Json:
         "parallel_tool_calls": body.parallel_tool_calls,
         "chat_template_kwargs": variables,
         "continue_final_message": bool(body.continue_final_message),
-    } | ({} if choice in (None, "auto", "none") else {"json_schema": None})  # a format is for a reply with no call
+    }
+    if choice not in (None, "auto", "none"):  # a response_format is for a reply with no call
+        fields["json_schema"] = None
+    return fields
 
 
 def _parts(message: Message) -> list[Any]:
@@ -97,14 +104,12 @@ def _parts(message: Message) -> list[Any]:
 
 
 def _message(message: Message, reader: MediaReader, knows_developer: bool) -> Json:
-    parts = [
-        part.text
-        if isinstance(part, TextPart)
-        else part.refusal
-        if isinstance(part, RefusalPart)
-        else reader.read(part)
-        for part in _parts(message)
-    ]
+    def read(part: Any) -> str | Json:
+        if isinstance(part, TextPart):
+            return part.text
+        return part.refusal if isinstance(part, RefusalPart) else reader.read(part)
+
+    parts = list(map(read, _parts(message)))
     content: Any = parts or (message.refusal if message.content is None else message.content)
     if parts and all(isinstance(part, str) for part in parts):  # most templates read only strings
         content = "\n".join(parts)  # type: ignore[arg-type]
@@ -157,4 +162,5 @@ def _logprobs(output: Completion | Piece, name_of: Callable[[int], bytes] | None
         entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top.items()]}
         for token, logprob, top in zip(output.token_ids, output.logprobs, tops, strict=True)
     ]
-    return {"content": content, "refusal": None}
+    ended = output.completion if isinstance(output, Piece) else output
+    return {"content": content[:-1] if ended and ended.finish_reason == "eos" else content, "refusal": None}

@@ -8,6 +8,7 @@ from fastapi import Request, Response
 
 from regraft.engine.request_builder import RequestBuilder
 from regraft.server import generation
+from regraft.server.driver import News
 from regraft.server.errors import ApiError, json_response
 from regraft.server.generation import Json, TokenNames, finite, token_text
 from regraft.server.protocol import CompletionBody, as_list
@@ -47,25 +48,21 @@ async def complete(service: Service, names: TokenNames, request: Request, body: 
         for at in range(len(prompts) * count)
     ]
     head = generation.header("cmpl", "text_completion", adapter or service.name)
-    if body.max_tokens == 0:
-        completions = [Completion(each.index, each.prompt_token_ids, [], "", "length") for each in echoes]
-        completions = [each for each in completions for _ in range(count)]
-    else:
-        job = await service.run(request, build, bool(body.stream))
-        if body.stream:
-            return generation.stream_of_choices(job, body, head, lambda at, piece: [writers[at].choice(piece)])
-        completions = await job.results()
+    job = await service.run(request, build, bool(body.stream)) if body.max_tokens != 0 else None
+    empty = [Completion(each.index, each.prompt_token_ids, [], "", "length") for each in echoes for _ in range(count)]
 
-    def answer() -> Json:
-        choices = [writer.choice(each) for writer, each in zip(writers, completions, strict=True)]
-        return head | {"choices": choices, "usage": generation.usage(completions)}
-
-    async def one_batch() -> AsyncIterator[list[Json]]:
-        yield [answer()]
+    async def no_output() -> AsyncIterator[News]:
+        yield [(at, Piece("", [], each)) for at, each in enumerate(empty)]
 
     if body.stream:
-        return generation.event_stream(one_batch())
-    return await service.in_thread(lambda: json_response(answer())) if name_of else json_response(answer())
+        return generation.stream_of_choices(job or no_output(), body, head, lambda at, x: [writers[at].choice(x)])
+    completions = await job.results() if job else empty
+
+    def answer() -> Response:
+        choices = [writer.choice(each) for writer, each in zip(writers, completions, strict=True)]
+        return json_response(head | {"choices": choices, "usage": generation.usage(completions)})
+
+    return await service.in_thread(answer) if name_of else answer()
 
 
 class _ChoiceWriter:
@@ -80,28 +77,46 @@ class _ChoiceWriter:
     def choice(self, output: Completion | Piece) -> Json:
         echo, self._echo = self._echo, None
         rows = list(_rows(output.token_ids, output.logprobs, output.top_logprobs)) if self._name_of else []
+        offsets = self._offsets_in(echo) if echo and self._score else []
+        offsets += [self._advance(len(self._text_of(token))) for token, _, _ in rows]
         if echo and (score := self._score):
             first = echo.prompt_token_ids[0], None, dict[int, float]()  # nothing predicts it
             rows = [first, *_rows(score.token_ids, score.logprobs, score.top_logprobs), *rows]
         return {
             "index": self._position,
             "text": (echo.text if echo else "") + output.text,
-            "logprobs": self._logprobs(rows, self._name_of) if self._name_of else None,
+            "logprobs": _table(rows, self._name_of) | {"text_offset": offsets} if self._name_of else None,
             "finish_reason": generation.finish_reason(output.completion if isinstance(output, Piece) else output),
         }
 
-    def _logprobs(self, rows: list[tuple[int, Any, dict[int, float]]], name_of: Callable[[int], bytes]) -> Json:
-        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, top in rows:
-            likeliest: dict[str, float] = {}
-            for each, value in (*top.items(), (token, logprob)) if logprob is not None else ():
-                likeliest.setdefault(token_text(name_of(each)), finite(value))
-            table["tokens"].append(token_text(name_of(token)))
-            table["token_logprobs"].append(None if logprob is None else finite(logprob))
-            table["top_logprobs"].append(likeliest or None)
-            table["text_offset"].append(self._offset)
-            self._offset += len(self._characters.decode(name_of(token)))
-        return table
+    def _offsets_in(self, echo: Completion) -> list[int]:
+        """What the tokenizer has added to the text, such as BOS or a first space, takes no room."""
+        offsets = []
+        for text in map(self._text_of, echo.prompt_token_ids):
+            found = (each for each in (text, text.removeprefix(" ")) if echo.text.startswith(each, self._offset))
+            offsets.append(self._advance(len(next(found, ""))))
+        self._offset = len(echo.text)
+        return offsets
+
+    def _text_of(self, token: int) -> str:
+        return self._characters.decode(self._name_of(token)) if self._name_of else ""
+
+    def _advance(self, length: int) -> int:
+        """Returns the offset before."""
+        self._offset += length
+        return self._offset - length
+
+
+def _table(rows: list[tuple[int, Any, dict[int, float]]], name_of: Callable[[int], bytes]) -> Json:
+    table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
+    for token, logprob, top in rows:
+        likeliest: dict[str, float] = {}
+        for each, value in (*top.items(), (token, logprob)) if logprob is not None else ():
+            likeliest.setdefault(token_text(name_of(each)), finite(value))
+        table["tokens"].append(token_text(name_of(token)))
+        table["token_logprobs"].append(None if logprob is None else finite(logprob))
+        table["top_logprobs"].append(likeliest or None)
+    return table
 
 
 def _rows(

@@ -10,6 +10,7 @@ import contextlib
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class Job:
         self.is_cancelled = False
         self._mail: asyncio.Queue[News | Exception | None] = asyncio.Queue()
         # The rest is the driver's.
-        self.positions: dict[Request, int] = {}  # of those that are open
+        self.positions: dict[Request, int] = {}  # of those that have not ended
+        self.held_back: deque[Request] = deque()
         self.unsent: News = []
 
     def deliver(self, item: News | Exception | None) -> None:
@@ -96,7 +98,7 @@ class Driver:
                     self._step()
                     self._collect()
                     self._send()
-                # Meanwhile the clients that were just answered send their next requests.
+                # The clients that were just answered send their next requests during this step, and so join this round.
                 if len(self._open) > _FEW:
                     self._engine.step()
             except Exception as error:  # the model cannot be built any more, or the engine is closed
@@ -117,16 +119,28 @@ class Driver:
             try:
                 builder = builder or self._engine.request_builder()  # one look for changes serves all that have come
                 job.positions = {request: at for at, request in enumerate(job.build(builder))}
-                self._open[job] = self._engine.submit(list(job.positions), look_for_changes=False)
+                job.held_back, self._open[job] = deque(job.positions), self._engine.submit(look_for_changes=False)
+                self._top_up(job)
                 self._mail += [(job, [])] if job.streams else []
             except Exception as error:
                 self._mail.append((job, error))
+
+    def _top_up(self, job: Job) -> None:
+        """A job has no more requests in the engine than can run at once, so a later job does not wait for them all."""
+        held, more = job.held_back, list[Request]()
+        room = self._engine.max_requests - (len(job.positions) - len(held))
+        while held and (len(more) < room or held[0].follows):
+            more.append(held.popleft())
+        if more:
+            self._open[job].add(more)
 
     def _step(self) -> None:
         """Runs steps until the next round is due."""
         due = self._last_round + min(_PAUSE_FOR_A_JOB * (len(self._open) - 1), _LONGEST_PAUSE)
         self._engine.step()
-        while time.monotonic() < due and not all(each.done for job in self._open for each in job.positions):
+        while time.monotonic() < due and any(
+            each.submitted and not each.done for x in self._open for each in x.positions
+        ):
             self._engine.step()
         self._last_round = time.monotonic()
 
@@ -137,6 +151,7 @@ class Driver:
                 continue
             try:
                 self._read(job, submission)
+                self._top_up(job)
             except Exception as error:
                 self._end(job, error)
                 continue

@@ -1,6 +1,7 @@
 """POST /v1/embeddings and POST /v1/rerank"""
 
 import base64
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,8 @@ from regraft.server.errors import ApiError, json_response
 from regraft.server.protocol import EmbeddingBody, RerankBody, as_list
 from regraft.server.service import Service
 
-_AT_ONCE = 64  # inputs. A client that hangs up is noticed between two such parts
+_PART = 2048  # tokens, about. Between two parts, other requests get their turn and a hang-up is noticed
+_USUAL_TOKEN = 4  # characters
 _LONGEST_TOKEN = 32  # characters, about
 
 
@@ -68,14 +70,25 @@ async def rerank(service: Service, body: RerankBody) -> Response:
         usage = {"total_tokens": sum(_count_tokens(engine, body.query, text) for text in texts)}
         return json_response({"object": "list", "results": results, "model": service.name, "usage": usage})
 
-    return await service.in_thread(answer, (await _in_parts(service, scores_of, texts)).tolist())
+    scores = await _in_parts(service, scores_of, texts, beside=len(body.query) // _USUAL_TOKEN)
+    return await service.in_thread(answer, scores.tolist())
 
 
-async def _in_parts(service: Service, work: Callable[[list[Any]], Tensor], inputs: list[Any]) -> Tensor:
-    results = []
-    for first in range(0, len(inputs), _AT_ONCE):
+async def _in_parts(
+    service: Service, work: Callable[[list[Any]], Tensor], inputs: list[Any], beside: int = 0
+) -> Tensor:
+    """`beside` counts the tokens that come with each input."""
+    results, firsts, tokens = [], [0], 0
+    for at, each in enumerate(inputs):
+        if tokens >= _PART:
+            firsts.append(at)
+            tokens = 0
+        tokens += beside + min(
+            len(each) // (_USUAL_TOKEN if isinstance(each, str) else 1) + 1, service.engine.max_length
+        )
+    for first, end in itertools.pairwise([*firsts, len(inputs)]):
         try:
-            results.append((await service.in_thread(work, inputs[first : first + _AT_ONCE])).cpu())
+            results.append((await service.in_thread(work, inputs[first:end])).cpu())
         except RequestError as error:
             if not first:
                 raise

@@ -21,6 +21,8 @@ _AS_PARAMETERS = {
     "engine.generate or engine.score": "/v1/completions",
     "Use engine.embed": "Use /v1/embeddings",
     "Give pooling='mean', 'first', 'last' or None": "Start the server with the pooling mean, first or last",
+    "Give continuations": "Leave echo out",
+    "chat_template_kwargs['reasoning_effort']": "reasoning_effort",
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
@@ -71,13 +73,15 @@ def json_response(value: Any, status: int = 200, headers: Any = None) -> Respons
 
 
 def _invalid(error: RequestValidationError) -> ApiError:
-    """Of the faults, one for each member of a union, that which lies deepest is the likeliest to be meant."""
-    fault = max(error.errors(), key=lambda each: len(each["loc"]))
+    """A union has a fault for each member. The one that was meant has the right type, or else gets furthest."""
+    fault = max(error.errors(), key=lambda each: (not each["type"].endswith("_type"), len(each["loc"])))
     if fault["type"] == "json_invalid":
         return ApiError(400, f"The body is not JSON: {fault['ctx']['error']}, at character {fault['loc'][-1]}.")
-    path, node = "", error.body
+    path, node, tagged = "", error.body, None
     for step in fault["loc"][1:]:  # it also has the names of unions' members
-        if isinstance(node, list) and isinstance(step, int):
+        if isinstance(node, dict) and node is not tagged and step == node.get("type") != "function":
+            tagged = node  # a part or a format, whose name is also one of its keys
+        elif isinstance(node, list) and isinstance(step, int):
             path, node = f"{path}[{step}]", node[step]
         elif hasattr(node, "get") and (step in node or (fault["type"] == "missing" and step == fault["loc"][-1])):
             path, node = f"{path}.{step}", node.get(step)

@@ -3,13 +3,13 @@
 import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
 
 from fastapi.responses import StreamingResponse
 
 from regraft.sampling.vocabulary import Vocabulary
-from regraft.server.driver import Job
+from regraft.server.driver import News
 from regraft.server.errors import ApiError, as_json
 from regraft.server.protocol import GenerationBody, SchemaFormat
 from regraft.text.results import Completion, Piece
@@ -118,14 +118,19 @@ def event_stream(batches: AsyncIterator[Iterable[Json]]) -> StreamingResponse:
 
 
 def stream_of_choices(
-    job: Job, body: GenerationBody, head: Json, choices_of: Callable[[int, Piece], Iterable[Json]]
+    job: AsyncIterable[News],
+    body: GenerationBody,
+    head: Json,
+    choices_of: Callable[[int, Piece], Iterable[Json]],
+    first: Iterable[Json] = (),
 ) -> StreamingResponse:
-    """A chunk for each choice that `choices_of` makes of a request's position and its new pieces."""
+    """A chunk for each of the `first` choices, and for each that `choices_of` makes of a position and its new piece."""
     wants_usage = bool(body.stream_options and body.stream_options.include_usage)
     head = head | {"usage": None} if wants_usage else head
 
     async def batches() -> AsyncIterator[Iterable[Json]]:
         ended: dict[int, Completion] = {}
+        yield [head | {"choices": [choice]} for choice in first]
         async for news in job:
             by_position = itertools.groupby(sorted(news, key=lambda item: item[0]), lambda item: item[0])
             pieces = {position: joined([piece for _, piece in group]) for position, group in by_position}

@@ -17,6 +17,7 @@ from regraft.server.service import CLEAN_UP, Service
 _LOCAL = r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?"
 _UNQUEUED = ("GET", "HEAD")
 _CLIENT_LEFT = 499  # as nginx counts it
+_PART = 1 << 18  # bytes
 
 
 class Guard:
@@ -29,23 +30,26 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.perf_counter(), _CLIENT_LEFT
 
-        async def send_in_time(message: Message) -> None:
+        async def send_in_parts(message: Message) -> None:
+            """Each waits for the client, so an answer that is not read keeps its place in the queue."""
             nonlocal status
-            status = message.get("status", status)
-            async with asyncio.timeout(settings.PATIENCE):
-                await send(message)
+            status, body = message.get("status", status), message.get("body", b"")
+            starts = range(0, len(body), _PART)
+            for start in starts[:-1]:
+                await send({**message, "body": body[start : start + _PART], "more_body": True})
+            await send({**message, "body": body[starts[-1] :]} if starts else message)
 
-        with contextlib.ExitStack() as clean_up, contextlib.suppress(TimeoutError, ConnectionError):
+        with contextlib.ExitStack() as clean_up, contextlib.suppress(ConnectionError):
             scope[CLEAN_UP] = clean_up
             clean_up.callback(lambda: self._count(_route_of(scope), status, time.perf_counter() - started))
             try:
                 self._admit(scope, headers := Headers(scope=scope), clean_up)
-                await self._service.cancellable(self._serve(scope, headers, receive, send_in_time, clean_up))
-            except (TimeoutError, ConnectionError):
+                await self._service.cancellable(self._serve(scope, headers, receive, send_in_parts, clean_up))
+            except ConnectionError:
                 raise
             except Exception as error:
                 if status == _CLIENT_LEFT:  # so no answer has begun
-                    await ApiError.of(error).response()(scope, receive, send_in_time)
+                    await ApiError.of(error).response()(scope, receive, send_in_parts)
 
     def _admit(self, scope: Scope, headers: Headers, clean_up: contextlib.ExitStack) -> None:
         if (key := self._settings.api_key) is None:

@@ -1,13 +1,15 @@
 """The bodies of requests, as OpenAI publishes them. A parameter that is not here is refused by name."""
 
+import itertools
 from typing import Annotated, Any, Literal
 
 from fastapi import UploadFile
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from regraft.server.settings import MAX_OUTPUTS
 
 _MAX_PARTS = 4096  # messages, or parts or calls of one
+_MAX_KEYS = 256  # more than any object has
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 256
 
 Stop = Annotated[str, Field(min_length=1, max_length=_MAX_STOP_LENGTH)]
@@ -25,6 +27,14 @@ Prompts = Annotated[
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_few_keys(cls, given: Any) -> Any:
+        """Each unknown key makes an error, and the first is enough."""
+        if isinstance(given, dict) and len(given) > _MAX_KEYS:
+            return dict(itertools.islice(given.items(), _MAX_KEYS))
+        return given
 
 
 class TextPart(Strict):
@@ -144,7 +154,7 @@ class GenerationBody(Body):
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] | None = None
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -167,14 +177,16 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
     # Labels, and parameters at the value which asks for nothing.
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     store: Literal[False] | None = None
     service_tier: Literal["auto", "default"] | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
     # Not OpenAI's.
-    chat_template_kwargs: Annotated[dict[str, bool | int | float | str], Field(max_length=32)] | None = None
+    chat_template_kwargs: (
+        Annotated[dict[str, bool | int | float | str], Field(max_length=32, fail_fast=True)] | None
+    ) = None
     continue_final_message: bool | None = None
 
 

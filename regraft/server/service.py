@@ -17,6 +17,7 @@ from regraft.server.settings import Settings
 
 CLEAN_UP = "regraft.clean_up"  # in an ASGI scope: an ExitStack that is closed however the request ends
 _WORKERS = 4  # each may hold one request's decoded media
+_LARGE_BODY = 1 << 15  # bytes. To tokenise more on the driver's thread would hold up all other requests
 
 Result = TypeVar("Result")
 
@@ -39,7 +40,7 @@ class Service:
         self._driver = Driver(engine, on_engine_closed)
         self._workers = ThreadPoolExecutor(_WORKERS, "regraft server")
         self._handlers: set[asyncio.Task] = set()
-        self._is_cancelled = False
+        self.is_cancelled = False
 
     def __enter__(self) -> Self:
         self._driver.start()
@@ -77,6 +78,12 @@ class Service:
 
     async def run(self, request: Request, build: Build, streams: bool = False) -> Job:
         """A job whose requests are in the engine. They are cancelled if the HTTP request ends first."""
+        if int(request.headers.get("content-length", _LARGE_BODY)) >= _LARGE_BODY:
+            built = await self.in_thread(lambda: build(self.engine.request_builder()))
+            return await self._add(request, lambda _: built, streams)
+        return await self._add(request, build, streams)
+
+    async def _add(self, request: Request, build: Build, streams: bool) -> Job:
         request.scope[CLEAN_UP].callback((job := self._driver.add(build, streams)).cancel)
         await job.admitted()
         return job
@@ -88,20 +95,24 @@ class Service:
         """Runs it as a task of its own, whose cancelling is no error unless the server is stopping."""
         self._handlers.add(task := asyncio.create_task(handling))
         try:
-            if self._is_cancelled:
+            if self.is_cancelled:
                 task.cancel()
             await asyncio.wait([task])
         finally:
             self._handlers.remove(task)
             task.cancel()
-        if not task.cancelled() and self.engine.model is not None:
-            return task.result()
-        if self._is_cancelled or self.engine.model is None:
-            raise ApiError(503, "The server is stopping.") from None if task.cancelled() else task.exception()
+        error = None if task.cancelled() else task.exception()
+        if (task.cancelled() and self.is_cancelled) or (error and self.engine.model is None):
+            raise ApiError(503, "The server is stopping.")
+        if error:
+            try:
+                raise error
+            finally:
+                del error, task  # or the request's body would wait for the cycle collector
 
     def cancel_all(self) -> None:
         """From any thread."""
-        self._is_cancelled = True
+        self.is_cancelled = True
         for task in self._handlers.copy():
             with contextlib.suppress(RuntimeError):  # the loop has ended
                 task.get_loop().call_soon_threadsafe(task.cancel)

@@ -16,7 +16,7 @@ BODIES_HELD = 8  # all open requests' bodies together may be so many times the l
 PATIENCE = 60  # seconds for a body to arrive, and for a client to take a part of an answer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """`regraft.serve` describes them."""
 

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,13 +18,53 @@ def for_template(messages: list[Message], format: ReplyFormat, parses_arguments:
     results = [
         _of_assistant(each, format, parses_arguments) if each["role"] == "assistant" else each for each in messages
     ]
+    results = [_with_joined_text(each) if each["role"] == "tool" else each for each in results]
+    if format.calls and format.calls.between is None:
+        results = _one_call_at_a_time(results)
     return _with_short_ids(results) if format.calls and format.calls.has_short_ids else results
+
+
+def _with_joined_text(message: Message) -> Message:
+    """Templates would print the parts of a tool's result as a Python list."""
+    parts = message.get("content")
+    if (
+        isinstance(parts, list)
+        and parts
+        and all(isinstance(x, Mapping) and x.keys() == {"type", "text"} for x in parts)
+    ):
+        return message | {"content": "\n".join(part["text"] for part in parts)}
+    return message
+
+
+def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
+    """Each call and then its result, for templates that read only a message's first call."""
+    results, waiting = [], deque(messages)
+    while waiting:
+        calls = (message := waiting.popleft()).get("tool_calls")
+        if not (isinstance(calls, list) and len(calls) > 1):
+            results.append(message)
+            continue
+        answers, order = [], {call.get("id"): at for at, call in enumerate(calls) if call.get("id")}
+        while waiting and waiting[0]["role"] == "tool":
+            answers.append(waiting.popleft())
+        by_call = defaultdict(list)
+        for at, answer in enumerate(answers):
+            by_call[order.get(answer.get("tool_call_id"), min(at, len(calls) - 1))].append(answer)
+        for at, call in enumerate(calls):
+            results += [
+                ({"role": "assistant", "content": ""} if at else message) | {"tool_calls": [call]},
+                *by_call[at],
+            ]
+    return results
 
 
 def _of_assistant(message: Message, format: ReplyFormat, parses_arguments: bool) -> Message:
     # Templates ask whether a key is there, and print a missing content as "None".
-    result = {"content": "", **{key: value for key, value in message.items() if is_given(value)}}
-    if "reasoning_content" in result and format.reasoning_key not in result:
+    result = {
+        "content": "",
+        **{key: value for key, value in message.items() if isinstance(value, str) or is_given(value)},
+    }
+    if result.get("reasoning_content") and format.reasoning_key not in result:
         result[format.reasoning_key] = result.pop("reasoning_content")
     if not isinstance(calls := result.get("tool_calls"), list):
         return result

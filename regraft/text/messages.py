@@ -15,7 +15,10 @@ from regraft.text.reply_formats import ReplyFormat
 from regraft.text.results import Completion, Piece
 
 _TAIL = 32  # tokens
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"|[][{}]', re.DOTALL)
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[][{}]', re.DOTALL)
+_NEXT_CALL = re.compile(r'[;,\s]*(?=\{\s*"(name|type)":)')
+_SURPLUS = re.compile(r"[]}\s]*")
+_KEYS_OF_A_CALL = {"arguments", "id", "name", "parameters", "type"}
 _OPENER_OF = {"]": "[", "}": "{"}
 
 
@@ -36,6 +39,11 @@ class ReplyRules:
     @property
     def own_template(self) -> dict[str, Any] | None:
         return getattr(self.tokenizer, "response_template", None)
+
+    def open_thinking(self, prompt: Prompt) -> str:
+        """The marker of the thinking that a prompt has begun, if it has."""
+        tail = prompt.reply or decode(self.tokenizer, prompt.token_ids[-_TAIL:], skip_special_tokens=False)
+        return self.format.open_thinking(tail)
 
     def special_markers(self, with_calls: bool) -> dict[int, str]:
         """The tokens that a parser must see, and that a completion's text leaves out."""
@@ -72,9 +80,7 @@ class Reply:
             return completion
         message: dict[str, Any] = {"content": completion.text}
         if self._template and completion.token_ids:
-            # A model can write a malformed tool call, or be cut off inside one. Its text is then content.
-            with contextlib.suppress(Exception):
-                message = self._by_own_template(completion) if self._rules.own_template else self._parsed(completion)
+            message = self._by_own_template(completion) if self._rules.own_template else self._parsed(completion)
         if "tool_calls" in message and self._rules.most_calls is not None:
             kept = message.pop("tool_calls")[: self._rules.most_calls]
             message |= {"tool_calls": kept} if kept else {"content": message.get("content") or completion.text}
@@ -103,17 +109,22 @@ class Reply:
 
     def _parser(self, template: dict[str, Any]) -> Any:
         rules, prompt = self._rules, self._prompt
-        prefix: str | list[int] = prompt.token_ids
-        if not rules.own_template:
-            tail = prompt.reply or decode(rules.tokenizer, prompt.token_ids[-_TAIL:], skip_special_tokens=False)
-            prefix = rules.format.open_thinking(tail)
+        prefix = prompt.token_ids if rules.own_template else rules.open_thinking(prompt)
         return rules.tokenizer.get_response_parser(template, prefix=prefix, tools=rules.tools)
 
     def _by_own_template(self, completion: Completion) -> dict[str, Any]:
         response: list[int] | str = completion.token_ids
         if completion.finish_reason == "stop":  # the tokens run on into the stop string
             response = self._marking(True).text(completion.text, completion.token_ids)
-        return self._rules.tokenizer.parse_response(response, prefix=self._prompt.token_ids, tools=self._rules.tools)
+        rules, own = self._rules, self._template or {}
+        without_calls = {name: field for name, field in own.get("fields", {}).items() if name != "tool_calls"}
+        # A model can write a malformed tool call, or be cut off inside one. Its text is then content.
+        for template in (own, own | {"fields": without_calls}):
+            with contextlib.suppress(Exception):  # a template may fail in any way
+                return rules.tokenizer.parse_response(
+                    response, template, prefix=self._prompt.token_ids, tools=rules.tools
+                )
+        return {"content": completion.text}
 
     def _parsed(self, completion: Completion) -> dict[str, Any]:
         def parts(with_calls: bool) -> dict[str, Any]:
@@ -126,42 +137,55 @@ class Reply:
         try:
             message, calls = parts(bool(self._rules.tools)), []
             for region in message.pop("tool_calls", ()):
-                for each in _calls_in(region):
+                for each in _calls_in(region, self._rules.format):
                     if isinstance(each, str):
                         message["content"] += each
                     else:
                         calls.append(each)
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):  # a call is malformed, or is cut off
             return parts(False)
         return message | {"tool_calls": calls} if calls else message
 
 
-def _calls_in(region: Any) -> Iterator[dict[str, Any] | str]:
+def _calls_in(region: Any, format: ReplyFormat) -> Iterator[dict[str, Any] | str]:
     """The calls of one parsed region, and any words after them. Raises if it holds something else."""
-    calls, words = _mended(region) if isinstance(region, str) else (region, "")
-    for call in calls if isinstance(calls, list) else [calls]:
+    values, words = _values_in(region) if isinstance(region, str) else ([region], "")
+    for call in (call for value in values for call in (value if isinstance(value, list) else [value])):
         function = call["function"] if "function" in call else call  # noqa: SIM401  it may be of any type
         name = function["name"]
         arguments = function.get("arguments", function.get("parameters")) or {}
-        arguments, more = _mended(arguments) if isinstance(arguments, str) else (arguments, "")
-        if not isinstance(name, str) or not isinstance(arguments, dict):
+        (arguments,), more = _values_in(arguments) if isinstance(arguments, str) else ([arguments], "")
+        if not (isinstance(name, str) and isinstance(arguments, dict) and function.keys() <= _KEYS_OF_A_CALL):
             raise TypeError("it is not a call")
+        if "" in arguments and format.calls and format.calls.has_xml_arguments:
+            raise ValueError("it has text that is no parameter")
         json.dumps(arguments, allow_nan=False)
         yield {"type": "function", "function": {"name": name.strip(), "arguments": arguments}}
         yield more
     yield words
 
 
-def _mended(text: str) -> tuple[Any, str]:
-    """The JSON that a text starts with, and the rest. Small models often close one bracket too many."""
-    kept, start, open_brackets = list[str](), 0, list[str]()
-    for match in _STRING_OR_BRACKET.finditer(text):
+def _values_in(text: str) -> tuple[list[Any], str]:
+    """The JSON that a text starts with, any calls that follow it, and the rest."""
+    value, end = _mended(text, 0)
+    values = [value]
+    while between := _NEXT_CALL.match(text, end):
+        value, end = _mended(text, between.end())
+        values.append(value)
+    return values, text[end:]
+
+
+def _mended(text: str, start: int) -> tuple[Any, int]:
+    """The JSON at this place, and where it ends. Small models often close one bracket too many."""
+    kept, open_brackets = list[str](), list[str]()
+    for match in _STRING_OR_BRACKET.finditer(text, start):
         if match[0] in "[{":
             open_brackets.append(match[0])
         elif match[0] in _OPENER_OF and open_brackets[-1:] == [_OPENER_OF[match[0]]]:
             open_brackets.pop()
             if not open_brackets:
-                return json.loads("".join([*kept, text[start : match.end()]])), text[match.end() :].lstrip("]} \n")
+                surplus: Any = _SURPLUS.match(text, match.end())
+                return json.loads("".join([*kept, text[start : match.end()]])), surplus.end()
         elif match[0] in _OPENER_OF:
             kept.append(text[start : match.start()])
             start = match.end()

@@ -14,6 +14,8 @@ _SPACE = r"\s{0,8}"  # bounded, or the search of a long run of spaces would be q
 _JSON = {"content": "json", "content_args": {"allow_non_json": True}}  # `Reply` mends what is nearly JSON
 _TEXT = {"content": "text", "content_args": {"strip": False}, "repeats": True, "join": ""}
 _NAMED = {"transform": {"name": "{name}", "arguments": "{content}"}}
+_AFTER_JSON = r"(?<=[]}]\s{0,8})"  # elsewhere, a marker is a part of a string
+_BEFORE_NO_WORDS = r"(?:\s{1,8}(?=\Z|<))?"  # space after a call is content only if text follows
 _OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
 
 
@@ -27,6 +29,7 @@ class CallSyntax:
         call: One call, around NAME and ARGUMENTS.
         between: None if a reply can have only one call.
         tokens: The markers besides the openers, any of which may be a special token.
+        unmarked_head: Where there is no opener, a pattern for a call up to its arguments, around NAME.
     """
 
     sign: str
@@ -38,14 +41,15 @@ class CallSyntax:
     start: str = ""
     end: str = ""
     tokens: tuple[str, ...] = ()
-    only_at_start: bool = False
+    unmarked_head: str = ""
     has_xml_arguments: bool = False
     has_short_ids: bool = False  # its templates refuse an id that is not nine letters or digits
+    needs_descriptions: bool = False  # and these, a function that has none
 
 
 _HERMES = CallSyntax(
     "<tool_call>",
-    {"open_pattern": f"{_SPACE}<tool_call>", "close_pattern": f"</tool_call>{_SPACE}", **_JSON},
+    {"open_pattern": f"{_SPACE}<tool_call>", "close_pattern": f"{_AFTER_JSON}</tool_call>{_BEFORE_NO_WORDS}", **_JSON},
     ("<tool_call>",),
     f"\n{_OBJECT}\n</tool_call>",
     between="\n<tool_call>",
@@ -56,9 +60,13 @@ _QWEN_XML = CallSyntax(
     {
         "open_pattern": rf"{_SPACE}<tool_call>\s*<function=(?P<name>[^>\n]+)>",
         # The type comes from the closer, so that a call which is cut off does not parse.
-        "close_pattern": rf"</(?P<type>function)>\s*</tool_call>{_SPACE}",
+        "close_pattern": rf"</(?P<type>function)>\s*</tool_call>{_BEFORE_NO_WORDS}",
         "content": "xml-inline",
-        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+        # Whatever is no parameter comes out under an empty key.
+        "content_args": {
+            "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"
+            r"|(?P<key>)(?P<value>\S.*)"
+        },
         "transform": {"type": "{type}", "function": _NAMED["transform"]},
     },
     ("<tool_call>",),
@@ -70,7 +78,11 @@ _QWEN_XML = CallSyntax(
 # Its template asks for the second opener, and the small models write the first.
 _GRANITE = CallSyntax(
     "<|tool_call|>",
-    {"open_pattern": rf"{_SPACE}<\|?tool_call\|?>", "close_pattern": r"</tool_call>|(?=<\|?tool_call\|?>)", **_JSON},
+    {
+        "open_pattern": rf"{_SPACE}<\|?tool_call\|?>",
+        "close_pattern": rf"{_AFTER_JSON}(?:</tool_call>|(?=<\|?tool_call\|?>))",
+        **_JSON,
+    },
     ("<tool_call>", "<|tool_call|>"),
     _OBJECT,
     between=", ",
@@ -101,19 +113,14 @@ _MISTRAL = CallSyntax(
     tokens=("[ARGS]", "[CALL_ID]"),
     has_short_ids=True,
 )
+_LLAMA_HEAD = r'\s*\{\s*("type":\s*"function",\s*)?"name":\s*"NAME",\s*"(parameters|arguments)":'
 _LLAMA = CallSyntax(
     '{"name": function name, "parameters"',
-    {
-        "open_pattern": r'(?:\A|<\|python_tag\|>)\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*'
-        r'"(?:parameters|arguments)":',
-        "close_pattern": r"\}\s*\Z",
-        **_JSON,
-        **_NAMED,
-    },
-    ('{"name": "', '{"type": "function", "name": "'),
-    'NAME", "parameters": ARGUMENTS}',
+    {"open_pattern": rf"(?:\A|<\|python_tag\|>)(?={_LLAMA_HEAD})".replace("NAME", '[^"]+'), **_JSON},
+    (),
+    '{"name": "NAME", "parameters": ARGUMENTS}',
     tokens=("<|python_tag|>",),
-    only_at_start=True,
+    unmarked_head=_LLAMA_HEAD,
 )
 # The recipient may come before the channel or after it.
 _HARMONY = CallSyntax(
@@ -128,9 +135,10 @@ _HARMONY = CallSyntax(
     "NAME <|constrain|>json<|message|>ARGUMENTS",
     lead="<|channel|>commentary ",
     tokens=("<|channel|>", "<|message|>", "<|constrain|>", "<|start|>", "<|end|>"),
+    needs_descriptions=True,
 )
 _SYNTAXES = (_HARMONY, _QWEN_XML, _GRANITE, _MISTRAL, _MISTRAL_LIST, _LLAMA, _HERMES)  # the first whose sign is there
-_THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _HARMONY_HEADERS = r"<\|end\|>|<\|start\|>assistant|<\|channel\|>(?:final|commentary)[^{=]{0,32}?<\|message\|>"
 
 
@@ -155,6 +163,11 @@ class ReplyFormat:
     def content_opener(self) -> str:
         return "<|channel|>final<|message|>" if self.calls is _HARMONY else ""
 
+    @property
+    def aside(self) -> tuple[str, str] | None:
+        """The markers around text in which no call begins."""
+        return ("<|message|>", "<|end|>") if self.calls is _HARMONY else self.thinking
+
     def markers(self, with_calls: bool) -> tuple[str, ...]:
         """Those of `response_template`."""
         calls = self.calls if with_calls or self.calls is _HARMONY else None
@@ -167,7 +180,7 @@ class ReplyFormat:
             fields["reasoning_content"] = {"open": _HARMONY.sign, "close": "<|end|>", **_TEXT, "join": "\n"}
             fields["content"]["close_pattern"] = _HARMONY_HEADERS
         elif self.thinking:  # a marker that comes later is only mentioned
-            opener, closer = (f"{_SPACE}{re.escape(marker)}{_SPACE}" for marker in self.thinking)
+            opener, closer = (rf"{_SPACE}{re.escape(marker)}(?:\n{{1,8}}| ?)" for marker in self.thinking)
             fields["reasoning_content"] = {"open_pattern": rf"\A{opener}", "close_pattern": closer, **_TEXT}
         if self.has_response_tags:
             fields["content"]["close_pattern"] = "</?response>"
@@ -192,7 +205,7 @@ def _format_in(source: str) -> ReplyFormat:
     calls = next((each for each in _SYNTAXES if each.sign in source), None)
     if calls is _HERMES and "<arg_key>" in source:  # GLM has other things between the same tags
         calls = None
-    thinking = next((markers for markers in _THINKING if any(marker in source for marker in markers)), None)
+    thinking = next((markers for markers in THINKING if any(marker in source for marker in markers)), None)
     reads_thinking = "reasoning_content" not in source and re.search(r"""[.'"]thinking\b""", source)
     return ReplyFormat(
         calls,

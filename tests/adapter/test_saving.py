@@ -15,9 +15,11 @@ import regraft
 from regraft.adapter.checkpoint.quantized.integers import _dense_fields, pack_densely
 from regraft.adapter.rewrite.quantizing import count_quantized
 from tests.adapter.packers import save_packed
+from tests.adapter.test_media_loading import whole
 from tests.adapter.test_quantized_loading import CASES, small
 from tests.engine.harness import ids, scores_of
 from tests.saved import save_checkpoint
+from tests.text.toy_processors import picture_processor
 from tests.zoo import tiny_model
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
@@ -128,6 +130,47 @@ def test_saving_over_a_checkpoint(tmp_path, monkeypatch):
     save(engine, folder, max_shard_size=20_000)
     assert not (tmp_path / "model.safetensors").exists()
     assert regraft.load(folder).score(TOKENS) == engine.score(TOKENS)
+
+
+def test_saving_loses_and_mixes_nothing(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", **WIDE)
+    tensors = load_file(path := Path(folder, "model.safetensors")) | {"mtp.fc.weight": torch.ones(2, 2)}
+    save_file(tensors, path, {"format": "pt"})
+    engine = regraft.load(folder)
+    with pytest.raises(FileExistsError, match=r"left out mtp\.fc\.weight"):
+        engine.save_pretrained(folder)
+    assert "mtp.fc.weight" in save(engine, tmp_path / "saved")
+    for name in ("adapter_config.json", "modules.json", "model.fp16.safetensors"):
+        (stray := tmp_path / "saved" / name).write_text("{}")
+        with pytest.raises(FileExistsError, match=name):
+            save(engine, tmp_path / "saved")
+        stray.unlink()
+
+
+def test_towers_come_back_and_other_classes_find_the_codes(tmp_path):
+    whole("qwen3_5", "Qwen3_5").save_pretrained(tmp_path / "model")
+    picture_processor().save_pretrained(tmp_path / "model")
+    engine = regraft.load(tmp_path / "model", quantization="int8")
+    engine.tokenizer.add_tokens(["graft"])
+    save(engine, tmp_path / "saved")
+    again = regraft.load(tmp_path / "saved")
+    assert (type(again.model), len(again.processor.tokenizer)) == (type(engine.model), len(engine.tokenizer))
+    assert again.score(TOKENS[:4]) == engine.score(TOKENS[:4])
+    for kind in (transformers.AutoModel, transformers.AutoModelForCausalLM):
+        assert not kind.from_pretrained(tmp_path / "saved", output_loading_info=True)[1]["missing_keys"]
+
+
+def test_a_checkpoints_own_code_is_saved_and_fingerprinted(tmp_path):
+    folder = Path(save_checkpoint(tmp_path / "model", **WIDE))
+    code = "import transformers\nclass Own(transformers.LlamaForCausalLM): pass\n"
+    (folder / "own.py").write_text(code)
+    config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["Own"]}))
+    save(engine := regraft.load(folder, trust_remote_code=True), tmp_path / "saved")
+    again = regraft.load(tmp_path / "saved", trust_remote_code=True)
+    assert (type(again.model).__name__, again.score(TOKENS)) == ("Own", engine.score(TOKENS))
+    (folder / "own.py").write_text(f"{code}# more\n")
+    assert regraft.load(folder, trust_remote_code=True)._origin.files != engine._origin.files
 
 
 def test_scales_that_no_longer_fit_are_passed_over(tmp_path):

@@ -54,7 +54,7 @@ def test_version(run):
         (["a", "-n", "many"], 2, "--max-new-tokens"),
         (["a", "[/red]"], 2, "[/red]"),
         (["a", "--top-p", "2"], 1, "top_p must be"),
-        (["a", "--dtype", "int3"], 1, "dtype must be"),
+        (["a", "--dtype", "int3"], 2, "--dtype"),
         (["a", "--device", "moon"], 1, "device must be"),
         (["a b c d e f", "--max-length", "4"], 1, "Cannot use the prompt: it has"),
         (["--input", "no such [/file]"], 1, "Cannot read no such [/file]"),

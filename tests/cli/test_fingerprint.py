@@ -91,9 +91,9 @@ def test_a_change_while_the_model_loads(run, begin, folder, monkeypatch):
     def load(*arguments, **options):
         with (folder / "config.json").open("a") as config:
             config.write("\n")
-        return regraft.load(*arguments, **options)
+        return real_load(*arguments, **options)
 
-    command, output = begin(folder)
+    (command, output), real_load = begin(folder), regraft.load
     monkeypatch.setattr("regraft.load", load)
     assert "changed while it was loaded" in run(*command).err
     assert len(output.read_text().splitlines()) == 1

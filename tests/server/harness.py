@@ -44,11 +44,11 @@ def serving(engine, **options):
         yield Served(engine, server, client, http)
 
 
-def sent(port, body, length=None):
+def sent(port, body, length=None, path="completions"):
     """A connection on which a completion has been asked for."""
     data = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", port), timeout=60)
-    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nConnection: close\r\n"
+    head = f"POST /v1/{path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nConnection: close\r\n"
     connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n".encode() + data)
     return connection
 

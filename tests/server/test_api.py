@@ -10,7 +10,9 @@ import torch
 import transformers
 
 import regraft
-from tests.server.harness import HELLO, serving
+from regraft.adapter.check.comparison import MismatchError
+from regraft.adapter.paged_model import PagedModel
+from tests.server.harness import ENDLESS, HELLO, sent, serving, slow_steps, until
 from tests.text import test_tool_calls as tools
 from tests.text.toy_tokenizers import byte_level
 from tests.zoo import tiny_model
@@ -46,10 +48,16 @@ def test_sampling_options_reach_the_engine_and_streams_add_up(served):
         own = [choice for chunk in chunks for choice in chunk.choices if choice.index == at]
         assert own[0].delta.role == "assistant"
         assert "".join(choice.delta.content or "" for choice in own) == completion.text
-        assert [each.logprob for choice in own[:-1] for each in choice.logprobs.content] == completion.logprobs
+        of_content = completion.logprobs[: -1 if completion.finish_reason == "eos" else None]
+        assert [each.logprob for choice in own[1:-1] for each in choice.logprobs.content] == of_content
         assert [choice.finish_reason for choice in own] == [None] * (len(own) - 1) + [whole.choices[at].finish_reason]
     for chunk in chunks:
         type(chunk).model_validate(chunk.model_dump())
+    with served.client.chat.completions.stream(
+        **request | {"max_completion_tokens": None, "n": 8, "stop": "a"}
+    ) as stream:
+        choices = stream.get_final_completion().choices
+    assert [each.logprobs.content[0].logprob for each in choices[:3]] == [each.logprobs[0] for each in expected]
 
 
 def test_stops_and_repeated_greedy_choices(served):
@@ -75,6 +83,31 @@ def test_echo_scores_the_prompt(served, stream, max_tokens):
     best = [max(top.values()) for top in choices[0].logprobs.top_logprobs[1 : len(score.logprobs) + 1]]
     assert best == [max(top.values()) for top in score.top_logprobs]
     assert choices[0].logprobs.tokens[len(score.logprobs)] == "bytes:\\xa9"
+
+
+def test_offsets_pass_over_what_the_tokenizer_adds():
+    with serving(tools.engine_of("sentencepiece"), name="tiny") as served:
+        request = GREEDY | {"prompt": "the cat sat", "echo": True, "logprobs": 0, "max_tokens": 1}
+        logprobs = served.client.completions.create(**request).choices[0].logprobs
+    assert (logprobs.tokens[:3], logprobs.text_offset[:3], logprobs.text_offset[-1]) == (
+        ["<s>", " the", " cat"],
+        [0, 0, 3],
+        11,
+    )
+
+
+def test_a_large_job_is_whole_and_lets_a_later_one_in(checkpoint):
+    with regraft.load(checkpoint, max_requests=4) as engine, serving(engine, name="tiny") as served:
+        prompts = [[5 + at] * 300 for at in range(60)]
+        expected = [each.text for each in engine.generate(prompts, max_new_tokens=12, progress=False) for _ in range(3)]
+        assert [
+            each.text for each in served.client.completions.create(prompt=prompts, **GREEDY, n=3).choices
+        ] == expected
+        before, large = engine.stats.generated_tokens, ENDLESS | {"prompt": ["a"] * 2000, "max_tokens": 50}
+        with slow_steps(engine, 0.001), sent(served.server.port, large):
+            until(lambda: engine.stats.generated_tokens > before)
+            served.client.completions.create(prompt="b", **GREEDY)
+            assert engine.stats.generated_tokens < before + 2000 * 50
 
 
 def test_formats_hold_random_weights_to_json(served):
@@ -154,6 +187,22 @@ def test_it_follows_training_and_ends_with_its_engine():
         served.server.wait()
 
 
+def test_a_write_during_the_self_check_is_no_mismatch_and_takes_no_rebuild(monkeypatch):
+    model, check, writes = tiny_model("llama"), PagedModel.of, iter([0.5, 0.5])
+
+    def across_a_step(*arguments):
+        if change := next(writes, None):
+            model.model.norm.weight.data += change
+            raise MismatchError("the two sides differ")
+        return check(*arguments)
+
+    monkeypatch.setattr(PagedModel, "of", across_a_step)
+    engine, tokens = regraft.wrap(model, strict=True), [5, 9, 200, 31]
+    expected = model(torch.tensor([tokens])).logits[0].log_softmax(-1)[range(3), tokens[1:]]
+    assert engine.score(tokens).logprobs == pytest.approx(expected.tolist(), abs=2e-3)
+    assert (next(writes, None), engine._loop.lifecycle.builds, engine.report.replayed) == (None, 1, True)
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param", "cause"),
     [
@@ -168,6 +217,15 @@ def test_it_follows_training_and_ends_with_its_engine():
         ("chat/completions", {"messages": HELLO, "reasoning_effort": "low"}, None, "ignores"),
         ("chat/completions", {"messages": HELLO, "logit_bias": {"999": 1}, "stream": True}, None, "vocabulary"),
         ("completions", {"prompt": [[1], "a"]}, "prompt[0]", "Invalid"),
+        ("completions", {"prompt": [1, -1]}, "prompt[1]", "greater than"),
+        ("completions", {"prompt": ["a"] * 2049}, "prompt", "at most 2048"),
+        ("completions", {"prompt": "a", **dict.fromkeys(map(str, range(9999)))}, "0", "Unsupported"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "a", "b": 1}]}]},
+            "messages[0].content[0].b",
+            "Unsupported",
+        ),
         ("completions", {"prompt": [5] * 4096}, None, "context length is 4096"),
         ("completions", {"prompt": ["a"] * 17, "n": 128}, "n", "at most 2,048"),
         ("completions", {"prompt": "a", "suffix": "b"}, "suffix", "Invalid"),

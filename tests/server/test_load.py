@@ -9,7 +9,7 @@ import regraft
 from benchmarks import load
 from regraft.runtime.requests import Request
 from regraft.server.driver import Job
-from tests.server.harness import serving, until
+from tests.server.harness import HELLO, serving, until
 from tests.text import test_tool_calls as tools
 
 
@@ -31,15 +31,27 @@ def test_no_request_is_lost_crossed_or_kept(served, monkeypatch):
 
 
 def test_schemathesis_finds_no_server_error(tmp_path):
-    engine = regraft.wrap(tools.engine_of("qwen3").model, tools.engine_of("qwen3").tokenizer, max_length=400)
+    engine = regraft.wrap(tools.engine_of("qwen3").model, tools.engine_of("qwen3").tokenizer, max_length=800)
     with engine, serving(engine, pooling="mean") as served:
         # Any other model's name would end each request at once.
         schema = served.http.get("/openapi.json").json()
         for body in schema["components"]["schemas"].values():
             body.get("properties", {}).pop("model", None)
+        bodies = schema["components"]["schemas"]
+        bodies["ChatBody"]["examples"] = [{"messages": HELLO, "tools": tools.TOOLS[2:], "max_tokens": 3}]
+        bodies["Message"]["required"].append("content")
         (tmp_path / "openapi.json").write_text(json.dumps(schema))
         command = ["schemathesis", "run", "openapi.json", "--url", served.server.url]
-        options = ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "40", "--seed", "0"]
+        options = [
+            "--checks",
+            "not_a_server_error",
+            "--phases",
+            "examples,fuzzing",
+            "--max-examples",
+            "40",
+            "--seed",
+            "0",
+        ]
         run = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout[-4000:]
         assert 'route="/v1/chat/completions",status="200"' in served.http.get("/metrics").text

@@ -6,6 +6,7 @@ import functools
 import http.server
 import io
 import json
+import multiprocessing
 import re
 import signal
 import socket
@@ -27,6 +28,7 @@ from regraft.server.protocol import ImagePart
 from regraft.server.settings import Settings
 from tests.server.harness import ENDLESS, HELLO, sent, serving, slow_steps, until
 
+FLOOD = {"prompt": [[5] * 4000] * 6, "echo": True, "logprobs": 20, "max_tokens": 1}  # its answer has 16 MB
 PROCESSOR = SimpleNamespace(image_processor=object(), feature_extractor=SimpleNamespace(sampling_rate=16000))
 
 
@@ -158,10 +160,45 @@ def test_clients_that_stall_are_let_go(served, monkeypatch):
     monkeypatch.setattr("regraft.server.settings.PATIENCE", 0.2)
     with sent(served.server.port, {}, length=99) as connection:
         assert b" 408 " in connection.recv(100)
-    flood = {"prompt": [[5] * 4000] * 16, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}
-    with sent(served.server.port, flood) as connection:
+    with sent(served.server.port, FLOOD) as connection:
         assert b" 200 " in connection.recv(100)
         until(lambda: not served.open_requests())
+        assert not connection.makefile("rb").read().endswith(b"}}}")
+
+
+def test_cancelling_does_not_wait_for_a_client_to_read(tiny):
+    with serving(tiny) as served, sent(served.server.port, FLOOD) as connection:
+        assert b" 200 " in connection.recv(100)
+        assert served.open_requests() == 1
+        served.server.close(cancel=True)
+
+
+def test_a_hang_up_ends_an_embedding(served, monkeypatch):
+    parts, embed = [], served.engine.embed
+
+    def noting(inputs, **options):
+        parts.append(len(inputs))
+        until(lambda: not served.open_requests())
+        return embed(inputs, **options)
+
+    monkeypatch.setattr(served.engine, "embed", noting)
+    with sent(served.server.port, {"input": [[5] * 1024] * 64}, path="embeddings"):
+        until(lambda: parts)
+    until(lambda: not served.open_requests())
+    assert parts == [2]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_keep_the_port(tiny):
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(2)
+    child = context.Process(target=lambda: (barrier.wait(60), barrier.wait(60)))
+    with regraft.serve(tiny, port=0) as server:
+        child.start()
+        barrier.wait(60)
+    regraft.serve(tiny, port=server.port).close()
+    barrier.wait(60)
+    child.join()
 
 
 def test_a_failed_step_fails_only_its_request_and_no_prompt_is_logged(tiny, caplog):

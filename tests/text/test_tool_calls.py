@@ -7,6 +7,7 @@ from importlib import resources
 from typing import Literal, NamedTuple
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 import torch
@@ -237,9 +238,8 @@ def test_auto_leaves_prose_and_good_calls_alone_and_mends_bad_ones(name):
     start = start_of(name, "So." * bool(family.thinking))
     for output in (start + answer(name, "Hi {there} <b>"), start + family.call):
         assert reply(name, output, tool_choice="auto") == reply(name, output)
-    (call,) = reply(name, start + family.call, tools=TOOLS[2:], tool_choice="auto", parallel_tool_calls=False)[
-        "tool_calls"
-    ]
+    bad = start + family.call.replace("weather", "ping" if name == "llama" else "weather")
+    (call,) = reply(name, bad, tools=TOOLS[2:], tool_choice="auto", parallel_tool_calls=False)["tool_calls"]
     assert call["function"]["name"] == "ping"
     jsonschema.validate(call["function"]["arguments"], PING)
 
@@ -249,6 +249,94 @@ def test_auto_with_a_schema_gives_a_call_or_that_json(name):
     options = {"tool_choice": "auto", "json_schema": PING | {"additionalProperties": False}}
     assert reply(name, answer(name, '{"loud": true}'), **options) == {"role": "assistant", "content": '{"loud": true}'}
     assert reply(name, FAMILIES[name].call, **options)["tool_calls"] == [CALL]
+
+
+def test_llamas_json_answers_are_no_calls():
+    person, text = {"type": "object", "properties": {"name": {"type": "string"}}}, '{"name": "weather", "age": 3}'
+    for options in ({}, {"tool_choice": "auto"}, {"tool_choice": "auto", "json_schema": person}):
+        assert reply("llama", text, **options) == {"role": "assistant", "content": text}
+    assert "tool_calls" not in reply("llama", '{"name":"other","parameters":{}}', tool_choice="auto")
+    assert reply("llama", "; ".join([FAMILIES["llama"].call] * 2))["tool_calls"] == [CALL] * 2
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gpt-oss"])
+def test_auto_lets_thinking_mention_a_call(name):
+    start = start_of(name, thought := "Use <tool_call> or to=functions.x here.")
+    for rest in (answer(name, "No."), FAMILIES[name].call):
+        assert reply(name, start + rest, tool_choice="auto") == reply(name, start + rest)
+    message = reply(name, start + FAMILIES[name].call, tools=TOOLS[2:], tool_choice="auto", parallel_tool_calls=False)
+    assert (message["reasoning_content"], message["tool_calls"][0]["function"]["name"]) == (thought, "ping")
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+class Tree(pydantic.BaseModel):
+    value: Cat | Dog = pydantic.Field(discriminator="kind")
+    child: "Tree | None" = None
+
+
+def holding(schema, **others):
+    return {"type": "object", "properties": {"value": schema, **others}, "required": ["value"]}
+
+
+@pytest.mark.parametrize("choice", [None, "required"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (Tree.model_json_schema(), {"kind": "dog"}),
+        (holding({"enum": [1, 2]}), 2),
+        (holding({"anyOf": [{"enum": ["a"]}, {"type": "null"}]}), None),
+        (holding({}), [1]),
+        (holding({"type": "integer", "nullable": True}), None),
+        (holding({"$ref": "#/properties/other"}, other={"type": "integer"}), 3),
+        (holding({"type": "string", "pattern": r"^(?!\.)a"}), "a </parameter> </tool_call> <tool_call> b"),
+        ({"type": "object", "additionalProperties": {"type": "string"}}, "a"),
+    ],
+)
+def test_arguments_have_their_schemas_types(schema, value, choice):
+    options = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}], "tool_choice": choice}
+    text = value if isinstance(value, str) else json.dumps(value)
+    as_xml = f"<tool_call>\n<function=f>\n<parameter=value>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    as_json = json.dumps({"name": "f", "arguments": {"value": value}})
+    outputs = {"hermes": f"<tool_call>\n{as_json}\n</tool_call>", "granite": f"<tool_call>[{as_json}]"}
+    for name, output in (outputs | {"qwen3.5": start_of("qwen3.5") * (not choice) + as_xml}).items():
+        (call,) = reply(name, output, **options)["tool_calls"]
+        assert call["function"]["arguments"] == {"value": value}
+
+
+def test_a_call_that_would_lose_arguments_is_content():
+    unclosed = XML_CALL.replace("3\n</parameter>", "3")
+    assert reply("qwen3.5", start_of("qwen3.5") + unclosed)["content"] == unclosed
+    assert "tool_calls" not in reply("hermes", '<tool_call>\n{"name": "weather", "city": "x"}\n</tool_call>')
+    assert reply("hermes", f"Before.\n{HERMES_CALL}\nAfter.")["content"] == "Before.\nAfter."
+    assert reply("qwen3", "<think>\nSo.\n</think>\n\n    code")["content"] == "    code"
+
+
+def test_a_regex_may_lay_out_the_thinking():
+    message = reply("qwen3.5", "So.</think>yes", tools=None, regex=r"[^<]{0,50}</think>(yes|no)")
+    assert message == {"role": "assistant", "content": "yes", "reasoning_content": "So."}
+
+
+@each_family
+def test_a_history_with_two_calls_keeps_both(name):
+    calls = [{"id": x, "function": {"name": "weather", "arguments": {"city": x}}} for x in ("Paris", "Rome")]
+    results = [
+        {"role": "tool", "tool_call_id": city, "content": [{"type": "text", "text": text}]}
+        for city, text in (("Paris", "SUN"), ("Rome", "RAIN"))
+    ]
+    tools = np.array([{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}])
+    messages = [USER, {"role": "assistant", "content": None, "tool_calls": calls}, *results]
+    text = engine_of(name).tokenizer.decode(
+        engine_of(name).chat(messages, tools=tools, max_new_tokens=1).prompt_token_ids
+    )
+    assert text.index("Paris") < text.index("Rome") < text.index("RAIN") > text.index("SUN")
+    assert "'text'" not in text
 
 
 def test_none_rules_calls_out():
@@ -290,6 +378,7 @@ def test_a_tokenizers_own_response_template_streams(monkeypatch):
     for key in ("reasoning_content", "content"):
         assert "".join(piece.delta.get(key, "") for piece in pieces) == message[key]
     assert "".join(piece.delta.get("reasoning_content", "") for piece in pieces[:-1]) == "So it is."
+    assert reply("qwen3", output.partition("123")[0])["reasoning_content"] == "So it is."
 
 
 def test_achat_and_the_logprobs_of_pieces():

@@ -70,7 +70,16 @@ class ModelWatch:
             run()
             paths, tensors = before._differences(()).paths, before._snapshot.tensors
             self._bookkeeping = set() if any(type(tensors.get(path)) is nn.Parameter for path in paths) else paths
-            self._outdated |= bool(self._differences(self._bookkeeping).paths)
+            rest = self._differences(self._bookkeeping)
+            if rest.only_values:  # or under a trainer, each build would call for the next
+                self.forget(rest.tensors)
+            else:
+                self._outdated |= bool(rest.paths)
+
+    def is_being_trained(self) -> bool:
+        """Whether a parameter has been written to since the model was first read."""
+        found = self._differences(())
+        return any(type(found.snapshot.tensors.get(path)) is nn.Parameter for path in found.paths)
 
     def changes(self, excusable: Collection[str] = ()) -> Changes | None:
         """`excusable` are paths whose changes reach the engine in another way."""

@@ -44,6 +44,9 @@ class UnknownFileError(CheckpointError):
     """The Hub did not answer, and the cache does not say whether the checkpoint has the file."""
 
 
+_READ_ELSEWHERE = ("*.py", "modules.json", "*sentence_*.json", "[0-9]_*/*")  # code, and sentence-transformers' files
+
+
 class Checkpoint:
     """A folder or a Hub repository. Its files are downloaded when they are asked for, all from one commit."""
 
@@ -80,20 +83,29 @@ class Checkpoint:
             raise ValueError(f"subfolder must lie inside the checkpoint, and {self.subfolder!r} does not")
         self._weight_files = tuple(_with_variant(name, variant) for name in _WEIGHT_FILES)
         self._variant, self._code_revision = variant, code_revision
-        self._access: dict[str, Any] = {"token": token, "local_files_only": local_files_only}
-        self._access["cache_dir"] = None if cache_dir is None else os.path.expanduser(cache_dir)
-        self._revision = hub.resolve_revision(self.name, revision, **self._access)
+        self.access: dict[str, Any] = {"token": token, "local_files_only": local_files_only}
+        self.access["cache_dir"] = None if cache_dir is None else os.path.expanduser(cache_dir)
+        self._revision = hub.resolve_revision(self.name, revision, **self.access)
         self.found: dict[tuple[str, str], tuple[str, int, int]] = {}  # each file so far: its path, size and time
+        self.left_out: set[str] = set()  # the weights for which the loaded model has no place
 
     @property
     def options(self) -> dict[str, Any]:
         """For transformers' `from_pretrained`."""
         code = {"code_revision": self._code_revision} if self._code_revision else {}
-        return {"revision": self._revision, "subfolder": self.subfolder, **self._access, **code}
+        return {"revision": self._revision, "subfolder": self.subfolder, **self.access, **code}
+
+    def stamps(self) -> list[tuple[str, int, int]]:
+        """Of the files that have been found, and of those in a folder that others read or that are read later."""
+        folder = Path(self.name, self.subfolder)
+        for pattern in _READ_ELSEWHERE if folder.is_dir() else ():
+            for path in folder.glob(pattern):
+                self.find(path.relative_to(folder).as_posix())
+        return sorted(self.found.values())
 
     def other(self, source: str, revision: str | None) -> "Checkpoint":
         """One that this one names, which is reached in the same way."""
-        how = {"variant": self._variant, "code_revision": self._code_revision, **self._access}
+        how = {"variant": self._variant, "code_revision": self._code_revision, **self.access}
         checkpoint = Checkpoint(source, revision, trust_remote_code=self.trust_remote_code, **how)
         checkpoint.found = self.found
         return checkpoint
@@ -120,7 +132,7 @@ class Checkpoint:
                 raise CheckpointError(f"{path} is a link to a file that is gone. Download or copy it again.")
             return path if path.is_file() else None
         try:
-            found = hub.cached_file(self.name, filename, revision=self._revision, **self._access)
+            found = hub.cached_file(self.name, filename, revision=self._revision, **self.access)
         except Exception as error:  # the HTTP client's own errors come through too
             self._require_absent(filename, error)
             return None
@@ -135,7 +147,7 @@ class Checkpoint:
                 return  # a mirror's answer, which lacks the headers by which the Hub's own is known
             is_listed, offline = (
                 self._is_listed(filename),
-                self._access["local_files_only"] or huggingface_hub.is_offline_mode(),
+                self.access["local_files_only"] or huggingface_hub.is_offline_mode(),
             )
             # Offline, the cache stands for the checkpoint. Of the files left out of it, only settings go unnoticed.
             if is_listed is False or (offline and not (is_listed and filename.endswith(".json"))):
@@ -254,7 +266,7 @@ class Checkpoint:
 
     @property
     def _in_cache(self) -> dict[str, Any]:
-        return {"revision": self._revision, "cache_dir": self._access["cache_dir"]}
+        return {"revision": self._revision, "cache_dir": self.access["cache_dir"]}
 
     def _standard_weights(self) -> Path | None:
         """Under transformers' names, or else under AutoGPTQ's."""

@@ -81,7 +81,9 @@ def load_model(
     files = checkpoint.weight_files(config)
     readers = open_tensors(files)
     scheme = scheme or scheme_beside(checkpoint, readers)
-    halved = _why_text_half(text_only, scheme is not None, choose_shard is not None, adapter is not None)
+    halved = _why_text_half(
+        text_only, bool(scheme and not scheme.own_bits), choose_shard is not None, adapter is not None
+    )
     fuller = None if choose_shard else _classifier(checkpoint, config, adapter, readers)
     if not (fuller or halved) and hasattr(declared, "generate") and config_for(declared, config) is not config:
         fuller = whole_class(checkpoint, config)
@@ -99,6 +101,7 @@ def load_model(
         filled = load_codes(checkpoint.name, scheme, model, keys, readers, device, shard) if scheme else set()
         info = stream(checkpoint, model, keys, readers, device, shard, for_packing and not (shard or adapter))
         info.missing_keys -= filled
+        given.left_out = {key for key in info.unexpected_keys if "weight" in key.rpartition(".")[2]}
         has_towers = _drop_absent_parts(model, info)
         finish(checkpoint, model, info, device)
         is_text_part = model.config.model_type != config.model_type

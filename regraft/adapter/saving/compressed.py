@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -42,8 +42,8 @@ class Group:
         return "float-quantized" if self.is_float else "pack-quantized"
 
     def settings(self, targets: list[str]) -> dict[str, Any]:
-        weights = {"num_bits": self.bits, "type": "float" if self.is_float else "int", "symmetric": self.is_symmetric}
-        weights |= {"strategy": "group" if self.size else "channel", "group_size": self.size, "dynamic": False}
+        codes = {"num_bits": self.bits, "type": "float" if self.is_float else "int", "symmetric": self.is_symmetric}
+        weights = {**codes, "strategy": "group" if self.size else "channel", "group_size": self.size, "dynamic": False}
         return {"targets": targets, "weights": weights, "format": self.format}
 
     def tensors(self, key: str, codes: Codes, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -71,14 +71,19 @@ def shared_by(groups: list[Group | None]) -> Group | None:
     return widest if widest.is_symmetric and not (widest.is_float and widest.size) else None
 
 
-def quantization_config(groups: Mapping[str, Group], experts: set[str]) -> dict[str, Any]:
+def quantization_config(groups: Mapping[str, Group], experts: set[str], base_prefix: str) -> dict[str, Any]:
     """`groups` is by the names of the model's parameters, of which `experts` are stacks."""
-    targets: dict[tuple[Group, bool], list[str]] = collections.defaultdict(list)
+    # Another class, such as AutoModel's or a multimodal model's text half, has the same modules under another prefix.
+    prefixes = rf"(?:(?:{'|'.join(sorted({'language_model', 'model', base_prefix} - {''}))})\.)*"
+    modules: dict[tuple[Group, bool], dict[str, None]] = collections.defaultdict(dict)
     for name, group in groups.items():
-        module = name.rpartition(".")[0]
+        modules[group, name in experts][re.escape(re.sub(f"^{prefixes}", "", name.rpartition(".")[0]))] = None
+
+    def target(names: Iterable[str], are_experts: bool) -> str:
+        pattern = f"{prefixes}(?:{'|'.join(names)})"
         # transformers knows the experts' group by a pattern with that word.
-        target = rf"re:(?=.*experts){re.escape(module)}\.\d+\." if name in experts else module
-        targets[group, name in experts] += [] if target in targets[group, name in experts][-1:] else [target]
+        return rf"re:(?=.*experts){pattern}\.\d+\." if are_experts else f"re:{pattern}$"
+
     formats = {group.format for group in groups.values()}
     return {
         "quant_method": "compressed-tensors",
@@ -86,7 +91,7 @@ def quantization_config(groups: Mapping[str, Group], experts: set[str]) -> dict[
         "quantization_status": "compressed",
         "ignore": [],
         "config_groups": {
-            f"{GROUP_PREFIX if group.is_own else 'group_'}{at}": group.settings(names)
-            for at, ((group, _), names) in enumerate(targets.items())
+            f"{GROUP_PREFIX if group.is_own else 'group_'}{at}": group.settings([target(names, are_experts)])
+            for at, ((group, are_experts), names) in enumerate(modules.items())
         },
     }

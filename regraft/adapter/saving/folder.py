@@ -25,11 +25,13 @@ from regraft.adapter.saving.weights import Weights
 from regraft.errors import UnsupportedModelError, warn
 
 _WEIGHT_FILE = re.compile(rf"model(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?|{re.escape(SCALES_FILE)}")
+_OTHER_WEIGHTS = re.compile(r"adapter_config\.json|model\.[\w.-]+\.safetensors")  # the second is a variant
+_SETTINGS = re.compile(r"chat_template\.\w+|(modules|generation_config|\w*processor_config|\w*quant\w*_config)\.json")
 
 
 @contextlib.contextmanager
-def replacing(folder: str | os.PathLike) -> Iterator[Path]:
-    """Gives an empty folder, whose files then take the place of those in `folder`."""
+def replacing(folder: str | os.PathLike, is_origin: bool) -> Iterator[Path]:
+    """Gives an empty folder, whose files then take the place of those in `folder`, which the model may come from."""
     target = Path(folder).expanduser()
     if target.is_file():
         raise NotADirectoryError(f"{target} is a file. Name a folder for the checkpoint.")
@@ -37,6 +39,7 @@ def replacing(folder: str | os.PathLike) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as temporary:
         yield (new := Path(temporary))
         files = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
+        _refuse_strays(target, set(map(str, files)), is_origin)
         for file in files:
             (target / file).parent.mkdir(parents=True, exist_ok=True)
             (new / file).replace(target / file)
@@ -44,6 +47,15 @@ def replacing(folder: str | os.PathLike) -> Iterator[Path]:
         for path in target.iterdir():
             if _WEIGHT_FILE.fullmatch(path.name) and Path(path.name) not in files:
                 path.unlink()
+
+
+def _refuse_strays(folder: Path, written: set[str], is_origin: bool) -> None:
+    kinds = [_OTHER_WEIGHTS] if is_origin else [_OTHER_WEIGHTS, _SETTINGS]
+    names = (path.name for path in folder.iterdir() if path.name not in written)
+    if "config.json" in written and (strays := [x for x in names if any(kind.fullmatch(x) for kind in kinds)]):
+        raise FileExistsError(
+            f"{folder} has {listed(strays)}, which would be loaded together with this model. Name another folder."
+        )
 
 
 def write_model(model: Any, source: Any, folder: Path, max_shard_size: int | str) -> None:
@@ -55,9 +67,9 @@ def write_model(model: Any, source: Any, folder: Path, max_shard_size: int | str
     weights, shard_bytes = Weights(model), convert_file_size_to_int(max_shard_size)
     if foreign := {weight.format.name for weight in weights.as_floats.values() if not is_own(weight)}:
         warn(f"Weights in {listed(foreign)} are saved as floats, as transformers could not read them otherwise.")
-    elif any(name.count(".") > 2 for name in weights.as_floats):  # a tied head is no news
+    elif untied := weights.as_floats.keys() - weights.tied:
         warn(
-            f"transformers could not read {listed(weights.as_floats, 2)} as codes, so they are saved at their full "
+            f"transformers could not read {listed(untied, 2)} as codes, so they are saved at their full "
             "size. regraft loads them quantised."
         )
     empty = copy.copy(source)  # transformers writes the settings, and any code of the checkpoint's own
@@ -68,6 +80,10 @@ def write_model(model: Any, source: Any, folder: Path, max_shard_size: int | str
     if scales := weights.scales():
         setattr(empty.config, HAS_SCALES, True)
         _write(scales, folder / SCALES_FILE)
+    for auto_class, reference in getattr(source.config, "auto_map", {}).items():
+        for kind in (type(source), type(source.config)):
+            if str(reference).endswith(f".{kind.__name__}") and not kind.__module__.startswith("transformers."):
+                kind.register_for_auto_class(auto_class)
     type(source).save_pretrained(empty, folder, state_dict={}, save_original_format=False)
     _write_shards(weights, folder, shard_bytes)
 
@@ -85,7 +101,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_byt
         return
     shards.append(_write(held, folder / str(len(shards))))
     (folder / "model.safetensors").unlink(missing_ok=True)
-    places = {}
+    places: dict[str, str] = {}
     for at, keys in enumerate(shards):
         name = (folder / str(at)).rename(folder / f"model-{at + 1:05}-of-{len(shards):05}.safetensors").name
         places |= dict.fromkeys(keys, name)

@@ -30,20 +30,21 @@ class Weights:
 
     Attributes:
         as_floats: Those others, by name.
+        tied: The names of all tensors that are tied.
     """
 
     def __init__(self, model: Any) -> None:
         self._model, self._keys = model, Keys(model)
-        self._state, tied = _without_ties(model)
+        self._state, self.tied = _without_ties(model)
         self._layers = collections.defaultdict(list)  # a conversion may join tensors, but never two layers'
         for name in self._state:
             self._layers[match[0] if (match := _LAYER.match(name)) else ""].append(name)
         quantized = {name: weight for name, tensor in self._state.items() if (weight := quantized_in(tensor))}
-        self._groups, self._experts = self._as_codes(quantized, tied) if quantized else ({}, set())
+        self._groups, self._experts = self._as_codes(quantized, self.tied) if quantized else ({}, set())
         self.as_floats = {name: weight for name, weight in quantized.items() if name not in self._groups}
 
     def config(self) -> dict[str, Any] | None:
-        return quantization_config(self._groups, self._experts) if self._groups else None
+        return quantization_config(self._groups, self._experts, self._model.base_model_prefix) if self._groups else None
 
     def scales(self) -> dict[str, Tensor]:
         """Those by which regraft gets its own codes back from floats."""
@@ -98,7 +99,7 @@ class Weights:
 
 def _read_by_initialisation(model: Any, names: Collection[str]) -> set[str]:
     """A linear with codes has no `weight` while transformers loads it, and some models' own code asks for one then."""
-    empty, needed = on_meta(type(model), copy.deepcopy(model.config), model.dtype), set()
+    empty, needed = on_meta(type(model), copy.deepcopy(model.config), model.dtype), set[str]()
     modules = {name: module for name, module in empty.named_modules() if f"{name}.weight" in names}
     taken = {id(module): (f"{name}.weight", parameters_of(module).pop("weight")) for name, module in modules.items()}
     with torch.random.fork_rng([]):
@@ -109,11 +110,11 @@ def _read_by_initialisation(model: Any, names: Collection[str]) -> set[str]:
             except AttributeError as error:
                 if id(error.obj) not in taken:
                     raise
-                name, parameters_of(error.obj)["weight"] = taken.pop(id(error.obj))  # type: ignore[arg-type]
+                name, parameters_of(error.obj)["weight"] = taken.pop(id(error.obj))
                 needed.add(name)
 
 
-def _without_ties(model: Any) -> tuple[dict[str, Tensor], set[str]]:
+def _without_ties(model: Any) -> tuple[dict[str, Any], set[str]]:
     """The state dict less what transformers ties to another tensor, and the names of all tensors that are tied."""
 
     def identity(tensor: Tensor) -> int:

@@ -36,12 +36,12 @@ def _prepare(choice: Draft, main: PreparedModel) -> tuple[Any, PreparedModel]:
 
     if not isinstance(choice.model, str | os.PathLike):
         return adapt(base_of(choice.model), owned=False)
-    return choice.once(main.backend.device, lambda: adapt(_load(choice.model, main), owned=True))
+    return choice.once(main.backend.device, lambda: adapt(_load(choice, main), owned=True))
 
 
-def _load(source: str | os.PathLike, main: PreparedModel) -> Any:
+def _load(choice: Draft, main: PreparedModel) -> Any:
     place: dict[str, Any] = {"dtype": main.dtype, "device": main.backend.device}
-    if isinstance(checkpoint := open_checkpoint(source), GgufCheckpoint):
+    if isinstance(checkpoint := open_checkpoint(choice.model, **choice.access), GgufCheckpoint):
         return checkpoint.load(**place)[0]
     return load_model(checkpoint, text_only=True, **place)
 

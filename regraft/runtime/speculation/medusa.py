@@ -29,10 +29,11 @@ class _Head(NamedTuple):
     output: Linear | None  # None for the model's own head
 
 
-def _read_heads(source: str | os.PathLike, main: PreparedModel, width: int) -> list[_Head]:
+def _read_heads(choice: Medusa, main: PreparedModel, width: int) -> list[_Head]:
     """A head with no output matrix of its own shares the file's, if that has one, or else the model's."""
+    source = choice.path
     try:
-        tensors = read_tensors(Checkpoint(source).require(*_FILES))
+        tensors = read_tensors(Checkpoint(source, **choice.access).require(*_FILES))
     except CheckpointError as error:
         raise CheckpointError(f"Cannot read Medusa heads from {os.fspath(source)!r}. {error}") from error
     these, device = f"The Medusa heads in {os.fspath(source)!r}", main.backend.device
@@ -74,7 +75,7 @@ class MedusaProposer(Proposer):
         super().__init__(main.backend)
         self._backend, self._dtype, self._vocabulary = main.backend, main.dtype, main.vocabulary
         kind = main.backend.device, main.dtype, width
-        self._heads = choice.once(kind, functools.partial(_read_heads, choice.path, main, width))
+        self._heads = choice.once(kind, functools.partial(_read_heads, choice, main, width))
         self._own_head = (main.connected if isinstance(main, ShardedModel) else main.unpaged).get_output_embeddings()
         self.longest = len(self._heads)
         self.cost += min(main.logit_width * width / main.parameters, 0.5)
