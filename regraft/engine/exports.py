@@ -5,7 +5,6 @@ import dataclasses
 import os
 import pickle
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from regraft.adapter.checkpoint.files import Checkpoint
@@ -42,10 +41,7 @@ def save(
     if adapters := list(loop.lifecycle.adapters):
         warn(f"The adapters from load_adapter ({', '.join(adapters)}) are no part of the model, and are not saved.")
     checkpoint = origin.checkpoint if origin else _checkpoint_in_folder(model.name_or_path)
-    is_origin = (
-        checkpoint is not None
-        and Path(checkpoint.name, checkpoint.subfolder).resolve() == Path(folder).expanduser().resolve()
-    )
+    is_origin = checkpoint is not None and checkpoint.lies_in(folder)
     if checkpoint and checkpoint.left_out:
         cause = f"load has left out {listed(checkpoint.left_out, 2)} of {checkpoint.name!r}"
         if is_origin:

@@ -115,8 +115,7 @@ class RequestBuilder:
         for index, each in enumerate(samplings):
             try:
                 repeats = settings and each is samplings[index - 1] and index - 1 not in causes
-                is_same = repeats and not (use and use.grammar)
-                settings.append(settings[-1] if is_same else self._resolve(each, use, prompts[index]))
+                settings.append(settings[-1] if repeats else self._resolve(each, use))
             except RequestError as error:
                 if shared_seed:
                     raise RequestError(str(error), range(len(prompts))) from None
@@ -124,6 +123,8 @@ class RequestBuilder:
                 settings.append(ResolvedSampling())
 
         def check(index: int, prompt: Prompt) -> Prompt | str:
+            if use and index not in causes and (for_this := use.after(prompt)) is not use:
+                settings[index] = self._resolve(samplings[index], for_this)
             if use and (constraint := settings[index].constraint):
                 prompt = replies.at_content(self._tokenizer, prompt, constraint, use.rules.format)  # type: ignore[assignment]
             checked = self.reader.check(prompt)
@@ -258,11 +259,11 @@ class RequestBuilder:
             raise RequestError(f"There is no adapter {name!r}{loaded}. Load it with engine.load_adapter.")
         return name
 
-    def _resolve(self, sampling: Sampling, use: ToolUse | None, prompt: Unread) -> ResolvedSampling:
+    def _resolve(self, sampling: Sampling, use: ToolUse | None) -> ResolvedSampling:
         self._known_adapter(sampling.adapter)
         if use is None:
             return self._defaults.resolve(sampling)
-        return self._defaults.resolve(use.applied_to(sampling), use.grammar_for(prompt))
+        return self._defaults.resolve(use.applied_to(sampling), use.grammar)
 
     def fault(self, prompt: Prompt | str, more_tokens: int) -> str | None:
         if isinstance(prompt, str):

@@ -10,7 +10,7 @@ from typing import Any
 from regraft.errors import RequestError
 from regraft.sampling import schemas, tool_schemas
 from regraft.sampling.schemas import Schema
-from regraft.sampling.tool_schemas import as_list, fixed_values, types_of
+from regraft.sampling.tool_schemas import fixed_values, types_of
 from regraft.text.reply_formats import CallSyntax, ReplyFormat
 
 JsonRule = Callable[[Schema], str]
@@ -110,15 +110,15 @@ class CallGrammar:
             rules.append(f"through_{len(rules)}[lazy]: {before} {json.dumps(marker)}")
             return f"through_{len(rules) - 1}"
 
-        aside = self.format.aside or ()
-        passed = [through(marker) for marker in special if marker not in (*syntax.openers, *aside[:1])]
-        endings = ["PROSE?", *([f"{through(opener)} calls" for opener in syntax.openers] or ["calls"])]
-        body = "outside"
+        aside, body = self.format.aside, "outside"
+        recurring = aside[:1] if aside and not self.format.thinking else ()  # thinking comes only at the start
+        passed = [through(marker) for marker in special if marker not in (*syntax.openers, *recurring)]
+        endings = ["PROSE?", *(f'{head} calls "\\n"?' for head in [*map(through, syntax.openers)] or [""])]
         if aside:
             opened, closed = through(aside[0], before=r"/\s*/"), through(aside[1])
-            passed.append(f"{opened} {closed}")
-            endings.append(f"{opened} PROSE?")
-            body = f"PROSE? | {closed} outside" if self.starts_in_thinking else body
+            rules.append(f"inside: PROSE? | {closed} outside")
+            endings += [f"{opened} inside"] if recurring else []
+            body = "inside" if self.starts_in_thinking else "outside" if recurring else f"outside | {opened} inside"
         repeated = f"({' | '.join(passed)})*" if passed else ""
         return [f"body: {body}", f"outside: {repeated} ({' | '.join(endings)})", *rules]
 
@@ -128,7 +128,10 @@ def _xml_rules(at: int, function: str, root: Schema, json_rule: JsonRule) -> lis
     schema, closer = schemas.dereferenced(root, root), json.dumps("\n</parameter>\n")
     free, is_strict = f"text_{at}", not root.get("x-guidance", {}).get("lenient")
     parts, rules = [], [f"{free}[lazy]: {_TEXT} {closer}"]
-    for number, (name, own) in enumerate(tool_schemas.properties_of(schema).items()):
+    parameters, required = tool_schemas.parameters_in(root)
+    if is_strict and (union := next((key for key in ("anyOf", "oneOf") if key in schema), None)):
+        raise RequestError(f"In this model's calls, {union} cannot be enforced. Do not make {function!r} strict.")
+    for number, (name, own) in enumerate(parameters.items()):
         members = tool_schemas.alternatives(root, own)
         strings = [each for each in members if "string" in types_of(each)]
         if is_strict and (keyword := next((key for each in strings for key in _ON_STRINGS if key in each), None)):
@@ -145,7 +148,7 @@ def _xml_rules(at: int, function: str, root: Schema, json_rule: JsonRule) -> lis
         else:
             value = free
         opener = _quoted(f"<parameter={name}>\n")
-        parts.append(f"({opener} {value}){'' if name in as_list(schema.get('required')) else '?'}")
+        parts.append(f"({opener} {value}){'' if name in required else '?'}")
     if not parts and schema.get("additionalProperties", True):
         parts.append(rf"(/<parameter=[^>\n]+>\n/ {free})*")
     return [f"arguments_{at}: {' '.join(parts) or _quoted('')}", *rules]

@@ -46,10 +46,11 @@ class ToolUse:
             tools = list(map(_with_description, tools))
         return cls(tools, rules, grammar)
 
-    def grammar_for(self, prompt: Any) -> CallGrammar | None:
-        if self.grammar and self.grammar.is_optional and isinstance(prompt, Prompt):
-            return replace(self.grammar, starts_in_thinking=bool(self.rules.open_thinking(prompt)))
-        return self.grammar
+    def after(self, prompt: Prompt) -> "ToolUse":
+        """Another only if the prompt has opened the thinking, and that matters to the grammar."""
+        if self.grammar and self.grammar.is_optional and self.rules.open_thinking(prompt):
+            return replace(self, grammar=replace(self.grammar, starts_in_thinking=True))
+        return self
 
     def applied_to(self, sampling: Sampling) -> Sampling:
         if not self.ruled_out:

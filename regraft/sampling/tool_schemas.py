@@ -39,12 +39,24 @@ def with_plain_types(function: dict[str, Any]) -> dict[str, Any]:
     root = _parameters(function)
     typed = {
         name: {"type": [kind for each in alternatives(root, schema) for kind in types_of(each)]}
-        for name, schema in properties_of(schemas.dereferenced(root, root)).items()
+        for name, schema in parameters_in(root)[0].items()
     }
     return function | {"parameters": {"properties": typed}}
 
 
-def properties_of(schema: Schema) -> dict[str, Any]:
+def parameters_in(root: Any) -> tuple[dict[str, Any], list[str]]:
+    """Each parameter's schema, also from the objects that `root` combines, and the names that are always required."""
+    own = schemas.dereferenced(root, root)
+    joined, chosen = (
+        [schemas.dereferenced(root, each) for key in keys for each in as_list(own.get(key, []))]
+        for keys in (("allOf",), _UNIONS)
+    )
+    required = [name for each in (own, *joined) for name in as_list(each.get("required")) if isinstance(name, str)]
+    found = {name: schema for each in (own, *joined, *chosen) for name, schema in _properties(each).items()}
+    return found | {name: {} for name in required if name not in found}, required
+
+
+def _properties(schema: Schema) -> dict[str, Any]:
     return dict(properties) if isinstance(properties := schema.get("properties"), Mapping) else {}
 
 
@@ -56,6 +68,8 @@ def alternatives(root: Schema, schema: Any) -> list[Schema]:
         if id(node) in seen:
             continue
         seen.add(id(node))
+        if isinstance(node, dict) and node.get("nullable"):
+            found.append({"type": "null"})
         if not isinstance(node, dict):
             found.append({})
         elif "$ref" in node:
@@ -74,10 +88,8 @@ def fixed_values(schema: Schema) -> list[Any] | None:
 
 def types_of(schema: Schema) -> list[str]:
     if (values := fixed_values(schema)) is not None:
-        named = [_TYPE_NAMES.get(type(value), "string") for value in values]
-    else:
-        named = as_list(schema.get("type", "object" if "properties" in schema else [*_TYPE_NAMES.values(), "string"]))
-    return [*named, "null"] if schema.get("nullable") else named
+        return [_TYPE_NAMES.get(type(value), "string") for value in values]
+    return as_list(schema.get("type", "object" if "properties" in schema else [*_TYPE_NAMES.values(), "string"]))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -90,17 +102,18 @@ def arguments_schema(function: dict[str, Any]) -> str:
         raise RequestError(f"The parameters of {function['name']!r} must be a JSON schema, not {reprlib.repr(given)}.")
     is_strict = bool(function.get("strict"))
     schema: Schema = {"type": "object", **({} if is_strict else {"x-guidance": {"lenient": True}}), **json.loads(text)}
-    nodes = list(schemas.subschemas(schema))
-    for node in nodes:
-        if node.pop("nullable", False) and "type" in node:  # as transformers writes an optional parameter
-            node["type"] = [*as_list(node["type"]), "null"]
-            node |= {"enum": [*as_list(node["enum"]), None]} if "enum" in node else {}
+    for node in list(schemas.subschemas(schema)):
         if not is_strict and _BEYOND_LLGUIDANCE.search(str(node.get("pattern", ""))):
             del node["pattern"]
+        if node.pop("nullable", False) and node is not schema:  # as transformers writes an optional parameter
+            inner = node.copy()
+            node.clear()
+            node["anyOf"] = [inner, {"type": "null"}]
+    nodes = list(schemas.subschemas(schema))
     # A small model that may add keys often adds them without end.
     if not any("allOf" in node or ("properties" in node and _COMBINING & node.keys()) for node in nodes):
         for node in (node for node in nodes if node.get("properties") or node is schema):
-            names = [*properties_of(node)]
+            names = [*_properties(node)]
             is_listed = "properties" in node and all(name in names for name in as_list(node.get("required", [])))
             node.setdefault("additionalProperties", not is_listed)
     return json.dumps(schema)

@@ -132,19 +132,25 @@ def test_saving_over_a_checkpoint(tmp_path, monkeypatch):
     assert regraft.load(folder).score(TOKENS) == engine.score(TOKENS)
 
 
-def test_saving_loses_and_mixes_nothing(tmp_path):
+def test_saving_loses_and_mixes_nothing(tmp_path, monkeypatch):
     folder = save_checkpoint(tmp_path / "model", **WIDE)
     tensors = load_file(path := Path(folder, "model.safetensors")) | {"mtp.fc.weight": torch.ones(2, 2)}
     save_file(tensors, path, {"format": "pt"})
-    engine = regraft.load(folder)
+    monkeypatch.chdir(tmp_path)
+    engine = regraft.load("model")
+    monkeypatch.chdir(folder)
     with pytest.raises(FileExistsError, match=r"left out mtp\.fc\.weight"):
         engine.save_pretrained(folder)
     assert "mtp.fc.weight" in save(engine, tmp_path / "saved")
-    for name in ("adapter_config.json", "modules.json", "model.fp16.safetensors"):
+    for name in ("adapter_config.json", "model.fp16.safetensors"):
         (stray := tmp_path / "saved" / name).write_text("{}")
         with pytest.raises(FileExistsError, match=name):
             save(engine, tmp_path / "saved")
         stray.unlink()
+    for name in ("modules.json", "chat_template.json", "model.safetensors-00001-of-00001.safetensors"):
+        (tmp_path / "saved" / name).write_text("{}")
+    assert "already has modules.json" in save(engine, tmp_path / "saved")
+    assert not [*tmp_path.glob("saved/chat_template.json"), *tmp_path.glob("saved/*-00001*")]
 
 
 def test_towers_come_back_and_other_classes_find_the_codes(tmp_path):

@@ -236,7 +236,7 @@ def test_tool_choice_is_enforced_on_random_weights(name):
 def test_auto_leaves_prose_and_good_calls_alone_and_mends_bad_ones(name):
     family = FAMILIES[name]
     start = start_of(name, "So." * bool(family.thinking))
-    for output in (start + answer(name, "Hi {there} <b>"), start + family.call):
+    for output in (start + answer(name, "Hi {there} <b>"), start + family.call, f"{start}{family.call}\n"):
         assert reply(name, output, tool_choice="auto") == reply(name, output)
     bad = start + family.call.replace("weather", "ping" if name == "llama" else "weather")
     (call,) = reply(name, bad, tools=TOOLS[2:], tool_choice="auto", parallel_tool_calls=False)["tool_calls"]
@@ -294,6 +294,8 @@ def holding(schema, **others):
         (holding({"anyOf": [{"enum": ["a"]}, {"type": "null"}]}), None),
         (holding({}), [1]),
         (holding({"type": "integer", "nullable": True}), None),
+        (holding({"anyOf": [{"type": "integer"}, {"type": "array"}], "nullable": True}), None),
+        ({"type": "object", "allOf": [holding({"type": "integer"})]}, 3),
         (holding({"$ref": "#/properties/other"}, other={"type": "integer"}), 3),
         (holding({"type": "string", "pattern": r"^(?!\.)a"}), "a </parameter> </tool_call> <tool_call> b"),
         ({"type": "object", "additionalProperties": {"type": "string"}}, "a"),

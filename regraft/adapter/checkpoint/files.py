@@ -81,6 +81,7 @@ class Checkpoint:
         self.subfolder = Path(subfolder).as_posix() if subfolder and Path(subfolder).parts else ""
         if os.path.isabs(self.subfolder) or ".." in Path(self.subfolder).parts:
             raise ValueError(f"subfolder must lie inside the checkpoint, and {self.subfolder!r} does not")
+        self.folder = Path(self.name).absolute() if os.path.isdir(self.name) else None  # the process may move on
         self._weight_files = tuple(_with_variant(name, variant) for name in _WEIGHT_FILES)
         self._variant, self._code_revision = variant, code_revision
         self.access: dict[str, Any] = {"token": token, "local_files_only": local_files_only}
@@ -97,11 +98,16 @@ class Checkpoint:
 
     def stamps(self) -> list[tuple[str, int, int]]:
         """Of the files that have been found, and of those in a folder that others read or that are read later."""
-        folder = Path(self.name, self.subfolder)
-        for pattern in _READ_ELSEWHERE if folder.is_dir() else ():
-            for path in folder.glob(pattern):
-                self.find(path.relative_to(folder).as_posix())
+        if self.folder:
+            own = self.folder / self.subfolder
+            for path in (path for pattern in _READ_ELSEWHERE for path in own.glob(pattern)):
+                self.find(path.relative_to(own).as_posix())
         return sorted(self.found.values())
+
+    def lies_in(self, folder: str | os.PathLike) -> bool:
+        return (
+            self.folder is not None and (self.folder / self.subfolder).resolve() == Path(folder).expanduser().resolve()
+        )
 
     def other(self, source: str, revision: str | None) -> "Checkpoint":
         """One that this one names, which is reached in the same way."""
@@ -126,8 +132,8 @@ class Checkpoint:
         return f"{self.subfolder}/{filename}" if self.subfolder else filename
 
     def _find(self, filename: str) -> Path | None:
-        if os.path.isdir(self.name):
-            path = Path(self.name, filename)
+        if self.folder:
+            path = self.folder / filename
             if path.is_symlink() and not path.exists():
                 raise CheckpointError(f"{path} is a link to a file that is gone. Download or copy it again.")
             return path if path.is_file() else None

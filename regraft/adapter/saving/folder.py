@@ -24,9 +24,11 @@ from regraft.adapter.checkpoint.sentence_files import read_recipe
 from regraft.adapter.saving.weights import Weights
 from regraft.errors import UnsupportedModelError, warn
 
-_WEIGHT_FILE = re.compile(rf"model(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?|{re.escape(SCALES_FILE)}")
+_WEIGHT_FILE = re.compile(
+    rf"model((\.safetensors)?-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?|{re.escape(SCALES_FILE)}"
+)
 _OTHER_WEIGHTS = re.compile(r"adapter_config\.json|model\.[\w.-]+\.safetensors")  # the second is a variant
-_SETTINGS = re.compile(r"chat_template\.\w+|(modules|generation_config|\w*processor_config|\w*quant\w*_config)\.json")
+_SETTINGS = re.compile(r"chat_template\.jinja|(modules|generation_config|\w*processor_config|\w*quant\w*_config)\.json")
 
 
 @contextlib.contextmanager
@@ -43,6 +45,8 @@ def replacing(folder: str | os.PathLike, is_origin: bool) -> Iterator[Path]:
         for file in files:
             (target / file).parent.mkdir(parents=True, exist_ok=True)
             (new / file).replace(target / file)
+    if Path("chat_template.jinja") in files:  # the older form would be read in its place
+        (target / "chat_template.json").unlink(missing_ok=True)
     if any(_WEIGHT_FILE.fullmatch(str(file)) for file in files):  # an earlier file could be read in their place
         for path in target.iterdir():
             if _WEIGHT_FILE.fullmatch(path.name) and Path(path.name) not in files:
@@ -50,12 +54,15 @@ def replacing(folder: str | os.PathLike, is_origin: bool) -> Iterator[Path]:
 
 
 def _refuse_strays(folder: Path, written: set[str], is_origin: bool) -> None:
-    kinds = [_OTHER_WEIGHTS] if is_origin else [_OTHER_WEIGHTS, _SETTINGS]
-    names = (path.name for path in folder.iterdir() if path.name not in written)
-    if "config.json" in written and (strays := [x for x in names if any(kind.fullmatch(x) for kind in kinds)]):
+    if "config.json" not in written:  # an adapter alone
+        return
+    others = [x.name for x in folder.iterdir() if x.name not in written and not _WEIGHT_FILE.fullmatch(x.name)]
+    if weights := list(filter(_OTHER_WEIGHTS.fullmatch, others)):
         raise FileExistsError(
-            f"{folder} has {listed(strays)}, which would be loaded together with this model. Name another folder."
+            f"{folder} has {listed(weights)}, which would be loaded together with this model. Name another folder."
         )
+    if not is_origin and (settings := list(filter(_SETTINGS.fullmatch, others))):
+        warn(f"{folder} already has {listed(settings)}, which will be loaded together with the saved model.")
 
 
 def write_model(model: Any, source: Any, folder: Path, max_shard_size: int | str) -> None:
