@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from regraft.text.detokenizer import decode
@@ -117,13 +118,18 @@ class Reply:
         if completion.finish_reason == "stop":  # the tokens run on into the stop string
             response = self._marking(True).text(completion.text, completion.token_ids)
         rules, own = self._rules, self._template or {}
-        without_calls = {name: field for name, field in own.get("fields", {}).items() if name != "tool_calls"}
+        parse = partial(rules.tokenizer.parse_response, response, prefix=self._prompt.token_ids, tools=rules.tools)
+        with contextlib.suppress(Exception):  # a template may fail in any way
+            return parse(own)
         # A model can write a malformed tool call, or be cut off inside one. Its text is then content.
-        for template in (own, own | {"fields": without_calls}):
-            with contextlib.suppress(Exception):  # a template may fail in any way
-                return rules.tokenizer.parse_response(
-                    response, template, prefix=self._prompt.token_ids, tools=rules.tools
-                )
+        with contextlib.suppress(Exception):
+            fields = dict(own["fields"])
+            of_calls = repr(fields.pop("tool_calls")).replace("\\", "")  # a pattern escapes its markers
+            message = parse(own | {"fields": fields})
+            for marker in rules.special_markers(True).values() if self._text_of else ():
+                if marker in of_calls:
+                    message["content"] = message["content"].replace(marker, "")
+            return message
         return {"content": completion.text}
 
     def _parsed(self, completion: Completion) -> dict[str, Any]:

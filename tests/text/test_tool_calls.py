@@ -380,7 +380,9 @@ def test_a_tokenizers_own_response_template_streams(monkeypatch):
     for key in ("reasoning_content", "content"):
         assert "".join(piece.delta.get(key, "") for piece in pieces) == message[key]
     assert "".join(piece.delta.get("reasoning_content", "") for piece in pieces[:-1]) == "So it is."
-    assert reply("qwen3", output.partition("123")[0])["reasoning_content"] == "So it is."
+    cut_off = reply("qwen3", output.partition("123")[0])
+    assert cut_off["reasoning_content"] == "So it is."
+    assert cut_off["content"].startswith("On it. \n" + HERMES_CALL.partition("123")[0])
 
 
 def test_achat_and_the_logprobs_of_pieces():
