@@ -27,6 +27,9 @@ class Reservation:
                 "raise the limit on this process's memory (ulimit -v)."
             ) from None
         self._advise("MADV_HUGEPAGE")
+        # Linux joins neighbouring mappings with the same flags, and refuses to fork a process with one that is larger
+        # than the machine's memory. So the last page, which is spare, gets a flag of its own.
+        self._advise("MADV_DONTDUMP", start=(len(self._map) - 1) // mmap.PAGESIZE * mmap.PAGESIZE)
         whole = torch.frombuffer(self._map, dtype=torch.uint8)
         start = -whole.data_ptr() % HUGE_PAGE
         self.bytes: Tensor = whole[start : start + size]
@@ -45,9 +48,9 @@ class Reservation:
         self._claimed = 0
         self._advise("MADV_DONTNEED")
 
-    def _advise(self, advice: str) -> None:
+    def _advise(self, advice: str, start: int = 0) -> None:
         with contextlib.suppress(AttributeError, OSError):  # not every system has it
-            self._map.madvise(getattr(mmap, advice))
+            self._map.madvise(getattr(mmap, advice), start)
 
 
 class Slabs:
