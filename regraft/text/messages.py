@@ -126,9 +126,12 @@ class Reply:
             fields = dict(own["fields"])
             of_calls = repr(fields.pop("tool_calls")).replace("\\", "")  # a pattern escapes its markers
             message = parse(own | {"fields": fields})
-            for marker in rules.special_markers(True).values() if self._text_of else ():
-                if marker in of_calls:
-                    message["content"] = message["content"].replace(marker, "")
+            if self._text_of and isinstance(content := message.get("content"), str):
+                rest = self._unsent("content", content)
+                sent = content.removesuffix(rest)  # a stream cannot take this back
+                for marker in rules.special_markers(True).values():
+                    rest = rest.replace(marker, "") if marker in of_calls else rest
+                message["content"] = sent + rest
             return message
         return {"content": completion.text}
 

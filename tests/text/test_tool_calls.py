@@ -385,6 +385,27 @@ def test_a_tokenizers_own_response_template_streams(monkeypatch):
     assert cut_off["content"].startswith("On it. \n" + HERMES_CALL.partition("123")[0])
 
 
+def test_a_cut_off_call_under_an_own_template_with_special_markers(monkeypatch):
+    from trl.chat_template_utils import gptoss_template
+
+    def joined(key, output):
+        pieces = list(engine.stream([USER], tools=TOOLS, max_new_tokens=99, logits_processor=writing(engine, output)))
+        text = "".join(piece.delta.get(key, "") for piece in pieces)
+        assert text == pieces[-1].completion.message.get(key, "")
+        return text
+
+    engine = engine_of("gpt-oss")
+    monkeypatch.setattr(engine.tokenizer, "response_template", gptoss_template, raising=False)
+    output = start_of("gpt-oss", "So it is.") + FAMILIES["gpt-oss"].call.partition("123")[0]
+    assert (joined("thinking", output), joined("content", output)) == ("So it is.", "")
+
+    calls = {"open": "<|start|>", "close": "<|end|>", "content": "json", "repeats": True}
+    fields = {"content": {"close": "</s>", "content": "text"}, "tool_calls": calls}
+    monkeypatch.setattr(engine.tokenizer, "response_template", {"start_anchor": "assistant", "fields": fields})
+    assert joined("content", 'A<|start|>{"na') == 'A{"na'
+    assert joined("content", 'A<|end|>B<|start|>{"na') == 'A<|end|>B{"na'
+
+
 def test_achat_and_the_logprobs_of_pieces():
     engine, options = engine_of("hermes"), {"max_new_tokens": 12, "top_logprobs": 2}
     expected, pieces = engine.chat([USER], **options), list(engine.stream([USER], **options))
