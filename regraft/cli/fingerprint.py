@@ -45,13 +45,13 @@ class Fingerprint:
     def _look(self) -> list[str | _Files]:
         given = open_checkpoint(*self._source)
         if isinstance(given, GgufCheckpoint):
-            return [_stats(given.paths()) if os.path.isdir(given.name) else _commit_of(given)]
+            return [_stats(given.paths()) if given.folder else _commit_of(given)]
         base, _ = base_and_adapter(given)
         return [_part(each, has_weights=each is base) for each in dict.fromkeys([given, base])]
 
 
 def _part(checkpoint: Checkpoint, has_weights: bool) -> str | _Files:
-    if not os.path.isdir(checkpoint.name):  # the cache names its folders by commit
+    if not checkpoint.folder:  # the cache names its folders by commit
         return checkpoint.require("config.json" if has_weights else ADAPTER_CONFIG).parent.name
     return _files(checkpoint, checkpoint.weight_files(checkpoint.read_config()) if has_weights else [])
 

@@ -129,7 +129,7 @@ def _xml_rules(at: int, function: str, root: Schema, json_rule: JsonRule) -> lis
     free, is_strict = f"text_{at}", not root.get("x-guidance", {}).get("lenient")
     parts, rules = [], [f"{free}[lazy]: {_TEXT} {closer}"]
     parameters, required = tool_schemas.parameters_in(root)
-    if is_strict and (union := next((key for key in ("anyOf", "oneOf") if key in schema), None)):
+    if is_strict and (union := next((key for key in tool_schemas.UNIONS if key in schema), None)):
         raise RequestError(f"In this model's calls, {union} cannot be enforced. Do not make {function!r} strict.")
     for number, (name, own) in enumerate(parameters.items()):
         members = tool_schemas.alternatives(root, own)

@@ -7,11 +7,10 @@ from typing import Any
 
 from regraft.sampling.constraints import Constraint
 from regraft.text import joins
-from regraft.text.detokenizer import decode
+from regraft.text.detokenizer import tail_of
 from regraft.text.prompts import Prompt
 from regraft.text.reply_formats import THINKING, ReplyFormat
 
-_TAIL = 32  # tokens
 # For a tokenizer with no response template: a tag such as <think>, [/THINK] or <|begin_of_thought|>, or a channel.
 # DeepSeek's control tokens have the full-width bar, U+FF5C.
 _THINKING_MARKER = re.compile(
@@ -31,7 +30,7 @@ def at_content(tokenizer: Any, prompt: Prompt, constraint: Constraint, format: R
     calls = constraint.calls
     if (calls.is_optional and not constraint.holds_content) if calls else not is_all_content(tokenizer, constraint):
         return prompt
-    tail = decode(tokenizer, prompt.token_ids[-_TAIL:], skip_special_tokens=False)
+    tail = tail_of(tokenizer, prompt.token_ids)
     fields = _fields(tokenizer)
     current = _open_field(tokenizer, prompt.token_ids) if fields else None
     if current == "content":

@@ -13,8 +13,8 @@ from regraft.errors import RequestError, describe
 from regraft.sampling import schemas
 from regraft.sampling.schemas import Schema
 
-_UNIONS = ("anyOf", "oneOf")
-_COMBINING = {*_UNIONS, "$ref"}  # beside these, `properties` are only some of an object's
+UNIONS = ("anyOf", "oneOf")
+_COMBINING = {*UNIONS, "$ref"}  # beside these, `properties` are only some of an object's
 _BEYOND_LLGUIDANCE = re.compile(r"\(\?<?[=!]|\\[bB1-9]")  # in a pattern: look-around and backreferences
 _TYPE_NAMES = {int: "integer", float: "number", dict: "object", list: "array", bool: "boolean", type(None): "null"}
 
@@ -49,7 +49,7 @@ def parameters_in(root: Any) -> tuple[dict[str, Any], list[str]]:
     own = schemas.dereferenced(root, root)
     joined, chosen = (
         [schemas.dereferenced(root, each) for key in keys for each in as_list(own.get(key, []))]
-        for keys in (("allOf",), _UNIONS)
+        for keys in (("allOf",), UNIONS)
     )
     required = [name for each in (own, *joined) for name in as_list(each.get("required")) if isinstance(name, str)]
     found = {name: schema for each in (own, *joined, *chosen) for name, schema in _properties(each).items()}
@@ -74,7 +74,7 @@ def alternatives(root: Schema, schema: Any) -> list[Schema]:
             found.append({})
         elif "$ref" in node:
             waiting.append(schemas.dereferenced(root, node))
-        elif "type" not in node and (key := next((key for key in (*_UNIONS, "allOf") if key in node), None)):
+        elif "type" not in node and (key := next((key for key in (*UNIONS, "allOf") if key in node), None)):
             waiting += reversed(as_list(node[key]))
         else:
             found.append(node)

@@ -78,14 +78,13 @@ async def _in_parts(
     service: Service, work: Callable[[list[Any]], Tensor], inputs: list[Any], beside: int = 0
 ) -> Tensor:
     """`beside` counts the tokens that come with each input."""
-    results, firsts, tokens = [], [0], 0
+    results, firsts, tokens, longest = [], [0], 0, service.engine.max_length
     for at, each in enumerate(inputs):
         if tokens >= _PART:
             firsts.append(at)
             tokens = 0
-        tokens += beside + min(
-            len(each) // (_USUAL_TOKEN if isinstance(each, str) else 1) + 1, service.engine.max_length
-        )
+        length = len(each) // _USUAL_TOKEN if isinstance(each, str) else len(each)
+        tokens += beside + min(length + 1, longest)
     for first, end in itertools.pairwise([*firsts, len(inputs)]):
         try:
             results.append((await service.in_thread(work, inputs[first:end])).cpu())

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+_PROMPT_TAIL = 32  # tokens
 REPLACEMENT = "\ufffd"
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # No token changes text that lies further back than this many tokens: a character has at most four bytes.
@@ -18,6 +19,11 @@ _CLEAN_UP_REACH = 5
 def decode(tokenizer: Any, token_ids: list[int], **options: bool) -> str:
     """The text of the tokens. A model may have more ids than its tokenizer, and those add nothing."""
     return tokenizer.decode(_decodable(tokenizer, token_ids), **options)
+
+
+def tail_of(tokenizer: Any, token_ids: list[int]) -> str:
+    """The end of a prompt with its special tokens, which shows where in a reply the output will begin."""
+    return decode(tokenizer, token_ids[-_PROMPT_TAIL:], skip_special_tokens=False)
 
 
 def _decodable(tokenizer: Any, token_ids: list[int]) -> list[int]:

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from regraft.text.detokenizer import decode
+from regraft.text.detokenizer import tail_of
 from regraft.text.prompts import Prompt
 from regraft.text.reply_formats import ReplyFormat
 from regraft.text.results import Completion, Piece
 
-_TAIL = 32  # tokens
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[][{}]', re.DOTALL)
 _NEXT_CALL = re.compile(r'[;,\s]*(?=\{\s*"(name|type)":)')
 _SURPLUS = re.compile(r"[]}\s]*")
@@ -43,8 +42,7 @@ class ReplyRules:
 
     def open_thinking(self, prompt: Prompt) -> str:
         """The marker of the thinking that a prompt has begun, if it has."""
-        tail = prompt.reply or decode(self.tokenizer, prompt.token_ids[-_TAIL:], skip_special_tokens=False)
-        return self.format.open_thinking(tail)
+        return self.format.open_thinking(prompt.reply or tail_of(self.tokenizer, prompt.token_ids))
 
     def special_markers(self, with_calls: bool) -> dict[int, str]:
         """The tokens that a parser must see, and that a completion's text leaves out."""
@@ -124,16 +122,22 @@ class Reply:
         # A model can write a malformed tool call, or be cut off inside one. Its text is then content.
         with contextlib.suppress(Exception):
             fields = dict(own["fields"])
-            of_calls = repr(fields.pop("tool_calls")).replace("\\", "")  # a pattern escapes its markers
+            calls = fields.pop("tool_calls")
             message = parse(own | {"fields": fields})
             if self._text_of and isinstance(content := message.get("content"), str):
-                rest = self._unsent("content", content)
-                sent = content.removesuffix(rest)  # a stream cannot take this back
-                for marker in rules.special_markers(True).values():
-                    rest = rest.replace(marker, "") if marker in of_calls else rest
-                message["content"] = sent + rest
+                message["content"] = self._without_markers(content, calls)
             return message
         return {"content": completion.text}
+
+    def _without_markers(self, content: str, field: dict[str, Any]) -> str:
+        """Less the special tokens that a template's field names, except in what a stream has already sent."""
+        named = repr(field).replace("\\", "")  # a pattern escapes its markers
+        rest = self._unsent("content", content)
+        sent = content.removesuffix(rest)
+        for marker in self._rules.special_markers(True).values():
+            if marker in named:
+                rest = rest.replace(marker, "")
+        return sent + rest
 
     def _parsed(self, completion: Completion) -> dict[str, Any]:
         def parts(with_calls: bool) -> dict[str, Any]:

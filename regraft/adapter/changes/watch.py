@@ -68,8 +68,8 @@ class ModelWatch:
         if self._differences(()).paths:
             before = ModelWatch(self._model)
             run()
-            paths, tensors = before._differences(()).paths, before._snapshot.tensors
-            self._bookkeeping = set() if any(type(tensors.get(path)) is nn.Parameter for path in paths) else paths
+            paths = before._differences(()).paths
+            self._bookkeeping = set() if _has_parameter(before._snapshot, paths) else paths
             rest = self._differences(self._bookkeeping)
             if rest.only_values:  # or under a trainer, each build would call for the next
                 self.forget(rest.tensors)
@@ -79,7 +79,7 @@ class ModelWatch:
     def is_being_trained(self) -> bool:
         """Whether a parameter has been written to since the model was first read."""
         found = self._differences(())
-        return any(type(found.snapshot.tensors.get(path)) is nn.Parameter for path in found.paths)
+        return _has_parameter(found.snapshot, found.paths)
 
     def changes(self, excusable: Collection[str] = ()) -> Changes | None:
         """`excusable` are paths whose changes reach the engine in another way."""
@@ -120,6 +120,10 @@ class ModelWatch:
         pairs = [(self._contents[path], contents[path]) for path in paths]
         same_layout = all(now.layout == before.layout and now.checksum is not None for before, now in pairs)
         return Changes(paths, new, contents, same_layout, any(now.place != before.place for before, now in pairs))
+
+
+def _has_parameter(snapshot: Snapshot, paths: Collection[str]) -> bool:
+    return any(type(snapshot.tensors.get(path)) is nn.Parameter for path in paths)
 
 
 def _contents_of(snapshot: Snapshot) -> dict[str, Content]:

@@ -200,11 +200,11 @@ class Checkpoint:
         if path := self.find_any(*filenames):
             return path
         advice = "Check the path, or copy the checkpoint again."
-        if not os.path.isdir(self.name):
+        if not self.folder:
             advice = "Check the spelling of the id, and that the Hub can be reached if the model is not cached."
             if "gguf" in self.name.lower() and "config.json" in filenames:
                 advice = "If it holds GGUF files, choose one with gguf_file."
-        elif others := sorted(path.name for path in Path(self.name).glob("*.gguf")):
+        elif others := sorted(path.name for path in self.folder.glob("*.gguf")):
             advice += f" To load a GGUF file, name it with gguf_file; the folder has {listed(others)}."
         raise CheckpointError(f"Found no {' or '.join(map(self._placed, filenames))} in {self.name!r}. {advice}")
 

@@ -1,7 +1,6 @@
 """A PEFT adapter that is saved with a checkpoint, or in place of one. It becomes part of the model."""
 
 import importlib.util
-import os
 import re
 from typing import Any
 
@@ -36,14 +35,14 @@ def base_and_adapter(checkpoint: Checkpoint) -> tuple[Checkpoint, bool]:
     settings = read_json(path)
     base = settings.get("base_model_name_or_path")
     # As in `from_pretrained`, weights count only in a folder. On the Hub they are often the merged ones.
-    if (os.path.isdir(checkpoint.name) or not base or base == checkpoint.name) and checkpoint.has_weights():
+    if (checkpoint.folder or not base or base == checkpoint.name) and checkpoint.has_weights():
         return checkpoint, True
     try:
         if not isinstance(base, str) or not base:
             raise CheckpointError(f"Set base_model_name_or_path in its {ADAPTER_CONFIG}.")
         found = checkpoint.other(base, settings.get("revision"))
         found.require("config.json")
-        if os.path.isdir(found.name) and found.find(ADAPTER_CONFIG):
+        if found.folder and found.find(ADAPTER_CONFIG):
             raise CheckpointError("It holds an adapter too. Merge that with PEFT first, or move it away.")
     except CheckpointError as error:
         raise CheckpointError(
